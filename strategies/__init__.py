@@ -1,0 +1,1 @@
+"""Federated algorithms, in NumPy and Flower's Message API. Nothing here imports TensorFlow."""

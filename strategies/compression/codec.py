@@ -1,0 +1,103 @@
+"""What a codec is, and what the built-in ones share."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strategies.compression.wire import Reader, raw
+from strategies.errors import PayloadError
+from strategies.records import check_finite
+
+PAYLOAD_FORMAT = 1
+_CRC_BYTES = 4
+
+
+@runtime_checkable
+class Codec(Protocol):
+    """Turns arrays into bytes and back. A codec keeps no state between calls."""
+
+    def encode(self, arrays: Sequence[NDArray], seed: int) -> bytes:
+        """Return the payload. Any randomness derives from `seed`."""
+
+    def decode(self, payload: bytes, like: Sequence[NDArray], seed: int) -> list[NDArray]:
+        """Return arrays with the shapes and dtypes of `like`, whose values mean nothing."""
+
+
+def size_limit(like: Sequence[NDArray]) -> int:
+    """Return the length past which a payload for these arrays is refused unread."""
+    return 4096 + sum(2 * array.nbytes + 8 * array.size + 256 for array in like)
+
+
+def saturate(values: NDArray, dtype: np.dtype) -> NDArray:
+    """Cast to a float type, holding at its largest value instead of overflowing."""
+    with np.errstate(over="ignore"):
+        cast = np.array(values, dtype)
+    largest = np.finfo(dtype).max
+    return np.clip(cast, -largest, largest, out=cast)
+
+
+class FloatCodec(ABC):
+    """A codec that defines only how flat, non-empty float arrays are written and read.
+
+    A payload is a format byte, the integer and boolean arrays as they are, the floats, and a
+    CRC-32 of all that. NaN and infinity are refused at both ends.
+    """
+
+    @property
+    def lossless(self) -> bool:
+        """Whether decoding returns every bit. A link then sends models, not differences."""
+        return False
+
+    @abstractmethod
+    def write(self, vectors: list[NDArray], seed: int) -> bytes:
+        """Encode the vectors."""
+
+    @abstractmethod
+    def read(self, reader: Reader, like: list[NDArray], seed: int) -> list[NDArray]:
+        """Decode vectors with the sizes and dtypes of `like`."""
+
+    def encode(self, arrays: Sequence[NDArray], seed: int) -> bytes:
+        """Return the payload for `arrays`."""
+        arrays = [np.asarray(array) for array in arrays]
+        for position, array in enumerate(arrays):
+            if array.dtype.kind not in "biuf":
+                raise PayloadError(f"array {position} has dtype {array.dtype}, which is not real")
+            check_finite(position, array)
+        parts = [bytes([PAYLOAD_FORMAT]), *(raw(array) for array in arrays if not _coded(array))]
+        if vectors := [array.reshape(-1) for array in arrays if _coded(array)]:
+            parts.append(self.write(vectors, seed))
+        body = b"".join(parts)
+        return body + zlib.crc32(body).to_bytes(_CRC_BYTES, "little")
+
+    def decode(self, payload: bytes, like: Sequence[NDArray], seed: int) -> list[NDArray]:
+        """Return the arrays in `payload`, or raise `PayloadError`."""
+        like = [np.asarray(array) for array in like]
+        reader = _opened(memoryview(payload), size_limit(like))
+        exact = iter([reader.raw(array.size, array.dtype) for array in like if not _coded(array)])
+        vectors = [array.reshape(-1) for array in like if _coded(array)]
+        coded = iter(self.read(reader, vectors, seed) if vectors else [])
+        reader.finish()
+        arrays = [next(coded if _coded(array) else exact).reshape(array.shape) for array in like]
+        for position, array in enumerate(arrays):
+            check_finite(position, array)
+        return arrays
+
+
+def _coded(array: NDArray) -> bool:
+    return array.dtype.kind == "f" and array.size > 0
+
+
+def _opened(payload: memoryview, limit: int) -> Reader:
+    if len(payload) > limit:
+        raise PayloadError(f"the payload has {len(payload)} bytes; the limit is {limit}")
+    body = payload[:-_CRC_BYTES]
+    reader = Reader(body)
+    if (found := reader.take(1)[0]) != PAYLOAD_FORMAT:
+        raise PayloadError(f"the payload has format {found}; this version reads {PAYLOAD_FORMAT}")
+    if zlib.crc32(body) != int.from_bytes(payload[-_CRC_BYTES:], "little"):
+        raise PayloadError("the payload is cut or altered: its checksum does not match")
+    return reader

@@ -1,0 +1,53 @@
+"""Error feedback: what a codec drops is owed, and offered again with later messages."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Feedback = Literal["auto", "on", "off"] | float
+
+
+@dataclass(frozen=True)
+class Residual:
+    """The residual r of one sender, and the weight β that its next message gives it.
+
+    For a change g the sender encodes z = g + βr, and then owes r + g − ẑ. So what was sent plus
+    what is owed always equals the sum of the changes.
+
+    `on` is β = 1, which diverges if the codec's error exceeds its input. `auto` takes
+    β = ⟨z, ẑ⟩ / ‖ẑ‖² from the last message, within 0 to 1: the β that leaves least of r. That is
+    1 for top-k, and 1/(1 + γ) for an unbiased codec whose relative squared error is γ, the best
+    weight found by Abdi and Fekri (AAAI 2020).
+    """
+
+    owed: list[NDArray] = field(default_factory=list)
+    weight: float = 1.0
+
+    def offer(self, change: list[NDArray]) -> list[NDArray]:
+        """Return z."""
+        if not self.owed:
+            return change
+        return [np.asarray(g + self.weight * r) for g, r in zip(change, self.owed, strict=True)]
+
+    def after(
+        self, change: list[NDArray], offered: list[NDArray], sent: list[NDArray], mode: Feedback
+    ) -> "Residual":
+        """Return the residual once `sent` has gone out in place of `offered`."""
+        if mode in ("off", 0):
+            return Residual()
+        owed = [np.asarray(g - z) for g, z in zip(change, sent, strict=True)]
+        for new, old in zip(owed, self.owed, strict=False):
+            new += old
+        if mode == "auto":
+            energy = _dot(sent, sent)
+            fit = _dot(offered, sent) / energy if 0 < energy < np.inf else 1.0
+            return Residual(owed, min(max(fit, 0.0), 1.0))
+        return Residual(owed, 1.0 if mode == "on" else float(mode))
+
+
+def _dot(left: list[NDArray], right: list[NDArray]) -> float:
+    # Not BLAS, whose sums depend on its number of threads.
+    pairs = zip(left, right, strict=True)
+    return sum(float(np.einsum("i,i", a.ravel(), b.ravel(), dtype=np.float64)) for a, b in pairs)

@@ -1,0 +1,80 @@
+"""What a round did at each node, returned beside the round's result."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from flwr.app import Error, MetricRecord
+from flwr.common.constant import ErrorCode
+
+from strategies.errors import one_line
+from strategies.records import REJECTED
+
+_UNANSWERED = (
+    ErrorCode.NODE_UNAVAILABLE,
+    ErrorCode.MESSAGE_UNAVAILABLE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
+)
+
+
+class Status(StrEnum):
+    """What became of a node in one round."""
+
+    TRAINED = "trained"
+    IDLE = "idle"
+    EMPTY = "empty"
+    OFFLINE = "offline"
+    MISSING = "missing"
+    FAILED = "failed"
+    REJECTED = "rejected"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A node's part in a round, as the strategy saw it."""
+
+    shard: int
+    status: Status
+    reason: str = ""
+    node_id: int | None = None
+    examples: int = 0
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    evaluation: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of_error(cls, shard: int, node_id: int, error: Error) -> "Outcome":
+        """Return the outcome that an error reply stands for."""
+        if error.code in _UNANSWERED:
+            return cls(shard, Status.MISSING, "no reply in time", node_id)
+        status = Status.REJECTED if error.code == REJECTED else Status.FAILED
+        return cls(shard, status, one_line(error.reason or "no reason given"), node_id)
+
+
+@dataclass
+class Traffic:
+    """The payloads that crossed one node's links in one round."""
+
+    bytes_up: int = 0
+    bytes_down: int = 0
+    bytes_uncompressed: int = 0
+    """The length of the same exchange, both ways, with the codec `none`."""
+    coding_seconds: float = 0.0
+    resent: bool = False
+    """The node did not hold the model that the server expected, and was sent a whole one."""
+
+
+class RoundMetrics(MetricRecord):
+    """Flower's aggregated metrics, with each shard's outcome and each node id's traffic."""
+
+    def __init__(
+        self, metrics: Mapping[str, Any] | None = None, outcomes: list[Outcome] | None = None
+    ) -> None:
+        super().__init__(dict(metrics or {}))
+        self.outcomes = outcomes or []
+        self.traffic: dict[int, Traffic] = {}
+
+    @classmethod
+    def of(cls, metrics: MetricRecord | None) -> "RoundMetrics":
+        """Return any strategy's metrics as `RoundMetrics`."""
+        return metrics if isinstance(metrics, cls) else cls(metrics)
