@@ -1,0 +1,114 @@
+"""The built-in networks. Each takes `(input_shape, num_classes)` and ends in a softmax."""
+
+from collections.abc import Callable
+from typing import Any
+
+from clients.backend import keras
+
+layers = keras.layers
+Shape = tuple[int, ...]
+Architecture = Callable[[Shape, int], keras.Model]
+
+
+def _stack(shape: Shape, classes: int, *hidden: keras.Layer, **init: Any) -> keras.Model:
+    output = layers.Dense(classes, activation="softmax", **init)
+    return keras.Sequential([keras.Input(shape), *hidden, output])
+
+
+def _narrow_normal() -> dict[str, Any]:
+    """Kernels from N(0, 0.1²) truncated at ±0.2, and biases of 0.1."""
+    return {
+        "kernel_initializer": keras.initializers.TruncatedNormal(stddev=0.1),
+        "bias_initializer": keras.initializers.Constant(0.1),
+    }
+
+
+def _perceptron(*widths: int) -> Architecture:
+    def build(shape: Shape, classes: int) -> keras.Model:
+        hidden = [layers.Dense(width, activation="relu", **_narrow_normal()) for width in widths]
+        return _stack(shape, classes, layers.Flatten(), *hidden, **_narrow_normal())
+
+    return build
+
+
+def _conv(filters: int, size: int = 3, **options: Any) -> keras.Layer:
+    return layers.Conv2D(filters, size, activation="relu", **options)
+
+
+def lenet(shape: Shape, classes: int) -> keras.Model:
+    """Two padded 5×5 convolutions with pooling, and a dense layer of 512."""
+    return _stack(
+        shape,
+        classes,
+        _conv(32, 5, padding="same", **_narrow_normal()),
+        layers.MaxPool2D(padding="same"),
+        _conv(64, 5, padding="same", **_narrow_normal()),
+        layers.MaxPool2D(padding="same"),
+        layers.Flatten(),
+        layers.Dense(512, activation="relu", **_narrow_normal()),
+        **_narrow_normal(),
+    )
+
+
+def cnn_small(shape: Shape, classes: int) -> keras.Model:
+    """Two unpadded 3×3 convolutions with pooling, and a dense layer of 64."""
+    return _stack(
+        shape,
+        classes,
+        _conv(32),
+        layers.MaxPool2D(),
+        _conv(64),
+        layers.MaxPool2D(),
+        layers.Flatten(),
+        layers.Dense(64, activation="relu"),
+    )
+
+
+def cifar_cnn(shape: Shape, classes: int) -> keras.Model:
+    """Two pairs of convolutions with dropout, and two dense layers with batch norm."""
+    hidden = []
+    for filters in (32, 64):
+        hidden += [_conv(filters, padding="same"), _conv(filters)]
+        hidden += [layers.MaxPool2D(), layers.Dropout(0.25)]
+    hidden.append(layers.Flatten())
+    for width in (512, 100):
+        hidden += [layers.Dense(width), layers.BatchNormalization()]
+        hidden += [layers.ReLU(), layers.Dropout(0.5)]
+    return _stack(shape, classes, *hidden)
+
+
+def radar_cnn(shape: Shape, classes: int) -> keras.Model:
+    """Three unpadded convolutions with strides 4, 2 and 1, and a dense layer of 512."""
+    return _stack(
+        shape,
+        classes,
+        _conv(32, 8, strides=4),
+        _conv(64, 4, strides=2),
+        _conv(64),
+        layers.Flatten(),
+        layers.Dense(512, activation="relu"),
+    )
+
+
+def resnet(shape: Shape, classes: int) -> keras.Model:
+    """A stem of two convolutions, eight residual blocks of 64 filters, and a pooled head."""
+    inputs = keras.Input(shape)
+    x = layers.MaxPool2D(3)(_conv(64)(_conv(32)(inputs)))
+    for _ in range(8):
+        inner = layers.BatchNormalization()(_conv(64, padding="same")(x))
+        inner = layers.BatchNormalization()(layers.Conv2D(64, 3, padding="same")(inner))
+        x = layers.ReLU()(layers.Add()([inner, x]))
+    x = layers.GlobalAveragePooling2D()(_conv(64)(x))
+    x = layers.Dropout(0.5)(layers.Dense(256, activation="relu")(x))
+    return keras.Model(inputs, layers.Dense(classes, activation="softmax")(x))
+
+
+ARCHITECTURES: dict[str, Architecture] = {
+    "mlp": _perceptron(300, 100),
+    "mlp-wide": _perceptron(1000, 300, 100),
+    "lenet": lenet,
+    "cnn-small": cnn_small,
+    "cifar-cnn": cifar_cnn,
+    "radar-cnn": radar_cnn,
+    "resnet": resnet,
+}

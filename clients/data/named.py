@@ -1,0 +1,56 @@
+"""The data sets that have names."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+from clients.data.dataset import Source
+from strategies.errors import InputError, describe
+
+_CLASS_NAMES = {
+    "cifar10": "airplane automobile bird cat deer dog frog horse ship truck",
+    "fashion_mnist": "t-shirt trouser pullover dress coat sandal shirt sneaker bag ankle-boot",
+}
+
+
+def _digits() -> Source:
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import train_test_split
+
+    digits = load_digits()
+    x_train, x_test, y_train, y_test = train_test_split(
+        digits.images, digits.target, test_size=0.2, stratify=digits.target, random_state=0
+    )
+    return Source(x_train, y_train, x_test, y_test)
+
+
+def _from_keras(name: str) -> Source:
+    from clients.backend import keras
+
+    try:
+        (x_train, y_train), (x_test, y_test) = getattr(keras.datasets, name).load_data()
+    except Exception as error:
+        raise InputError(
+            f"Keras could not download it ({describe(error)}); "
+            "without a network, give the path of an .npz file"
+        ) from error
+    return Source(x_train, y_train, x_test, y_test, _CLASS_NAMES.get(name, "").split() or None)
+
+
+NAMED: dict[str, Callable[[], Source]] = {
+    "digits": _digits,
+    "cifar10": partial(_from_keras, "cifar10"),
+    "cifar100": partial(_from_keras, "cifar100"),
+    "mnist": partial(_from_keras, "mnist"),
+    "fashion-mnist": partial(_from_keras, "fashion_mnist"),
+}
+
+
+def canonical_name(text: str) -> str | None:
+    """Return the key of `NAMED` that `text` spells, if any.
+
+    >>> canonical_name("CIFAR-10"), canonical_name("fashion_mnist"), canonical_name("./mnist")
+    ('cifar10', 'fashion-mnist', None)
+    """
+    letters = re.sub(r"[-_ ]", "", text.lower())
+    return next((name for name in NAMED if name.replace("-", "") == letters), None)

@@ -1,0 +1,62 @@
+"""RAD-DAR as its authors publish it: CLASS/RECORDING/FRAME.csv."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clients.data.csv_matrix import read_matrix
+from clients.data.dataset import TEST_FRACTION, Source
+from clients.natural import files, subfolders
+from strategies.errors import InputError
+
+
+def find_frames(root: Path) -> dict[Path, list[Path]]:
+    """Return each class folder's CSV files. They lie in it, or in its folders of recordings."""
+    found = {
+        folder: [path for part in (folder, *subfolders(folder)) for path in files(part, ".csv")]
+        for folder in subfolders(root)
+    }
+    if len(found) == 1:  # An archive often unpacks into a folder of its own.
+        return find_frames(next(iter(found)))
+    return found
+
+
+def read_raddar(frames: dict[Path, list[Path]]) -> Source:
+    """Read the frames, and hold out whole recordings: neighbouring frames are nearly alike."""
+    notes = [
+        f"{folder.name} has no CSV files and is no class" for folder in frames if not frames[folder]
+    ]
+    classes = [folder for folder in frames if frames[folder]]
+    paths = [path for folder in classes for path in frames[folder]]
+    x = _stacked(paths)
+    y = np.repeat(np.arange(len(classes)), [len(frames[folder]) for folder in classes])
+    numbers: dict[Path, int] = {}
+    recording = np.array([numbers.setdefault(path.parent, len(numbers)) for path in paths])
+    names = [folder.name for folder in classes]
+    if any(len(np.unique(recording[y == label])) < 2 for label in range(len(classes))):
+        notes.append("a class has only one recording, so test and training frames share recordings")
+        return Source(x, y, class_names=names, groups={"recording": recording}, notes=notes)
+    test = _held_out(y, recording)
+    groups = {"recording": recording[~test]}
+    return Source(x[~test], y[~test], x[test], y[test], names, groups, notes=notes)
+
+
+def _stacked(paths: list[Path]) -> NDArray:
+    matrices = [read_matrix(path) for path in paths]
+    [(usual, _)] = Counter(matrix.shape for matrix in matrices).most_common(1)
+    for path, matrix in zip(paths, matrices, strict=True):
+        if matrix.shape != usual:
+            raise InputError(f"{path} has shape {matrix.shape}, but most files have {usual}")
+    return np.stack(matrices)
+
+
+def _held_out(labels: NDArray, recording: NDArray) -> NDArray[np.bool_]:
+    """Mark a fifth of each class's recordings, and at least one."""
+    rng = np.random.default_rng(0)
+    held: list[int] = []
+    for label in np.unique(labels):
+        own = rng.permutation(np.unique(recording[labels == label]))
+        held.extend(own[: max(1, round(TEST_FRACTION * len(own)))])
+    return np.isin(recording, held)

@@ -1,0 +1,34 @@
+"""Which reader the setting `dataset` calls for."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from clients.data.dataset import Source
+from clients.data.mmwave import read_mmwave
+from clients.data.named import NAMED, canonical_name
+from clients.data.npz import read_npz
+from clients.data.raddar import find_frames, read_raddar
+from clients.natural import files
+from strategies.errors import InputError
+
+
+def locate(dataset: str) -> tuple[Callable[[], Source], list[Path]]:
+    """Return the reader of a name or a path, and the files that it will read."""
+    if name := canonical_name(dataset):
+        return NAMED[name], []
+    path = Path(dataset)
+    if not path.exists():
+        raise InputError(f"no such file or folder; the built-in names are {', '.join(NAMED)}")
+    if path.is_dir():
+        frames = find_frames(path)
+        if tables := [table for folder in frames.values() for table in folder]:
+            return partial(read_raddar, frames), tables
+        if matlab := files(path, ".mat"):
+            return partial(read_mmwave, matlab), matlab
+        raise InputError("the folder holds neither CLASS/RECORDING/*.csv nor .mat files")
+    if path.suffix.lower() == ".mat":
+        return partial(read_mmwave, [path]), [path]
+    if path.suffix.lower() == ".npz":
+        return partial(read_npz, path), [path]
+    raise InputError("the data must be an .npz file, a .mat file or a folder")

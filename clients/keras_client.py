@@ -1,0 +1,129 @@
+"""The Flower `NumPyClient` that trains a Keras model on one shard."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from flwr.client import NumPyClient
+from flwr.common import NDArrays, Scalar
+from numpy.typing import NDArray
+
+from clients.augmentation import Changes, augment, full_scale
+from clients.backend import keras
+from clients.data import Dataset
+from clients.evaluation import Evaluator
+from clients.recipe import Recipe
+from clients.shards import Plan, rebalanced
+from clients.training import Trainer
+from strategies.randomness import generator
+from strategies.records import SERVER_ROUND
+
+
+@dataclass(frozen=True)
+class Workbench:
+    """What is slow to make and belongs to no node. A worker keeps one for all its nodes."""
+
+    data: Dataset
+    plan: Plan
+    model: keras.Model
+    recipe: Recipe
+    seed: int = 0
+
+    @cached_property
+    def trainer(self) -> Trainer:
+        """The compiled training loop."""
+        return Trainer(self.model, self.recipe)
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        """The compiled evaluation."""
+        return Evaluator(self.model)
+
+    @cached_property
+    def full_scale(self) -> tuple[float, float]:
+        """The range of values that augmentation stays within."""
+        return full_scale(self.data.x_train)
+
+
+class KerasClient(NumPyClient):
+    """One node. It is cheap to make, and its results depend on no other node's.
+
+    `evaluations` chooses among `self`, `shared` and `classes`. `optimizer_state` is where the
+    optimizer starts, None being fresh; `fit` leaves the new state there.
+    """
+
+    def __init__(
+        self,
+        bench: Workbench,
+        shard: int,
+        *,
+        evaluations: Collection[str] = ("self", "shared", "classes"),
+        optimizer_state: NDArrays | None = None,
+    ) -> None:
+        self.bench = bench
+        self.shard = shard
+        self.evaluations = evaluations
+        self.optimizer_state = optimizer_state
+
+    def get_parameters(self, config: dict[str, Scalar]) -> NDArrays:
+        """Return the weights that the model has now."""
+        return [np.asarray(array) for array in self.bench.model.get_weights()]
+
+    def fit(
+        self, parameters: NDArrays, config: dict[str, Scalar]
+    ) -> tuple[NDArrays, int, dict[str, Scalar]]:
+        """Train for one round. The count returned is of the examples left after rebalancing."""
+        start = time.perf_counter()
+        bench, recipe, shard = self.bench, self.bench.recipe, self.bench.plan.shards[self.shard]
+        server_round = int(config.get(SERVER_ROUND, 1))
+
+        def rng(purpose: str) -> np.random.Generator:
+            return generator(bench.seed, purpose, server_round, self.shard)
+
+        kept = np.arange(len(shard.train))
+        if recipe.rebalance:
+            kept = rebalanced(shard.labels, bench.data.num_classes, rng("rebalance"))
+        batches = [kept[batch] for batch in recipe.batches(len(kept), rng("batches"))]
+        changes = rng("augment")
+
+        def fetch(positions: NDArray) -> tuple[NDArray, NDArray]:
+            samples = bench.data.x_train[shard.train[positions]]
+            if recipe.augment:
+                samples = augment(samples, Changes.draw(len(samples), changes), bench.full_scale)
+            return samples, shard.labels[positions]
+
+        bench.trainer.start(parameters, self.optimizer_state, rng("dropout"))
+        loss = bench.trainer.train(fetch, batches, recipe.rates(server_round, len(batches)))
+        self.optimizer_state = bench.trainer.optimizer_state()
+        weights = self.get_parameters({})
+        return weights, len(kept), {"loss": loss, "train-s": time.perf_counter() - start}
+
+    def evaluate(
+        self, parameters: NDArrays, config: dict[str, Scalar]
+    ) -> tuple[float, int, dict[str, Scalar]]:
+        """Score the weights. The loss and count returned are of the node's test samples.
+
+        The metrics are `self-` and `shared-` `loss` and `accuracy`, and `examples-C` and
+        `correct-C` for each class C of the node's test samples.
+        """
+        data, plan, score = self.bench.data, self.bench.plan, self.bench.evaluator.score
+        shard = plan.shards[self.shard]
+        self.bench.model.set_weights(parameters)
+        metrics: dict[str, Scalar] = {}
+        for name, x, indices, labels in (
+            ("self", data.x_train, shard.train, shard.labels),
+            ("shared", data.x_test, plan.shared_evaluation, data.y_test[plan.shared_evaluation]),
+        ):
+            if name in self.evaluations and len(indices):
+                result = score(x, indices, labels)
+                metrics |= {f"{name}-loss": result.loss, f"{name}-accuracy": result.accuracy}
+        if "classes" not in self.evaluations:
+            return float("nan"), 0, metrics
+        result = score(data.x_test, shard.evaluation, data.y_test[shard.evaluation])
+        for label, (examples, correct) in enumerate(
+            zip(result.examples, result.correct, strict=True)
+        ):
+            metrics |= {f"examples-{label}": int(examples), f"correct-{label}": int(correct)}
+        return result.loss, len(shard.evaluation), metrics
