@@ -1,0 +1,96 @@
+"""From a config to the parts of a run. The server and every node build the same ones."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from clients import data, model_choice, optimizers, shards
+from clients.data.scaling import chosen_scaling
+from clients.recipe import Recipe
+from fl_app.config import Config
+from strategies import compression
+from strategies.errors import InputError
+
+if TYPE_CHECKING:
+    from clients.backend import keras
+
+
+class Experiment:
+    """A config with its data. Making one checks all that can be checked without TensorFlow."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.data = data.load(config.data_source)
+        self.model_name = model_choice.choose(config.model, self.data.sample_shape)
+        if config.augment and len(self.data.sample_shape) not in (2, 3):
+            raise InputError(f"augment: samples of shape {self.data.sample_shape} are not images")
+        self._plans: dict[int, shards.Plan] = {}
+
+    @cached_property
+    def sharding(self) -> shards.Sharding:
+        """How the data is dealt."""
+        config = self.config
+        return shards.Sharding(
+            partition=config.partition,
+            folder=config.path(config.shards) if config.shards else None,
+            shared_files=config.shared_files,
+            shared_per_class=config.shared_per_class,
+            validation_fraction=config.validation_fraction if config.validates else 0.0,
+            seed=config.seed,
+        )
+
+    def plan(self, nodes: int) -> shards.Plan:
+        """Return the shards of `nodes` nodes."""
+        if nodes not in self._plans:
+            self._plans = {nodes: self.sharding.plan(self.data, nodes)}
+        return self._plans[nodes]
+
+    def notes(self, nodes: int) -> list[str]:
+        """Return what the user should know of the data and the shards."""
+        config, classes = self.config, self.data.num_classes
+        remarks = shards.remarks(self.plan(nodes), classes, config.batch_size, config.rebalance)
+        return [*self.data.notes, *remarks]
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        """How a node trains."""
+        config = self.config
+        return Recipe(
+            epochs=config.local_epochs,
+            steps=config.local_steps,
+            batch_size=config.batch_size,
+            optimizer=optimizers.parse(config.optimizer),
+            learning_rate=config.rate,
+            decay=config.learning_rate_decay,
+            decay_steps=config.learning_rate_decay_steps,
+            clip_norm=config.clip_norm,
+            clip_mode=config.clip_mode,
+            rebalance=config.rebalance,
+            augment=config.augment,
+        )
+
+    def build_model(self) -> "keras.Model":
+        """Return a new model with the run's initial weights. This imports TensorFlow."""
+        from clients.models import build_model
+
+        dataset = self.data
+        scaling = chosen_scaling(self.config.input_scaling, dataset.x_train, dataset.scaling)
+        return build_model(
+            self.model_name, dataset.sample_shape, dataset.num_classes, scaling, self.config.seed
+        )
+
+    def link(self, model: "keras.Model") -> compression.Link:
+        """Return the links' settings. The model's non-trainable weights bypass the codecs."""
+        from clients.models import non_trainable
+
+        return compression.Link(
+            uplink=compression.parse(self.config.uplink),
+            downlink=compression.parse(self.config.downlink),
+            error_feedback=self.config.error_feedback,
+            exact=non_trainable(model),
+            seed=self.config.seed,
+        )
+
+    def resolved_config(self) -> dict[str, Any]:
+        """Return the config with what `auto` came to."""
+        resolved = {"model": self.model_name, "learning-rate": self.config.rate}
+        return self.config.as_run_config() | resolved

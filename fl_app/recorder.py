@@ -1,0 +1,109 @@
+"""Writes a run into its folder as it goes."""
+
+import logging
+import platform
+import time
+from importlib import metadata
+
+import numpy as np
+
+from clients.backend import keras
+from fl_app import rows, run_folder
+from fl_app.experiment import Experiment
+from fl_app.run_folder import RunFolder
+from strategies.records import Weights
+from strategies.stopping import Stop
+
+_SAVE_SECONDS = 60
+_PACKAGES = ("thinwire", "flwr", "ray", "tensorflow", "keras", "numpy")
+_log = logging.getLogger("flwr")
+
+
+class Recorder:
+    """Adds each round to the tables, and keeps `model.keras` at most a minute behind."""
+
+    def __init__(self, folder: RunFolder, experiment: Experiment, model: keras.Model) -> None:
+        self.folder = folder
+        self.experiment = experiment
+        self.model = model
+        self._unsaved: tuple[int, Weights] | None = None
+        self._next_save = 0.0
+        self._bytes = 0
+
+    def begin(self, nodes: int) -> None:
+        """Describe the run, before its first round."""
+        data, plan = self.experiment.data, self.experiment.plan(nodes)
+        notes = self.experiment.notes(nodes)
+        self.folder.update_info(
+            config=self.experiment.resolved_config(),
+            nodes=nodes,
+            parameters=self.model.count_params(),
+            versions=_versions(),
+            data={
+                "hash": data.digest,
+                "sample_shape": data.sample_shape,
+                "classes": data.class_names,
+                "train": len(data.y_train) - len(plan.validation),
+                "validation": len(plan.validation),
+                "test": len(data.y_test),
+            },
+            notes=notes,
+        )
+        for note in notes:
+            _log.warning(note)
+        counts = np.ndenumerate(plan.label_counts(data.num_classes))
+        self.folder.append(
+            "shards",
+            (
+                {"node": node, "class": label, "examples": count, "name": data.class_names[label]}
+                for (node, label), count in counts
+            ),
+        )
+
+    def record(self, current: rows.Round, weights: Weights) -> None:
+        """Write a round. Its row in `rounds.csv` comes last, and marks it complete."""
+        names = self.experiment.data.class_names
+        row = rows.round_row(current)
+        self.folder.append("classes", rows.class_rows(current, names))
+        self.folder.append("nodes", rows.node_rows(current, len(names)))
+        self.folder.append("rounds", [row])
+        sent = row["bytes_up"] + row["bytes_down"]
+        self._bytes += sent
+        self._unsaved = (current.number, weights)
+        if time.monotonic() >= self._next_save:
+            self.save_model()
+        score = f"accuracy {row['accuracy']:.4f}, " if "accuracy" in row else ""
+        _log.info("Round %d: %s%d bytes", current.number, score, sent)
+        for outcome in current.metrics.outcomes:
+            if outcome.reason:
+                _log.warning("Node %d %s: %s", outcome.shard, outcome.status, outcome.reason)
+
+    def save_model(self) -> None:
+        """Bring `model.keras` up to the last recorded round."""
+        if self._unsaved is None:
+            return
+        (number, weights), self._unsaved = self._unsaved, None
+        self.model.set_weights(list(weights.values()))
+        with self.folder.replacing(run_folder.MODEL) as draft:
+            self.model.save(draft)
+        self.folder.update_info(model_round=number)
+        self._next_save = time.monotonic() + _SAVE_SECONDS
+
+    def end(self, stop: Stop, last_round: int) -> None:
+        """Say why the run ended, and what a target took. One that was missed has no figures."""
+        config, target = self.experiment.config, None
+        if config.target_accuracy or config.target_loss:
+            reached = stop is Stop.TARGET
+            target = {
+                "reached": reached,
+                "rounds": last_round if reached else None,
+                "bytes": self._bytes if reached else None,
+            }
+        self.folder.update_info(stopped_by=stop, target=target)
+
+
+def _versions() -> dict[str, str | None]:
+    versions: dict[str, str | None] = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        versions[package] = next((d.version for d in metadata.distributions(name=package)), None)
+    return versions

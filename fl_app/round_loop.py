@@ -1,0 +1,86 @@
+"""The round loop, which adds evaluation, stopping and recording to any Flower strategy."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from flwr.app import ArrayRecord, ConfigRecord
+from flwr.serverapp.strategy import Strategy
+
+from fl_app.config import Config
+from fl_app.rows import Round
+from strategies import records
+from strategies.errors import FederationError
+from strategies.metering import MeteredGrid
+from strategies.records import Weights
+from strategies.reports import RoundMetrics
+from strategies.stopping import Stop, Stopping
+
+MAX_BARREN_ROUNDS = 3
+"""A run fails after this many rounds in a row without one usable update."""
+
+Judge = Callable[[Weights], tuple[float, float]]
+"""Returns the accuracy and the loss of a model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundLoop:
+    """Unlike `Strategy.start`, it can stop early, and hands over each round as it ends."""
+
+    strategy: Strategy
+    grid: MeteredGrid
+    config: Config
+    test: Judge
+    validate: Judge
+    record: Callable[[Round, Weights], None]
+
+    def run(self, weights: Weights) -> tuple[Stop, int]:
+        """Train from `weights`. Return why the run ended, and its last round."""
+        config = self.config
+        stopping = Stopping(config.target_accuracy, config.target_loss, config.patience)
+        arrays, metrics = records.to_record(weights), RoundMetrics()
+        number = last_fruitful = 0
+        clock = time.perf_counter()
+        while True:
+            stop, scores = self._judge(number, weights, stopping)
+            start, clock = clock, time.perf_counter()
+            self.record(
+                Round(number, clock - start, self.grid.take_count(), metrics, scores), weights
+            )
+            barren = number - last_fruitful
+            if barren >= MAX_BARREN_ROUNDS or (stop and number and not last_fruitful):
+                raise FederationError(_barren_message(barren, metrics))
+            if stop:
+                return stop, number
+            number += 1
+            aggregate, metrics = self._train(number, arrays)
+            if aggregate is not None:
+                arrays, weights, last_fruitful = aggregate, records.from_record(aggregate), number
+
+    def _train(self, number: int, arrays: ArrayRecord) -> tuple[ArrayRecord | None, RoundMetrics]:
+        messages = self.strategy.configure_train(number, arrays, ConfigRecord(), self.grid)
+        replies = self.grid.send_and_receive(messages, timeout=self.config.round_timeout)
+        aggregate, metrics = self.strategy.aggregate_train(number, replies)
+        return aggregate, RoundMetrics.of(metrics)
+
+    def _judge(
+        self, number: int, weights: Weights, stopping: Stopping
+    ) -> tuple[Stop | None, dict[str, float]]:
+        """Decide on the validation data alone whether to stop; only then look at the test set."""
+        config, stop, scores = self.config, None, {}
+        if config.validates:
+            accuracy, loss = self.validate(weights)
+            scores = {"validation_accuracy": accuracy, "validation_loss": loss}
+            stop = stopping.judge(number, accuracy, loss)
+        if stop is None and number == config.num_server_rounds:
+            stop = Stop.ROUNDS
+        if stop or (config.evaluate_every and number % config.evaluate_every == 0):
+            scores["accuracy"], scores["loss"] = self.test(weights)
+        return stop, scores
+
+
+def _barren_message(rounds: int, metrics: RoundMetrics) -> str:
+    faulty = [outcome for outcome in metrics.outcomes if outcome.reason]
+    cause = f"node {faulty[0].shard}: {faulty[0].reason}" if faulty else "no node could train"
+    hint = " (training diverged; try a lower learning-rate)" if "NaN" in cause else ""
+    return f"no usable update in {rounds} round{'s' * (rounds > 1)}; {cause}{hint}"

@@ -1,0 +1,107 @@
+"""A round's measurements as rows of the run folder's tables."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from strategies.metering import MessageBytes
+from strategies.reports import Outcome, RoundMetrics, Status, Traffic
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Round:
+    """All that was measured in one round. Round 0 is the start, before any training."""
+
+    number: int
+    seconds: float
+    messages: MessageBytes
+    metrics: RoundMetrics
+    scores: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def trained(self) -> int:
+        """The number of updates that were used."""
+        return sum(outcome.status is Status.TRAINED for outcome in self.metrics.outcomes)
+
+
+def round_row(current: Round) -> Row:
+    """Return the row of `rounds.csv`."""
+    traffic = current.metrics.traffic.values()
+    return {
+        "round": current.number,
+        **current.scores,
+        "bytes_up": sum(node.bytes_up for node in traffic),
+        "bytes_down": sum(node.bytes_down for node in traffic),
+        "bytes_peer": 0,
+        "message_bytes": current.messages.message_bytes,
+        "eval_bytes": current.messages.eval_bytes,
+        "seconds": round(current.seconds, 6),
+        "nodes_trained": current.trained,
+        "bytes_uncompressed": sum(node.bytes_uncompressed for node in traffic),
+    }
+
+
+def node_rows(current: Round, classes: int) -> Iterator[Row]:
+    """Yield the rows of `nodes.csv`."""
+    for outcome in current.metrics.outcomes:
+        traffic = current.metrics.traffic.get(outcome.node_id or -1, Traffic())
+        counts, evaluation = _class_counts(outcome, classes), outcome.evaluation
+        examples = sum(seen for seen, _ in counts)
+        trained = outcome.status is Status.TRAINED
+        yield {
+            "round": current.number,
+            "node": outcome.shard,
+            "status": outcome.status,
+            "examples": outcome.examples,
+            "accuracy": sum(right for _, right in counts) / examples if examples else None,
+            "loss": _float(evaluation, "loss"),
+            "self_accuracy": _float(evaluation, "self-accuracy"),
+            "self_loss": _float(evaluation, "self-loss"),
+            "shared_accuracy": _float(evaluation, "shared-accuracy"),
+            "shared_loss": _float(evaluation, "shared-loss"),
+            "train_loss": _float(outcome.metrics, "loss"),
+            "staleness": 0 if trained else None,
+            "bytes_up": traffic.bytes_up,
+            "bytes_down": traffic.bytes_down,
+            "resent": int(traffic.resent),
+            "load_seconds": _float(outcome.metrics, "load-s", digits=6),
+            "train_seconds": _float(outcome.metrics, "train-s", digits=6),
+            "eval_seconds": _float(evaluation, "seconds", digits=6),
+            "coding_seconds": round(traffic.coding_seconds, 6) if trained else None,
+            "reason": outcome.reason,
+        }
+
+
+def class_rows(current: Round, names: Sequence[str]) -> Iterator[Row]:
+    """Yield the rows of `classes.csv`."""
+    for outcome in current.metrics.outcomes:
+        for label, (examples, correct) in enumerate(_class_counts(outcome, len(names))):
+            yield {
+                "round": current.number,
+                "node": outcome.shard,
+                "class": label,
+                "examples": examples,
+                "accuracy": correct / examples if examples else None,
+                "name": names[label],
+            }
+
+
+def _float(reported: Mapping[str, Any], key: str, digits: int | None = None) -> float | None:
+    """Return a number that a node reported, and None for anything else that it put there."""
+    value = reported.get(key)
+    if not isinstance(value, float):
+        return None
+    return value if digits is None else round(value, digits)
+
+
+def _class_counts(outcome: Outcome, classes: int) -> list[tuple[int, int]]:
+    """Return a node's (examples, correct) for each class, or nothing if they make no sense."""
+    examples, correct = outcome.evaluation.get("examples"), outcome.evaluation.get("correct")
+    if not (isinstance(examples, list) and isinstance(correct, list)):
+        return []
+    if not len(examples) == len(correct) == classes:
+        return []
+    counts = list(zip(examples, correct, strict=True))
+    return counts if all(0 <= right <= seen for seen, right in counts) else []

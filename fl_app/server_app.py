@@ -1,0 +1,100 @@
+"""The ServerApp: it assembles a run from the config, and leaves its fate in `run.json`."""
+
+import logging
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+import numpy as np
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+from numpy.typing import NDArray
+
+from fl_app.config import Config, load_config
+from fl_app.experiment import Experiment
+from fl_app.interruption import Interrupted, watching
+from fl_app.round_loop import Judge, RoundLoop
+from fl_app.run_folder import RunFolder
+from strategies import schedules
+from strategies.compression import Compressed
+from strategies.errors import FederationError, describe
+from strategies.fedavg import FedAvg
+from strategies.metering import MeteredGrid
+from strategies.records import Weights
+from strategies.roster import Hello, Roster
+
+app = ServerApp()
+_log = logging.getLogger("flwr")
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    """Run the config in `context`."""
+    values = context.run_config
+    folder = RunFolder.claim(str(values.get("output-dir", "")), str(values.get("base-dir", "")))
+    folder.update_info(status="running", started=_now(), config=dict(values))
+    _log.info("Run folder: %s", folder.path)
+    with watching(folder) as check_for_stop:
+        try:
+            config = load_config({**values, "output-dir": str(folder.path)})
+            _run(config, MeteredGrid(grid, check_for_stop), folder)
+        except Interrupted:
+            folder.update_info(status="interrupted", ended=_now())
+        except Exception as error:
+            folder.update_info(status="failed", ended=_now(), error=describe(error))
+            raise
+        else:
+            folder.update_info(status="finished", ended=_now())
+
+
+def _run(config: Config, grid: MeteredGrid, folder: RunFolder) -> None:
+    experiment = Experiment(config)
+    # TensorFlow takes seconds to import: after the quick checks, and while the nodes start.
+    from clients.evaluation import Evaluator
+    from clients.models import get_weights
+    from fl_app.recorder import Recorder
+
+    roster = Roster(timeout=config.round_timeout, check=_same_data(experiment))
+    roster.wait(grid)
+    model = experiment.build_model()
+    data, evaluator = experiment.data, Evaluator(model)
+
+    def judge(x: NDArray, y: NDArray, indices: NDArray) -> Judge:
+        def score(weights: Weights) -> tuple[float, float]:
+            model.set_weights(list(weights.values()))
+            result = evaluator.score(x, indices, y[indices])
+            return result.accuracy, result.loss
+
+        return score
+
+    fedavg = FedAvg(
+        roster,
+        fraction_train=config.fraction_train,
+        schedule=schedules.parse(config.schedule),
+        seed=config.seed,
+    )
+    recorder = Recorder(folder, experiment, model)
+    recorder.begin(roster.nodes)
+    loop = RoundLoop(
+        strategy=Compressed(fedavg, experiment.link(model), timeout=config.round_timeout),
+        grid=grid,
+        config=config,
+        test=judge(data.x_test, data.y_test, np.arange(len(data.y_test))),
+        validate=judge(data.x_train, data.y_train, experiment.plan(roster.nodes).validation),
+        record=recorder.record,
+    )
+    try:
+        recorder.end(*loop.run(get_weights(model)))
+    finally:
+        recorder.save_model()
+
+
+def _same_data(experiment: Experiment) -> Callable[[Hello], None]:
+    def check(hello: Hello) -> None:
+        if hello.digest != experiment.plan(hello.nodes).shards[hello.shard].digest(experiment.data):
+            raise FederationError(f"node {hello.shard} has other data or shards than the server")
+
+    return check
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

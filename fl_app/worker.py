@@ -1,0 +1,56 @@
+"""What a client process keeps from one message to the next."""
+
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
+
+from flwr.app import Context
+
+from fl_app.config import load_config
+from fl_app.experiment import Experiment
+from strategies.compression import CompressionMod
+from strategies.errors import InputError
+
+if TYPE_CHECKING:
+    from clients.keras_client import Workbench
+
+
+class Worker:
+    """The data, the plan and the compiled model of one run. It holds nothing of any one node."""
+
+    def __init__(self, run_config: dict[str, Any], nodes: int) -> None:
+        self.config = load_config(run_config)
+        self.experiment = Experiment(self.config)
+        self.plan = self.experiment.plan(nodes)
+
+    @cached_property
+    def parts(self) -> tuple["Workbench", CompressionMod]:
+        """The workbench and the node's end of the link. This imports TensorFlow."""
+        from clients.backend import limit_threads
+        from clients.keras_client import Workbench
+        from clients.models import get_weights
+
+        limit_threads(self.config.threads)
+        experiment = self.experiment
+        model = experiment.build_model()
+        bench = Workbench(experiment.data, self.plan, model, experiment.recipe, self.config.seed)
+        return bench, CompressionMod(experiment.link(model), get_weights(model))
+
+
+def identity(context: Context) -> tuple[int, int]:
+    """Return a node's shard and the number of shards."""
+    shard, nodes = (context.node_config.get(key) for key in ("partition-id", "num-partitions"))
+    if not (isinstance(shard, int) and isinstance(nodes, int) and 0 <= shard < nodes):
+        raise InputError(
+            f"the node config needs 0 <= partition-id < num-partitions, not {shard} and {nodes}"
+        )
+    return shard, nodes
+
+
+def worker_for(context: Context) -> Worker:
+    """Return this process's worker for the run that `context` belongs to."""
+    return _worker(context.run_id, tuple(context.run_config.items()), identity(context)[1])
+
+
+@lru_cache(maxsize=1)
+def _worker(_run_id: int, run_config: tuple[tuple[str, Any], ...], nodes: int) -> Worker:
+    return Worker(dict(run_config), nodes)

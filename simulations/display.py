@@ -1,0 +1,124 @@
+"""What `thinwire run` shows: a progress bar, then a summary."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from fl_app import run_folder
+from fl_app.run_folder import RunFolder
+from simulations.launcher import Watcher
+from strategies.errors import one_line
+
+Rows = Sequence[dict[str, str]]
+_LINES_WITHOUT_TERMINAL = 20
+
+
+def _console(stderr: bool = False) -> Console:
+    # Paths and class names are the user's text, not markup.
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def _total(rows: Rows, *columns: str) -> int:
+    return sum(int(row[column]) for row in rows for column in columns)
+
+
+def _last_scored(rows: Rows) -> dict[str, str] | None:
+    return next((row for row in reversed(rows) if row["accuracy"]), None)
+
+
+def _standing(rows: Rows) -> str:
+    scored = _last_scored(rows)
+    accuracy = f"accuracy {float(scored['accuracy']):.1%}, " if scored else ""
+    return f"{accuracy}{decimal(_total(rows, 'bytes_up', 'bytes_down'))} sent"
+
+
+@contextmanager
+def progress(rounds: int) -> Iterator[Watcher]:
+    """Give a function that shows a run's progress: as a bar, or as lines where none can be."""
+    console = _console()
+    bar = Progress(
+        TextColumn("{task.description}"),
+        BarColumn(bar_width=24),
+        TextColumn("{task.fields[standing]}"),
+        TimeElapsedColumn(),
+        console=console,
+        refresh_per_second=2,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    task = bar.add_task("starting", total=None, standing="")
+    seen_size = next_line = 0
+
+    def show(folder: RunFolder) -> None:
+        nonlocal seen_size, next_line
+        table = folder.path / "rounds.csv"
+        size = table.stat().st_size if table.exists() else 0
+        if size == seen_size or not (rows := folder.rows("rounds")):
+            return
+        if not seen_size:
+            for note in folder.info()["notes"]:
+                console.print(f"Note: {one_line(note)}")
+        seen_size, done = size, len(rows) - 1
+        title, standing = f"round {done}/{rounds}", _standing(rows)
+        bar.update(task, description=title, total=rounds, completed=done, standing=standing)
+        if bar.disable and done >= next_line:
+            console.print(f"{title}: {standing}")
+            next_line = done + max(1, rounds // _LINES_WITHOUT_TERMINAL)
+
+    with bar:
+        yield show
+
+
+def summarize(folder: RunFolder) -> None:
+    """Print how a run ended, its figures and its folder."""
+    info, rows, console = folder.info(), folder.rows("rounds"), _console()
+    rounds = max(len(rows) - 1, 0)
+    if info["status"] == "failed":
+        _console(stderr=True).print(f"thinwire: the run failed: {info['error']}")
+        lines = {"Log": str(folder.path / run_folder.LOG)}
+    else:
+        console.print(f"{info['status'].capitalize()} after {rounds} round{'s' * (rounds != 1)}.")
+        lines = (_figures(info, rows) | _faults(folder.rows("nodes"))) if rounds else {}
+    for label, text in {**lines, "Run folder": str(folder.path)}.items():
+        console.print(f"{label + ':':<14}{text}")
+
+
+def _figures(info: dict[str, Any], rows: Rows) -> dict[str, str]:
+    up, down = _total(rows, "bytes_up"), _total(rows, "bytes_down")
+    sent, plain = up + down, _total(rows, "bytes_uncompressed")
+    lines = {}
+    if scored := _last_scored(rows):
+        lines["Accuracy"] = (
+            f"{float(scored['accuracy']):.2%} on {info['data']['test']} test samples"
+        )
+    lines["Bytes sent"] = f"{decimal(sent)} ({decimal(up)} up, {decimal(down)} down)"
+    if sent < plain:
+        ratio = f"{plain / sent:.2f}× fewer than the {decimal(plain)} of the same run uncompressed"
+        lines["Bytes saved"] = f"{decimal(plain - sent)}: {ratio}"
+    else:
+        lines["Bytes saved"] = "none; uplink and downlink choose the codecs"
+    if (target := info.get("target")) and target["reached"]:
+        cost = f"{target['rounds']} rounds and {decimal(target['bytes'])}"
+        lines["Target"] = f"reached on validation data in {cost}"
+    elif target:
+        lines["Target"] = "not reached"
+    if info.get("stopped_by") == "patience":
+        lines["Patience"] = "ran out: validation accuracy had stopped rising"
+    return lines
+
+
+def _faults(nodes: Rows) -> dict[str, str]:
+    faulty = [row for row in nodes if row["reason"]]
+    if not faulty:
+        return {}
+    counts = Counter(row["status"] for row in faulty)
+    tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+    last = faulty[-1]
+    return {
+        "Left out": f"{tally}; last, node {last['node']} in round {last['round']}: {last['reason']}"
+    }

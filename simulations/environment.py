@@ -1,0 +1,58 @@
+"""The environment of a simulation's processes: private, and with nothing that calls out."""
+
+import os
+import site
+import sysconfig
+from pathlib import Path
+
+from clients.data.cache import cache_folder
+
+QUIET = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then takes 127.0.0.1 as its address.
+}
+_FAST = {
+    "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.5",
+    "PYTHONUNBUFFERED": "1",
+}
+_RAY_BOOTSTRAP = "ray_bootstrap_config.yaml"
+
+
+def private_environment(scratch: Path) -> dict[str, str]:
+    """Return the environment for a run whose Flower and Ray files live in `scratch`.
+
+    What the user has set of telemetry, update checks and usage statistics stands.
+    """
+    home = Path.home()
+    defaults = {
+        **QUIET,
+        **_FAST,
+        "KERAS_HOME": str(home / ".keras"),
+        "XDG_CACHE_HOME": str(home / ".cache"),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+    private = {
+        "HOME": str(_mirrored_home(home, scratch / "home")),
+        "FLWR_HOME": str(scratch / "flwr"),
+        "RAY_TMPDIR": str(scratch),
+        "THINWIRE_CACHE": str(cache_folder()),
+        # Flower starts its programs by name, and the virtual environment may not be active.
+        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]),
+    }
+    return defaults | dict(os.environ) | private
+
+
+def _mirrored_home(home: Path, mirror: Path) -> Path:
+    """Link to all that is in `home`, and add the one file that Ray looks for.
+
+    Without that file Ray asks the cloud metadata addresses at every start, whatever its settings.
+    """
+    mirror.mkdir()
+    for entry in home.glob("*"):
+        if entry.name != _RAY_BOOTSTRAP:
+            (mirror / entry.name).symlink_to(entry)
+    (mirror / _RAY_BOOTSTRAP).write_text("{}\n")
+    return mirror

@@ -1,0 +1,106 @@
+"""A SuperLink of one's own, for as long as a simulation lasts."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import tomli_w
+
+from simulations import keeper
+from simulations.environment import private_environment
+from strategies.errors import FederationError
+
+_START_SECONDS = 120
+# Ray's sockets lie deep in the scratch folder, and a socket's path has about 100 characters.
+_LONGEST_TEMP_PATH = 16
+
+
+@dataclass(frozen=True)
+class SuperLink:
+    """A running SuperLink. `flwr` commands that get `environment` talk to it."""
+
+    scratch: Path
+    environment: dict[str, str]
+    keeper: subprocess.Popen[bytes]
+
+    @contextlib.contextmanager
+    def run(
+        self, app: Path, federation_config: str, log: Path
+    ) -> Iterator[subprocess.Popen[bytes]]:
+        """Start `flwr run` on `app`. The process ends with the run, and streams to `log`."""
+        command = ["flwr", "run", str(app), "--stream", "--federation-config", federation_config]
+        with log.open("ab") as output:
+            process = subprocess.Popen(
+                command,
+                env=self.environment,
+                cwd=self.scratch,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # Ctrl-C is for the launcher to handle.
+            )
+        try:
+            yield process
+        finally:
+            process.kill()
+            process.wait()
+
+
+@contextlib.contextmanager
+def private_superlink(working_dir: Path) -> Iterator[SuperLink]:
+    """Start a SuperLink on free loopback ports. Afterwards no process or file of it is left."""
+    temp = tempfile.gettempdir()
+    scratch = Path(tempfile.mkdtemp("", "tw-", temp if len(temp) <= _LONGEST_TEMP_PATH else "/tmp"))
+    environment = private_environment(scratch)
+    port, control_port = _free_ports(2)
+    connection = {"address": f"127.0.0.1:{port}", "insecure": True}
+    flower_home = Path(environment["FLWR_HOME"])
+    flower_home.mkdir()
+    (flower_home / "config.toml").write_text(
+        tomli_w.dumps({"superlink": {"default": "own", "own": connection}})
+    )
+    command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"]
+    command += ["--port", str(port), "--control-api-address", f"127.0.0.1:{control_port}"]
+    with (
+        tempfile.TemporaryFile() as output,
+        subprocess.Popen(
+            [sys.executable, "-P", keeper.__file__, str(scratch), *command],
+            env=environment,
+            cwd=working_dir,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            if not _listens(port, process):
+                output.seek(0)
+                last_words = output.read().decode(errors="replace").strip().splitlines()[-1:]
+                raise FederationError(f"Flower's SuperLink did not start: {''.join(last_words)}")
+            yield SuperLink(scratch, environment, process)
+        finally:
+            process.communicate()  # Close the keeper's input, and wait for it.
+
+
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in servers]
+
+
+def _listens(port: int, process: subprocess.Popen[bytes]) -> bool:
+    deadline = time.monotonic() + _START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
+            return True
+        time.sleep(0.05)
+    return False
