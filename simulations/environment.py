@@ -17,6 +17,10 @@ QUIET = {
 _FAST = {
     "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.5",
     "PYTHONUNBUFFERED": "1",
+    # Ray's record of every call grows with the run, and only its dashboard reads it.
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_timeline": "0",
 }
 _RAY_BOOTSTRAP = "ray_bootstrap_config.yaml"
 

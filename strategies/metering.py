@@ -11,7 +11,7 @@ from flwr.supercore.run import Run
 
 from strategies.records import EVALUATION
 
-_SHORTEST_POLL = 0.005
+_SHORTEST_POLL = 0.01
 _LONGEST_POLL = 0.25
 
 

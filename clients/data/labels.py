@@ -55,7 +55,7 @@ def _values(labels: NDArray, part: str) -> NDArray:
     """Return one integer or one word for each sample."""
     if labels.dtype.kind in "SU":
         words = np.char.strip(np.char.decode(labels) if labels.dtype.kind == "S" else labels)
-        _require(words != "", labels, part, "is empty")
+        _require(~np.isin(words, ["", "nan"]), labels, part, "is missing")
         return np.asarray(words)
     if labels.dtype.kind not in "biuf":
         raise InputError(f"the {part} labels are {labels.dtype}, not numbers or text")
