@@ -1,0 +1,243 @@
+"""The ServerApp and the ClientApp together, on an in-process grid."""
+
+import numpy as np
+import pytest
+
+from clients import data
+from fl_app import client_app
+from fl_app.run_folder import RunFolder
+from simulations.display import summarize
+from strategies import records
+from strategies.compression import frames, mod
+from strategies.errors import FederationError, InputError
+from tests.support import run_app, same_weights, saved_model, table
+
+SMALL = "tests.own:small"
+
+
+def info(folder):
+    return RunFolder(folder).info()
+
+
+def digits_with(tmp_path, **changes):
+    digits = data.load("digits")
+    arrays = {key: getattr(digits, key) for key in ("x_train", "y_train", "x_test", "y_test")}
+    np.savez(tmp_path / "digits.npz", **arrays | changes)
+    return str(tmp_path / "digits.npz")
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    codec = "uniform(bits=4)"
+    options = {"partition": "classes(per_node=3)", "shared_per_class": 2, "num_server_rounds": 3}
+    return folder, run_app(folder, uplink=codec, downlink=codec, **options)
+
+
+def test_run_json(run):
+    about = info(run[0])
+    assert (about["format"], about["status"], about["nodes"]) == (1, "finished", 4)
+    assert (about["config"]["model"], about["config"]["learning-rate"]) == ("mlp", 0.05)
+    assert about["parameters"] == 65 * 300 + 301 * 100 + 101 * 10
+    assert about["data"]["hash"] == data.load("digits").digest
+    assert (about["data"]["validation"], about["target"], about["model_round"]) == (0, None, 3)
+    assert about["versions"]["flwr"]
+
+
+def test_the_saved_model_predicts_on_raw_data_with_the_recorded_accuracy(run):
+    digits = data.load("digits")
+    predicted = np.argmax(saved_model(run[0])(digits.x_test), axis=1)
+    rounds = table(run[0], "rounds")
+    assert rounds["round"].tolist() == [0, 1, 2, 3]
+    assert np.mean(predicted == digits.y_test) == pytest.approx(rounds.accuracy[3], abs=1e-12)
+    assert rounds.accuracy[3] > rounds.accuracy[0] + 0.2
+
+
+def test_bytes_are_the_lengths_of_the_frames(run):
+    folder, grid = run
+    rounds, nodes = table(folder, "rounds"), table(folder, "nodes")
+    for column, side in (("bytes_down", 1), ("bytes_up", 2)):
+        sent = [len(frames.frame_of(entry[side].content)) for entry in grid.log[4:]]
+        assert nodes[column].tolist() == sent
+        assert rounds[column].tolist() == [0, *np.reshape(sent, (3, 4)).sum(axis=1)]
+    overhead = (rounds.message_bytes - rounds.bytes_up - rounds.bytes_down)[1:] / 8
+    assert overhead.between(200, 500).all()
+    assert (rounds.eval_bytes[1:] > 0).all()
+
+
+def test_nodes_judge_the_received_model_before_they_train(run):
+    rounds, nodes, classes = (table(run[0], name) for name in ("rounds", "nodes", "classes"))
+    assert len(classes) == 3 * 4 * 10
+    assert classes.accuracy.isna().equals(classes.examples == 0)
+    right = (classes.accuracy * classes.examples).groupby(classes["round"]).sum()
+    np.testing.assert_allclose(right / 360, rounds.accuracy[:3])
+    assert nodes[["accuracy", "self_accuracy", "self_loss", "shared_loss"]].notna().all(axis=None)
+    assert (nodes.groupby("round").shared_loss.nunique() == 1).all()
+    held = table(run[0], "shards").groupby("node").examples.sum()
+    assert held.tolist() == nodes.examples[:4].tolist()
+
+
+def test_batch_norm_statistics_are_averaged_exactly_under_two_bits(tmp_path, monkeypatch):
+    seen, screened = [], records.screened
+    monkeypatch.setattr(records, "screened", lambda *a: seen.append(screened(*a)) or seen[-1])
+    codec, model = "uniform(bits=2)", f"{SMALL}(batch_norm=true)"
+    run_app(tmp_path, 3, model=model, uplink=codec, downlink=codec, num_server_rounds=10)
+    saved = saved_model(tmp_path)
+    variance = saved.get_weights()[5]
+    on_nodes = [weights["5"] for weights in seen[-6:-3]]  # The three shards are of equal size.
+    np.testing.assert_allclose(variance, np.mean(on_nodes, axis=0), rtol=1e-6)
+    assert 1e-5 < variance.min() < variance.max() < 1e-3
+    assert np.isfinite(saved(data.load("digits").x_test)).all()
+    assert np.isfinite(table(tmp_path, "rounds").loss).all()
+    for *_, reply in run_app(tmp_path / "again", 1, model=model, uplink=codec).log[1:]:
+        assert len(frames.frame_of(reply.content)) > 2 * 16 * 4
+
+
+def test_a_resting_node_keeps_its_own_residual_and_optimizer(tmp_path):
+    states = []
+
+    def watch(grid):
+        def after(shard, message, reply):
+            state = grid.context(2).state
+            if client_app.OPTIMIZER in state:
+                owed = state[mod.RESIDUAL]["0"].data
+                states.append((shard, int(state[client_app.OPTIMIZER]["0"].numpy()), owed))
+            return reply
+
+        grid.tamper = after
+
+    schedule = "tests.own:fixed(rounds=[[2, 3], [0, 1], [3], [2]])"
+    options = {"optimizer": "adam", "optimizer_state": "kept", "local_steps": 5}
+    options |= {"uplink": "topk(k=9)", "num_server_rounds": 4}
+    run_app(tmp_path, 4, watch, model=SMALL, schedule=schedule, **options)
+    assert [state[:2] for state in states] == [(2, 5), (3, 5), (0, 5), (1, 5), (3, 5), (2, 10)]
+    assert len({owed for *_, owed in states[:-1]}) == 1
+    assert table(tmp_path, "nodes").status[2::4].tolist() == ["trained", "idle", "idle", "trained"]
+
+
+def test_fedsgd_is_one_step_on_the_pooled_data(tmp_path):
+    options = {"model": SMALL, "local_steps": 1, "batch_size": 2000, "num_server_rounds": 3}
+    run_app(tmp_path / "many", 5, partition="dirichlet(alpha=0.3)", **options)
+    run_app(tmp_path / "one", 1, **options)
+    many, one = (saved_model(tmp_path / name).get_weights()[0] for name in ("many", "one"))
+    np.testing.assert_allclose(many, one, atol=1e-6)
+
+
+def test_the_seed_decides_the_run(tmp_path):
+    options = {"model": SMALL, "uplink": "tests.own:Stochastic", "fraction_train": 0.3}
+    for name, seed in (("a", 0), ("b", 0), ("c", 1)):
+        run_app(tmp_path / name, 10, seed=seed, **options)
+    assert same_weights(tmp_path / "a", tmp_path / "b")
+    assert not same_weights(tmp_path / "a", tmp_path / "c")
+    assert not table(tmp_path / "a", "nodes").status.equals(table(tmp_path / "c", "nodes").status)
+
+
+def test_a_target_that_is_reached_stops_the_run(tmp_path, capsys):
+    run_app(tmp_path, model=SMALL, target_accuracy=0.5, num_server_rounds=20, evaluate_every=0)
+    rounds = table(tmp_path, "rounds")
+    last = len(rounds) - 1
+    assert (rounds.validation_accuracy >= 0.5).tolist() == [False] * last + [True]
+    assert rounds.accuracy.notna().tolist() == [False] * last + [True]
+    sent = (rounds.bytes_up + rounds.bytes_down).sum()
+    assert info(tmp_path)["target"] == {"reached": True, "rounds": last, "bytes": sent}
+    assert (
+        table(tmp_path, "nodes").examples[:4].sum() + info(tmp_path)["data"]["validation"] == 1437
+    )
+    summarize(RunFolder(tmp_path))
+    assert f"reached on validation data in {last} rounds" in capsys.readouterr().out
+
+
+def test_a_target_that_is_missed_has_no_rounds(tmp_path, capsys):
+    run_app(tmp_path, model=SMALL, target_accuracy=0.999, num_server_rounds=20)
+    assert len(table(tmp_path, "rounds")) == 21
+    assert info(tmp_path)["target"] == {"reached": False, "rounds": None, "bytes": None}
+    summarize(RunFolder(tmp_path))
+    assert "not reached" in capsys.readouterr().out
+
+
+def test_stopping_never_looks_at_the_test_set(tmp_path):
+    wrong = digits_with(tmp_path, y_test=(data.load("digits").y_test + 1) % 10)
+    run_app(tmp_path, dataset=wrong, model=SMALL, target_accuracy=0.6, num_server_rounds=20)
+    assert info(tmp_path)["target"]["reached"]
+    assert table(tmp_path, "rounds").accuracy.iloc[-1] < 0.2
+
+
+def test_patience(tmp_path):
+    run_app(tmp_path, model=SMALL, learning_rate=0, patience=2, num_server_rounds=20)
+    assert (len(table(tmp_path, "rounds")), info(tmp_path)["stopped_by"]) == (4, "patience")
+
+
+def test_odd_shards_and_odd_replies_are_visible(tmp_path, capsys):
+    for node, index in enumerate([[], [1, 2], range(100), range(100, 200), [-1] * 50]):
+        (tmp_path / "shards" / str(node)).mkdir(parents=True)
+        np.save(tmp_path / "shards" / str(node) / "index.npy", list(index))
+
+    def meddle(shard, message, reply):
+        if frames.LINK in reply.content and shard == 2:
+            return records.failure("=cmd|\x1b[31m\nout of memory", message)
+        if frames.LINK in reply.content and shard == 3:
+            reply.content["evaluation"].update({"correct": [99] * 10, "self-loss": [1.0]})
+        return reply
+
+    def tamper(grid):
+        grid.tamper = meddle
+
+    run_app(tmp_path, 5, tamper, model=SMALL, shards=str(tmp_path / "shards"))
+    nodes = table(tmp_path, "nodes")[:5]
+    assert nodes.status.tolist() == ["empty", "trained", "failed", "trained", "trained"]
+    assert nodes.examples.tolist() == [0, 2, 0, 100, 50]
+    assert nodes.reason[2] == "'=cmd| [31m out of memory"
+    assert set(table(tmp_path, "classes").node) == {1, 4}
+    assert len(info(tmp_path)["notes"]) == 3
+    summarize(RunFolder(tmp_path))
+    assert "2 failed; last, node 2 in round 2" in capsys.readouterr().out
+
+
+def test_a_wrong_data_path_on_every_node_fails_before_training(tmp_path):
+    def misdirect(grid):
+        for context in grid.contexts.values():
+            context.run_config = {"dataset": "/no/such.npz"}
+
+    with pytest.raises(FederationError):
+        run_app(tmp_path, 4, misdirect)
+    assert info(tmp_path)["status"] == "failed"
+    assert "dataset: /no/such.npz: no such file" in info(tmp_path)["error"]
+    assert not (tmp_path / "rounds.csv").exists()
+
+
+def test_a_node_with_other_data_is_named(tmp_path):
+    def swap(grid):
+        other = digits_with(tmp_path, x_test=data.load("digits").x_test + 1)
+        grid.context(1).run_config = {"dataset": other}
+
+    with pytest.raises(FederationError, match="node 1 has other data"):
+        run_app(tmp_path, 2, swap)
+
+
+def test_a_bad_key_leaves_a_failed_run(tmp_path):
+    with pytest.raises(InputError):
+        run_app(tmp_path, uplink="uniform(bits=0)")
+    assert info(tmp_path)["status"] == "failed"
+    assert info(tmp_path)["error"].startswith("uplink: uniform(bits=0)")
+
+
+def test_divergence_fails_with_its_cause_and_keeps_the_last_model(tmp_path):
+    with pytest.raises(FederationError, match=r"in 3 rounds; node 0: .*NaN.*learning-rate"):
+        run_app(tmp_path, learning_rate=1e30, num_server_rounds=9)
+    assert (info(tmp_path)["status"], info(tmp_path)["model_round"]) == ("failed", 3)
+    assert all(np.isfinite(array).all() for array in saved_model(tmp_path).get_weights())
+
+
+def test_a_stop_file_ends_the_run_with_its_last_model(tmp_path):
+    def stop_in_round_three(grid):
+        def after(shard, message, reply):
+            if len(grid.log) == 3:
+                (tmp_path / "STOP").touch()
+            return reply
+
+        grid.tamper = after
+
+    run_app(tmp_path, 1, stop_in_round_three, model=SMALL, num_server_rounds=9)
+    assert (info(tmp_path)["status"], info(tmp_path)["model_round"]) == ("interrupted", 2)
+    assert len(table(tmp_path, "rounds")) == 3
+    assert not (tmp_path / "STOP").exists()

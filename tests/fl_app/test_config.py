@@ -1,0 +1,85 @@
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from fl_app.config import KEYS, Config, load_config
+from simulations import bundle
+from strategies.errors import InputError
+from tests.support import ROOT
+
+
+def test_pyproject_has_every_default_and_the_same_components():
+    app = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]
+    assert app["config"] == Config().as_run_config()
+    assert app["components"] == bundle.COMPONENTS
+
+
+def test_the_manual_has_every_key_with_its_default():
+    page = (ROOT / "docs" / "settings.md").read_text()
+    rows = re.findall(r"^\| `([a-z-]+)` \| (?:`(.*?)` )?\|", page, re.MULTILINE)
+    assert sorted(key for key, _ in rows) == sorted(KEYS)
+    assert load_config(dict(rows)) == load_config({})
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("uplink", "uniform(bits=0)", r"uniform\(bits=0\): bits: should be greater"),
+        ("downlink", "zip", "unknown name 'zip'"),
+        ("batch_size", 5, "unknown key; did you mean 'batch-size'"),
+        ("batch-size", 0, "should be greater than or equal to 1, not 0"),
+        ("batch-size", True, "should be a number"),
+        ("seed", "1.5", "should be a valid integer"),
+        ("fraction-train", 0, "should be greater than 0"),
+        ("target-accuracy", 90, "should be less than or equal to 1"),
+        ("learning-rate", "0,05", "should be auto or a number from 0, not '0,05'"),
+        ("learning-rate", "nan", "should be auto or"),
+        ("error-feedback", 2, "should be auto, on, off or a weight from 0 to 1"),
+        ("model", "cnn_small", "did you mean 'cnn-small'"),
+        ("optimizer", "adam(lr=1)", "adam takes beta_1"),
+        ("strategy", "gossip", "should be 'fedavg'"),
+        ("node-evaluation", "clases", "should be all, none or some of"),
+    ],
+)
+def test_an_error_names_the_key(key, value, message):
+    with pytest.raises(InputError, match=f"^{key}: .*{message}"):
+        load_config({key: value})
+
+
+def test_all_errors_come_at_once():
+    with pytest.raises(InputError, match=r"seed: .*\nuplink: "):
+        load_config({"seed": -1, "uplink": "x"})
+
+
+def test_shards_and_a_partition_exclude_each_other():
+    with pytest.raises(InputError, match="shards: it takes the place of partition"):
+        load_config({"shards": "here", "partition": "blocks"})
+
+
+def test_text_is_typed_by_its_key():
+    typed = {"seed": "3", "rebalance": "on", "error-feedback": "0.5", "learning-rate": "1e-3"}
+    config = load_config(typed)
+    assert (config.seed, config.rebalance, config.error_feedback, config.rate) == (
+        3,
+        True,
+        0.5,
+        1e-3,
+    )
+    assert load_config({"error-feedback": False}).error_feedback == "off"
+    assert load_config({"node-evaluation": ["classes", "self"]}).evaluations == ["self", "classes"]
+    assert load_config(config.as_run_config()) == config
+
+
+def test_each_optimizer_has_its_own_default_rate():
+    assert [load_config({"optimizer": name}).rate for name in ("sgd", "Adam")] == [0.05, 0.001]
+
+
+def test_paths_start_where_the_user_stands(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = load_config({"dataset": "a.npz", "shared-indices": ["b.npy", "~/c.npy"]})
+    monkeypatch.chdir("/")
+    config = load_config(config.as_run_config())
+    assert config.data_source == str(tmp_path / "a.npz")
+    assert config.shared_files == [tmp_path / "b.npy", Path.home() / "c.npy"]

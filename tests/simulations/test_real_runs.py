@@ -1,0 +1,188 @@
+"""Real `flwr run`s, with a SuperLink and Ray."""
+
+import contextlib
+import io
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import threading
+import time
+import zipfile
+from pathlib import Path
+
+import psutil
+import pytest
+from flwr.cli.build import build_fab_from_disk
+
+from fl_app.run_folder import RunFolder
+from simulations import bundle
+from simulations.superlink import private_superlink
+from tests.support import ROOT, same_weights, table
+
+THINWIRE = Path(sysconfig.get_path("scripts")) / "thinwire"
+PATIENCE = 240
+
+
+class Command:
+    """A running `thinwire`, and every process that it has been seen to start."""
+
+    def __init__(self, folder, *arguments, program=THINWIRE, **environment):
+        self.process = psutil.Popen(
+            [program, *map(str, arguments)],
+            cwd=folder,
+            env=os.environ | environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+        self.descendants = set()
+        threading.Thread(target=self._track, daemon=True).start()
+
+    def _track(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while self.process.is_running():
+                self.descendants = self.descendants | set(self.process.children(recursive=True))
+                time.sleep(0.3)
+
+    def until(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+
+    def survivors(self):
+        alive = []
+        for process in self.descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    alive.append(process)
+        return alive
+
+    def finish(self, code):
+        self.until(lambda: self.process.poll() is not None)
+        output = self.process.communicate()[0]
+        assert self.process.returncode == code, output
+        assert "Traceback" not in output
+        assert self.descendants
+        assert not self.survivors()
+        return output
+
+
+@pytest.fixture
+def thinwire(tmp_path):
+    shutil.copy(ROOT / "tests" / "own.py", tmp_path)
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Command(tmp_path, *arguments, **options))
+        return started[-1]
+
+    yield start
+    for command in started:
+        if command.process.poll() is None:
+            command.process.kill()
+
+
+def settings(*pairs):
+    return [part for pair in pairs for part in ("-c", pair)]
+
+
+def test_the_quick_start_from_an_installed_wheel(thinwire, tmp_path):
+    site, pip = tmp_path / "site", [sys.executable, "-m", "pip", "--quiet"]
+    local = ["--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, "wheel", *local, "--wheel-dir", tmp_path, ROOT], check=True)
+    wheel = next(tmp_path.glob("*.whl"))
+    subprocess.run([*pip, "install", *local, "--target", site, wheel], check=True)
+    file = site / "simulations" / "experiments" / "digits.toml"
+    output = thinwire("run", file, program=site / "bin" / "thinwire", PYTHONPATH=str(site)).finish(
+        0
+    )
+    [folder] = (tmp_path / "runs").iterdir()
+    accuracy = table(folder, "rounds").accuracy.iloc[-1]
+    assert accuracy > 0.9
+    assert f"{accuracy:.2%}" in output
+    assert "× fewer" in output
+    assert output.rstrip().endswith(str(folder))
+
+
+def test_two_runs_at_once_on_one_worker_and_on_two_agree_bit_for_bit(thinwire, tmp_path):
+    common = settings(
+        "fraction-train=0.3",
+        "num-server-rounds=6",
+        "model=own:small(dropout=0.2, batch_norm=true)",
+        "uplink=own:Stochastic(step=0.002)",
+        "downlink=own:Stochastic(step=0.002)",
+        "optimizer=adam",
+        "optimizer-state=kept",
+        "augment=true",
+    )
+    commands = [thinwire("run", "--workers", n, "--out", f"[on] '{n}'", *common) for n in (1, 2)]
+    for command in reversed(commands):
+        command.finish(0)
+    one, two = tmp_path / "[on] '1'", tmp_path / "[on] '2'"
+    assert same_weights(one, two)
+    for name in ("rounds", "nodes", "classes"):
+        untimed = [table(run, name).filter(regex="^(?!.*seconds)") for run in (one, two)]
+        assert untimed[0].equals(untimed[1])
+    assert table(one, "rounds").nodes_trained.tolist() == [0] + [3] * 6
+
+
+def test_ctrl_c_saves_the_model_and_leaves_no_process(thinwire, tmp_path):
+    command = thinwire("run", "--nodes", 1, "--out", "out", *settings("num-server-rounds=9999"))
+    folder = RunFolder(tmp_path / "out")
+    command.until(lambda: len(folder.rows("rounds")) > 3 or command.process.poll() is not None)
+    os.killpg(command.process.pid, signal.SIGINT)
+    assert "Interrupted after" in command.finish(130)
+    assert folder.info()["status"] == "interrupted"
+    assert folder.info()["model_round"] == len(folder.rows("rounds")) - 1
+
+
+def test_a_killed_launcher_leaves_no_process(thinwire):
+    command = thinwire("run", "--nodes", 1)
+    command.until(lambda: len(command.descendants) > 4 or command.process.poll() is not None)
+    assert command.survivors()
+    command.process.kill()
+    command.until(lambda: not command.survivors())
+
+
+def test_a_failure_inside_flower_gives_its_cause_and_a_non_zero_exit(thinwire, tmp_path):
+    output = thinwire("run", "--nodes", 1, "--out", "out", "-c", "model=own:broken").finish(1)
+    assert "model: own:broken: RuntimeError: no such layer" in output
+    assert len(output.splitlines()) <= 4
+    assert RunFolder(tmp_path / "out").info()["status"] == "failed"
+    assert "Traceback" in (tmp_path / "out" / "flwr.log").read_text()
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy of the project that a user has left results, shards and a stray script in."""
+    for package in bundle.PACKAGES:
+        shutil.copytree(ROOT / package, tmp_path / package)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    for stray in ("results/run.json", "clients/run/run.json", "shards/0/index.npy", "plot.py"):
+        (tmp_path / stray).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / stray).write_text("{}")
+    return tmp_path
+
+
+def test_the_bundle_holds_only_code(checkout):
+    names = zipfile.ZipFile(io.BytesIO(build_fab_from_disk(checkout))).namelist()
+    code = [path for package in bundle.PACKAGES for path in (ROOT / package).rglob("*.py")]
+    expected = {"pyproject.toml", ".info/CONTENT", *(str(path.relative_to(ROOT)) for path in code)}
+    assert set(names) == expected
+
+
+def test_plain_flwr_run_writes_the_same_run_folder(checkout):
+    command = ["flwr", "run", ".", "--stream", "-c", "num-server-rounds=2 uplink='float16'"]
+    with private_superlink(checkout) as superlink:
+        subprocess.run(
+            command, cwd=checkout, env=superlink.environment, timeout=PATIENCE, check=True
+        )
+    [folder] = (checkout / "runs").iterdir()
+    files = {"run.json", "rounds.csv", "nodes.csv", "classes.csv", "shards.csv", "model.keras"}
+    assert {path.name for path in folder.iterdir()} == files
+    assert (RunFolder(folder).info()["status"], len(table(folder, "nodes"))) == ("finished", 4)

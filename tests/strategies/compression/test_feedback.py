@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+
+from strategies.compression import parse
+from strategies.compression.channel import Channel
+from strategies.compression.feedback import Residual
+from tests.own import Stochastic
+
+
+def stream(codec, mode, changes):
+    """Send each change from a base of zeros. Return what arrived, and the last residual."""
+    channel, residual, arrived = Channel(codec, mode), Residual(), []
+    for seed, change in enumerate(changes):
+        base = {name: np.zeros_like(array) for name, array in change.items()}
+        payload, residual = channel.send(change, base, residual, seed)
+        arrived.append(channel.receive(payload, base, seed))
+    return arrived, residual
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [
+        ("on", [[3, 0], [0, 4], [6, 0]]),
+        ("auto", [[3, 0], [0, 4], [6, 0]]),
+        ("off", [[3, 0], [3, 0], [3, 0]]),
+        (0.375, [[3, 0], [3, 0], [0, 3.5]]),
+    ],
+)
+def test_by_hand(mode, expected):
+    arrived, _ = stream(parse("topk(k=1)"), mode, [{"w": np.array([3.0, 2.0])}] * 3)
+    assert [model["w"].tolist() for model in arrived] == expected
+
+
+@pytest.mark.parametrize("text", ["topk(k=5)", "topk(k=9, bits=2)", "uniform(bits=1)", "float16"])
+@pytest.mark.parametrize("mode", ["auto", "on", 0.3])
+def test_sent_plus_owed_is_the_sum_of_changes_in_every_tensor(text, mode, rng):
+    changes = [{str(n): rng.normal(size=n + 1) for n in range(14)} for _ in range(20)]
+    arrived, residual = stream(parse(text), mode, changes)
+    for name, owed in zip(changes[0], residual.owed, strict=True):
+        total = sum(change[name] for change in changes)
+        np.testing.assert_allclose(sum(model[name] for model in arrived) + owed, total, atol=1e-9)
+
+
+def test_keeping_everything_owes_nothing(rng):
+    _, residual = stream(parse("topk(fraction=1)"), "on", [{"w": rng.normal(size=9)}] * 3)
+    assert not residual.owed[0].any()
+
+
+class RandomTenth:
+    """Unbiased, with a squared error of nine times its input's."""
+
+    def encode(self, arrays, seed):
+        return (arrays[0] * 10 * (np.random.default_rng(seed).random(2000) < 0.1)).tobytes()
+
+    def decode(self, payload, like, seed):
+        return [np.frombuffer(payload)]
+
+
+def test_auto_is_stable_where_plain_feedback_diverges(rng):
+    changes = [{"w": rng.normal(size=2000)} for _ in range(60)]
+    _, plain = stream(RandomTenth(), "on", changes)
+    _, weighted = stream(RandomTenth(), "auto", changes)
+    assert np.abs(plain.owed[0]).max() > 1e6
+    assert weighted.owed[0].std() < 15
+    assert weighted.weight == pytest.approx(1 / (1 + 9))
+
+
+def test_a_users_codec_gets_feedback_too():
+    arrived, _ = stream(Stochastic(step=1), "on", [{"w": np.full(50, 0.1)}] * 100)
+    assert np.abs(sum(model["w"] for model in arrived) - 10).max() <= 1

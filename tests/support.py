@@ -1,0 +1,166 @@
+"""An in-process Grid, and small federations to run on it."""
+
+import copy
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+
+from clients.data.dataset import Source, prepare
+from strategies import records
+from strategies.compression import Compressed, CompressionMod, Link, parse
+from strategies.fedavg import FedAvg
+from strategies.roster import Hello, Roster
+
+ROOT = Path(__file__).parent.parent
+_ids = itertools.count(1000)
+
+
+def shared_data(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the real data set {name} is not in ../shared/data")
+    return path
+
+
+def toy_dataset(labels, test_labels=None, groups=None):
+    """A data set whose one feature is the sample's own index."""
+    labels = np.asarray(labels)
+    test_labels = labels if test_labels is None else np.asarray(test_labels)
+    x, x_test = (np.arange(len(y), dtype=np.float32) for y in (labels, test_labels))
+    return prepare(Source(x, labels, x_test, test_labels, groups=groups or {}))
+
+
+class LocalGrid(Grid):
+    """Runs a ClientApp in this process, as one worker. Node ids and replies oppose shard order.
+
+    `tamper(shard, message, reply)` returns the reply that arrives, or None to lose it.
+    """
+
+    run = set_run = create_message = None
+
+    def __init__(self, app, nodes, run_config=None, absent=()):
+        self.app, self.nodes, self.run_config = app, nodes, run_config or {}
+        self.run_id = next(_ids)
+        self.contexts, self.log, self._replies = {}, [], {}
+        self.tamper = lambda shard, message, reply: reply
+        for shard in reversed(range(nodes)):
+            if shard not in absent:
+                self.join(shard)
+
+    def join(self, shard):
+        node, config = next(_ids), {"partition-id": shard, "num-partitions": self.nodes}
+        self.contexts[node] = Context(self.run_id, node, config, RecordDict(), self.run_config)
+
+    def context(self, shard):
+        return next(c for c in self.contexts.values() if c.node_config["partition-id"] == shard)
+
+    def leave(self, shard):
+        del self.contexts[self.context(shard).node_id]
+
+    def get_node_ids(self):
+        return list(self.contexts)
+
+    def push_messages(self, messages):
+        ids = []
+        for message in messages:
+            message.metadata.__dict__["_message_id"] = str(next(_ids))
+            context = self.contexts[message.metadata.dst_node_id]
+            shard = context.node_config["partition-id"]
+            received = Message(content=_copied(message.content), metadata=message.metadata)
+            reply = self.tamper(shard, message, self.app(received, context))
+            self.log.append((shard, message, reply))
+            ids.append(message.metadata.message_id)
+            self._replies[ids[-1]] = reply
+        return ids
+
+    def pull_messages(self, message_ids):
+        replies = [self._replies.pop(key, None) for key in sorted(message_ids, reverse=True)]
+        return [reply for reply in replies if reply is not None]
+
+    def send_and_receive(self, messages, *, timeout=None):
+        return self.pull_messages(self.push_messages(messages))
+
+
+def _copied(content):
+    return RecordDict({key: copy.copy(record) for key, record in content.items()})
+
+
+def link_of(uplink="none", downlink="none", **options):
+    return Link(uplink=parse(uplink), downlink=parse(downlink), **options)
+
+
+class Federation:
+    """FedAvg over nodes that run `train(shard, round, weights)`, compressed if given a link."""
+
+    def __init__(self, initial, train, nodes, link=None, examples=None, absent=(), **options):
+        examples = examples or [1] * nodes
+        app = ClientApp(mods=[CompressionMod(link, initial)] if link else [])
+        self.received = {}
+
+        @app.query()
+        def hello(message, context):
+            shard = context.node_config["partition-id"]
+            return Hello(shard=shard, nodes=nodes, examples=examples[shard]).reply_to(message)
+
+        @app.train()
+        def fit(message, context):
+            shard = context.node_config["partition-id"]
+            number = message.content["config"]["server-round"]
+            weights = self.received[number, shard] = records.from_record(message.content["arrays"])
+            arrays = records.to_record(train(shard, number, dict(weights)))
+            metrics = MetricRecord({"num-examples": examples[shard]})
+            return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
+
+        self.grid = LocalGrid(app, nodes, absent=absent)
+        self.strategy = FedAvg(Roster(nodes), **options)
+        if link:
+            self.strategy = Compressed(self.strategy, link)
+        self.arrays, self.number = records.to_record(initial), 0
+
+    @property
+    def weights(self):
+        return records.from_record(self.arrays)
+
+    def round(self):
+        self.number += 1
+        messages = self.strategy.configure_train(
+            self.number, self.arrays, ConfigRecord(), self.grid
+        )
+        replies = self.grid.send_and_receive(messages)
+        arrays, metrics = self.strategy.aggregate_train(self.number, replies)
+        self.arrays = self.arrays if arrays is None else arrays
+        return metrics
+
+
+def run_app(out, nodes=4, prepare_grid=None, **settings):
+    """Run the real ServerApp and ClientApp in this process, and return the grid."""
+    from fl_app import client_app, server_app
+
+    config = {key.replace("_", "-"): value for key, value in settings.items()}
+    config = {"num-server-rounds": 2, "output-dir": str(out), **config}
+    grid = LocalGrid(client_app.app, nodes, config)
+    if prepare_grid:
+        prepare_grid(grid)
+    server_app.app(grid, Context(grid.run_id, 0, {}, RecordDict(), config))
+    return grid
+
+
+def table(folder, name):
+    return pd.read_csv(folder / f"{name}.csv")
+
+
+def saved_model(folder):
+    from clients.backend import keras
+
+    return keras.saving.load_model(folder / "model.keras")
+
+
+def same_weights(first, second):
+    pairs = zip(saved_model(first).get_weights(), saved_model(second).get_weights(), strict=True)
+    return all(a.tobytes() == b.tobytes() for a, b in pairs)
