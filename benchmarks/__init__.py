@@ -1,0 +1,1 @@
+"""Measurements made with real runs. docs/benchmarks.md has the commands and the figures."""

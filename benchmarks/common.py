@@ -1,0 +1,33 @@
+"""What the benchmarks share."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+import simulations
+from fl_app.run_folder import RunFolder
+from simulations import launcher, settings
+
+EXPERIMENTS = Path(simulations.__file__).parent / "experiments"
+
+
+def simulate(
+    out: Path, overrides: Mapping[str, Any], experiment: str | None = None, **options: Any
+) -> pd.DataFrame:
+    """Make a run as `thinwire run` does, unless `out` holds it finished. Return its rounds."""
+    folder = RunFolder(out)
+    if folder.info().get("status") != "finished":
+        file = EXPERIMENTS / f"{experiment}.toml" if experiment else None
+        config, nodes = settings.gather(file, {**overrides, "output-dir": str(out)}, None)
+        info = launcher.launch(config, nodes, **options).info()
+        if info["status"] != "finished":
+            raise SystemExit(f"{out}: {info['status']}: {info.get('error', '')}")
+    return pd.read_csv(out / "rounds.csv", index_col="round")
+
+
+def print_table(rows: list[dict[str, Any]]) -> None:
+    """Print rows as a Markdown table."""
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    print("\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines), flush=True)
