@@ -36,7 +36,7 @@ def tutorial(dataset: str, workers: int, folder: Path, turns: int) -> None:
     with (app / "pyproject.toml").open("a") as project:
         project.write(f"folder = '{folder}'\nrounds = {turns - 1}\n")
     federation = Resources(workers).federation_config(NODES)
-    with private_superlink(folder) as link, link.run(app, federation, folder / "log") as flwr:
+    with private_superlink() as link, link.run(app, federation, folder / "log") as flwr:
         flwr.wait()
     if not (folder / "trained").exists():
         raise RuntimeError((folder / "log").read_text())

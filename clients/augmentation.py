@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clients.backend import tf
+from clients.data.scaling import is_pixels
 from clients.model_choice import channels_first, network_shape
 
 
@@ -35,8 +36,7 @@ class Changes:
 
 def full_scale(x: NDArray) -> tuple[float, float]:
     """Return the values of black and white: those of a byte, or else the data's extremes."""
-    low, high = float(x.min()), float(x.max())
-    return (0.0, 255.0) if x.dtype == np.uint8 and high > 127 else (low, high)
+    return (0.0, 255.0) if is_pixels(x) else (float(x.min()), float(x.max()))
 
 
 def augment(samples: NDArray, changes: Changes, scale: tuple[float, float]) -> NDArray:

@@ -1,5 +1,7 @@
 """From a config to the parts of a run. The server and every node build the same ones."""
 
+import contextlib
+import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -74,9 +76,10 @@ class Experiment:
 
         dataset = self.data
         scaling = chosen_scaling(self.config.input_scaling, dataset.x_train, dataset.scaling)
-        return build_model(
-            self.model_name, dataset.sample_shape, dataset.num_classes, scaling, self.config.seed
-        )
+        shape, classes, base = dataset.sample_shape, dataset.num_classes, self.config.base_dir
+        # A user's function may open files, such as trained weights, by relative paths.
+        with contextlib.chdir(base if os.path.isdir(base) else os.curdir):
+            return build_model(self.model_name, shape, classes, scaling, self.config.seed)
 
     def link(self, model: "keras.Model") -> compression.Link:
         """Return the links' settings. The model's non-trainable weights bypass the codecs."""

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 import numpy as np
-from flwr.app import Context
+from flwr.app import Context, Message
 from flwr.serverapp import Grid, ServerApp
+from flwr.superlink.grid import InMemoryGrid
 from numpy.typing import NDArray
 
 from fl_app.config import Config, load_config
@@ -23,6 +24,7 @@ from strategies.records import Weights
 from strategies.roster import Hello, Roster
 
 app = ServerApp()
+_DEAD_WORKER = ("<class 'ray.exceptions.Actor", "<class 'ray.exceptions.OutOfMemory")
 _log = logging.getLogger("flwr")
 
 
@@ -36,7 +38,8 @@ def main(grid: Grid, context: Context) -> None:
     with watching(folder) as check_for_stop:
         try:
             config = load_config({**values, "output-dir": str(folder.path)})
-            _run(config, MeteredGrid(grid, check_for_stop), folder)
+            inspect = _refuse_dead_worker if isinstance(grid, InMemoryGrid) else None
+            _run(config, MeteredGrid(grid, check_for_stop, inspect), folder)
         except Interrupted:
             folder.update_info(status="interrupted", ended=_now())
         except Exception as error:
@@ -86,6 +89,14 @@ def _run(config: Config, grid: MeteredGrid, folder: RunFolder) -> None:
         recorder.end(*loop.run(get_weights(model)))
     finally:
         recorder.save_model()
+
+
+def _refuse_dead_worker(reply: Message) -> None:
+    """Flower would go on handing a dead Ray worker messages, and fail most nodes of every round."""
+    if reply.has_error() and (reply.error.reason or "").startswith(_DEAD_WORKER):
+        raise FederationError(
+            "a simulation worker died; if memory ran out, use fewer workers or smaller batches"
+        )
 
 
 def _same_data(experiment: Experiment) -> Callable[[Hello], None]:

@@ -3,7 +3,8 @@
 import argparse
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -54,6 +55,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@contextmanager
+def _signals_interrupt() -> Iterator[None]:
+    """Treat `kill` and a closed terminal, unless under `nohup`, as Ctrl-C."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
 # Each command imports what it needs, so that `--help` answers at once.
 def _run(args: argparse.Namespace) -> int:
     from simulations import display, launcher, settings
@@ -62,7 +77,7 @@ def _run(args: argparse.Namespace) -> int:
     if args.out:
         overrides["output-dir"] = args.out
     config, nodes = settings.gather(args.file, overrides, args.nodes)
-    with display.progress(config.num_server_rounds) as show:
+    with _signals_interrupt(), display.progress(config.num_server_rounds) as show:
         folder = launcher.launch(config, nodes, workers=args.workers, watch=show)
     display.summarize(folder)
     return {"finished": 0, "interrupted": EXIT_INTERRUPTED}.get(
@@ -81,7 +96,6 @@ def _partition(args: argparse.Namespace) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code."""
     args = _parser().parse_args(argv)
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         code: int = args.command(args)
     except KeyboardInterrupt:
@@ -90,6 +104,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ThinwireError, OSError) as error:
         print(f"thinwire: {describe(error)}", file=sys.stderr)
         return EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED
-    finally:
-        signal.signal(signal.SIGTERM, previous)
     return code

@@ -83,7 +83,7 @@ def summarize(folder: RunFolder) -> None:
         lines = {"Log": str(folder.path / run_folder.LOG)}
     else:
         console.print(f"{info['status'].capitalize()} after {rounds} round{'s' * (rounds != 1)}.")
-        lines = (_figures(info, rows) | _faults(folder.rows("nodes"))) if rounds else {}
+        lines = (_figures(info, rows) | _faults(folder.rows("nodes"))) if rows else {}
     for label, text in {**lines, "Run folder": str(folder.path)}.items():
         console.print(f"{label + ':':<14}{text}")
 

@@ -46,6 +46,8 @@ def private_environment(scratch: Path) -> dict[str, str]:
         # Flower starts its programs by name, and the virtual environment may not be active.
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]),
     }
+    if imports := os.environ.get("PYTHONPATH"):  # The run has another working directory.
+        private["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, imports.split(os.pathsep)))
     return defaults | dict(os.environ) | private
 
 

@@ -18,6 +18,7 @@ from strategies.errors import describe, one_line
 _POLL_SECONDS = 0.25
 _STOP_SECONDS = 15
 _LOG_SECONDS = 8
+_INTERRUPTS = (KeyboardInterrupt, SystemExit)  # Rich exits when its output is a closed pipe.
 _ENDED = ("finished", "failed", "interrupted")
 
 Watcher = Callable[[RunFolder], None]
@@ -39,16 +40,16 @@ def launch(
     log = folder.path / run_folder.LOG
     status, cause = "failed", ""
     try:
-        with private_superlink(Path.cwd()) as superlink:
+        with private_superlink() as superlink:
             app = superlink.scratch / "app"
             bundle.write_app(app, run_config)
             with superlink.run(app, resources.federation_config(nodes), log) as flwr:
                 try:
                     _follow(folder, flwr, superlink, watch)
-                except KeyboardInterrupt:
+                except _INTERRUPTS:
                     _ask_to_stop(folder, flwr)
                     raise
-    except KeyboardInterrupt:
+    except _INTERRUPTS:
         status = "interrupted"
     except Exception as error:
         cause = describe(error)

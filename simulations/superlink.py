@@ -53,7 +53,7 @@ class SuperLink:
 
 
 @contextlib.contextmanager
-def private_superlink(working_dir: Path) -> Iterator[SuperLink]:
+def private_superlink() -> Iterator[SuperLink]:
     """Start a SuperLink on free loopback ports. Afterwards no process or file of it is left."""
     temp = tempfile.gettempdir()
     scratch = Path(tempfile.mkdtemp("", "tw-", temp if len(temp) <= _LONGEST_TEMP_PATH else "/tmp"))
@@ -72,7 +72,7 @@ def private_superlink(working_dir: Path) -> Iterator[SuperLink]:
         subprocess.Popen(
             [sys.executable, "-P", keeper.__file__, str(scratch), *command],
             env=environment,
-            cwd=working_dir,
+            cwd=scratch,  # Ray imports from here first: the user's clients.py would hide ours.
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=subprocess.STDOUT,

@@ -32,12 +32,19 @@ def serialized_size(item: InflatableObject) -> int:
 class MeteredGrid(Grid):
     """Counts the content of every message, and waits for replies without Flower's fixed pauses.
 
-    `heartbeat` is called again and again during a wait, and may raise to abandon it.
+    `heartbeat` is called again and again during a wait, and `inspect` with each reply that comes.
+    Either may raise to abandon the wait.
     """
 
-    def __init__(self, grid: Grid, heartbeat: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        grid: Grid,
+        heartbeat: Callable[[], None] = lambda: None,
+        inspect: Callable[[Message], None] | None = None,
+    ) -> None:
         self._grid = grid
         self._heartbeat = heartbeat
+        self._inspect = inspect
         self._count = MessageBytes()
 
     def take_count(self) -> MessageBytes:
@@ -89,6 +96,8 @@ class MeteredGrid(Grid):
             time.sleep(min(max(waited / 100, _SHORTEST_POLL), _LONGEST_POLL))
             self._heartbeat()
             for reply in self.pull_messages(awaited):
+                if self._inspect:
+                    self._inspect(reply)
                 awaited.discard(reply.metadata.reply_to_message_id)
                 replies.append(reply)
         return replies

@@ -25,22 +25,23 @@ class Broadcast:
     residual: Residual = field(default_factory=Residual)
 
     def __post_init__(self) -> None:
-        self._whole = encode_whole(self.model)
-        self._checksum = checksum(self.model)
+        self._hold(self.model)
+
+    def _hold(self, model: Weights) -> None:
+        self.model, self.whole, self._checksum = model, encode_whole(model), checksum(model)
 
     def advance(self, target: Weights) -> None:
         """Publish a version as near to `target` as the downlink's codec allows."""
         self.version += 1
         down, seed = self.link.down, self.link.down_seed(self.version)
-        if down.lossless:
-            self.model = target
+        if down.is_identity:
+            self._hold(target)
         else:
             step, self.residual = down.send(target, self.model, self.residual, seed)
-            self.model = down.receive(step, self.model, seed)
+            self._hold(down.receive(step, self.model, seed))
             self.steps.append(step)
-        self.__post_init__()
         size = sum(map(len, self.steps))
-        while size >= len(self._whole):
+        while size >= len(self.whole):
             size -= len(self.steps.pop(0))
 
     def frame(self, server_round: int, held: int | None, *, steps: bool = True) -> bytes:
@@ -50,14 +51,9 @@ class Broadcast:
             return DownFrame(*head).to_bytes()
         if steps and held is not None and self.version - held <= len(self.steps):
             frame = DownFrame(*head, steps=tuple(self.steps[held - self.version :])).to_bytes()
-            if len(frame) < len(self._whole):
+            if len(frame) < len(self.whole):
                 return frame
-        return DownFrame(*head, whole=self._whole).to_bytes()
-
-    @property
-    def whole(self) -> bytes:
-        """The current version, uncompressed."""
-        return self._whole
+        return DownFrame(*head, whole=self.whole).to_bytes()
 
 
 def follow(link: Link, frame: DownFrame, model: Weights, version: int) -> Weights:

@@ -37,7 +37,7 @@ class Channel:
     """Sends the difference from a base model through a codec.
 
     Integer arrays, and those named in `exact`, bypass the codec: they travel as they are, and only
-    when they differ from the base. With a lossless codec the whole model travels instead, since
+    when they differ from the base. With the codec `none` the whole model travels instead, since
     subtracting and adding the base would round it.
     """
 
@@ -46,15 +46,15 @@ class Channel:
     exact: frozenset[str] = frozenset()
 
     @property
-    def lossless(self) -> bool:
+    def is_identity(self) -> bool:
         """Whether the receiver gets every bit."""
-        return bool(getattr(self.codec, "lossless", False))
+        return bool(getattr(self.codec, "is_identity", False))
 
     def send(
         self, model: Weights, base: Weights, residual: Residual, seed: int
     ) -> tuple[bytes, Residual]:
         """Return the payload that moves `base` towards `model`, and what is then still owed."""
-        if self.lossless:
+        if self.is_identity:
             return encode_whole(model), residual
         coded, exact = self._split(base)
         change = [np.asarray(_widened(model[name]) - base[name]) for name in coded]
@@ -74,7 +74,7 @@ class Channel:
         """Return `base` moved by an untrusted payload."""
         if len(payload) > (limit := size_limit(list(base.values()))):
             raise PayloadError(f"the payload has {len(payload)} bytes; the limit is {limit}")
-        if self.lossless:
+        if self.is_identity:
             return decode_whole(payload, base)
         coded, exact = self._split(base)
         model, reader = dict(base), Reader(payload)

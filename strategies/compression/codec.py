@@ -48,8 +48,8 @@ class FloatCodec(ABC):
     """
 
     @property
-    def lossless(self) -> bool:
-        """Whether decoding returns every bit. A link then sends models, not differences."""
+    def is_identity(self) -> bool:
+        """Whether this is `none` in effect. A link then sends models, not differences."""
         return False
 
     @abstractmethod

@@ -17,7 +17,7 @@ class Uncompressed(FloatCodec):
     """`none`: every value as it is."""
 
     @property
-    def lossless(self) -> bool:
+    def is_identity(self) -> bool:
         return True
 
     def write(self, vectors: list[NDArray], seed: int) -> bytes:

@@ -27,7 +27,7 @@ class Uniform(FloatCodec):
     bits: Bits = 8
 
     @property
-    def lossless(self) -> bool:
+    def is_identity(self) -> bool:
         return self.bits == EXACT_BITS
 
     def write(self, vectors: list[NDArray], seed: int) -> bytes:

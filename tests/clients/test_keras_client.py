@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from flwr.client import NumPyClient
 
+from clients.architectures import ARCHITECTURES
+from clients.backend import keras
 from clients.data.dataset import Source, prepare
 from clients.data.scaling import Scaling
 from clients.keras_client import KerasClient, Workbench
@@ -38,6 +40,25 @@ def test_the_count_is_of_the_rebalanced_data():
     _, examples, _ = client.fit(client.get_parameters({}), {})
     assert examples == 6
     assert client.optimizer_state[0] == 3  # Steps taken.
+
+
+def recurrent(input_shape, num_classes):
+    layers = keras.layers
+    hidden = [layers.GaussianNoise(0.1), layers.LSTM(4, dropout=0.2, recurrent_dropout=0.2)]
+    model = keras.Sequential([keras.Input(input_shape[:2]), *hidden, layers.Dense(num_classes)])
+    model.compile("adam", "mse", metrics=["accuracy"])
+    return model
+
+
+def test_a_compiled_recurrent_model_on_sequences_trains_repeatably(rng, monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, "mlp", recurrent)
+    x, y = rng.normal(size=(20, 5, 2)), np.arange(20) % 2
+    data = prepare(Source(x, y, x, y))
+    client = KerasClient(bench_of(data, Sharding().plan(data, 1), "mlp"), 0)
+    start = client.get_parameters({})
+    first, second = (client.fit(start, {})[0][0] for _ in range(2))
+    assert np.array_equal(first, second)
+    assert not np.array_equal(first, start[0])
 
 
 def test_a_cached_model_carries_nothing_over_from_another_node(rng):

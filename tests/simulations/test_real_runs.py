@@ -75,6 +75,7 @@ class Command:
 @pytest.fixture
 def thinwire(tmp_path):
     shutil.copy(ROOT / "tests" / "own.py", tmp_path)
+    (tmp_path / "strategies.py").write_text("raise SystemExit('a file of the user was imported')")
     started = []
 
     def start(*arguments, **options):
@@ -141,6 +142,14 @@ def test_ctrl_c_saves_the_model_and_leaves_no_process(thinwire, tmp_path):
     assert folder.info()["model_round"] == len(folder.rows("rounds")) - 1
 
 
+def test_a_dead_worker_fails_the_run(thinwire, tmp_path):
+    options = ("--nodes", 4, "--workers", 2, "--out", "out", "-c", "num-server-rounds=9999")
+    command, folder = thinwire("run", *options), RunFolder(tmp_path / "out")
+    command.until(lambda: len(folder.rows("rounds")) > 2 or command.process.poll() is not None)
+    next(p for p in command.survivors() if "ClientAppActor" in p.cmdline()[0]).kill()
+    assert "a simulation worker died" in command.finish(1)
+
+
 def test_a_killed_launcher_leaves_no_process(thinwire):
     command = thinwire("run", "--nodes", 1)
     command.until(lambda: len(command.descendants) > 4 or command.process.poll() is not None)
@@ -177,8 +186,9 @@ def test_the_bundle_holds_only_code(checkout):
 
 
 def test_plain_flwr_run_writes_the_same_run_folder(checkout):
-    command = ["flwr", "run", ".", "--stream", "-c", "num-server-rounds=2 uplink='float16'"]
-    with private_superlink(checkout) as superlink:
+    overrides = f"num-server-rounds=2 uplink='float16' base-dir='{checkout}'"
+    command = ["flwr", "run", ".", "--stream", "-c", overrides]
+    with private_superlink() as superlink:
         subprocess.run(
             command, cwd=checkout, env=superlink.environment, timeout=PATIENCE, check=True
         )

@@ -16,5 +16,11 @@ def test_maps_are_standardized_as_a_whole():
 
 def test_flat_features_are_standardized_one_by_one():
     scaling = default_scaling(np.array([[0.0, 7, 100], [2, 7, 300]]))
-    assert scaling.scale == pytest.approx([1, 1, 0.01])
-    assert scaling.offset == pytest.approx([-1, -7, -2])
+    assert scaling.scale == pytest.approx([1, 0, 0.01])
+    assert scaling.offset == pytest.approx([-1, 0, -2])
+
+
+def test_a_rare_value_does_not_become_huge():
+    x = np.zeros((10_000, 1))
+    x[0] = 5  # A hundred standard deviations out.
+    assert default_scaling(x).scale == [2]
