@@ -3,11 +3,11 @@
     python -m benchmarks.speed CIFAR10.npz
 
 10 nodes of 500 images, cnn-small, one epoch in batches of 50, no evaluation, one CPU a client.
+All three inherit the TensorFlow switches that importing `clients` sets.
 """
 
 import argparse
 import multiprocessing
-import os
 import shutil
 import tempfile
 from functools import partial
@@ -87,7 +87,6 @@ def main() -> None:
     parser.add_argument("dataset")
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # For the tutorial too.
     dataset = str(Path(args.dataset).absolute())
     workers = Resources.of_this_machine(NODES, threads=1, workers=None).workers
     with tempfile.TemporaryDirectory() as shards:

@@ -1,16 +1,6 @@
-"""The one place that imports TensorFlow and Keras, after settling how they behave."""
+"""The one place that imports TensorFlow and Keras."""
 
 import contextlib
-import os
-import platform
-
-os.environ["KERAS_BACKEND"] = "tensorflow"
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-# Left alone, the first process to touch a GPU takes all of its memory.
-os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-if platform.machine() == "x86_64":
-    # TensorFlow enables oneDNN by itself on only some x86 CPUs; it speeds up the others too.
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 import keras
 import tensorflow as tf

@@ -51,7 +51,7 @@ def main(grid: Grid, context: Context) -> None:
 
 def _run(config: Config, grid: MeteredGrid, folder: RunFolder) -> None:
     experiment = Experiment(config)
-    # TensorFlow takes seconds to import: after the quick checks, and while the nodes start.
+    # These import TensorFlow, which takes seconds: not before the quick checks have passed.
     from clients.evaluation import Evaluator
     from clients.models import get_weights
     from fl_app.recorder import Recorder

@@ -103,19 +103,13 @@ def test_an_unusable_model_is_named(monkeypatch, function, message):
         build("mlp")
 
 
-def test_no_process_claims_a_whole_gpu():
-    """TensorFlow must find memory growth switched on at the moment when it is first imported."""
-    script = """
-import os, sys
-def watch(event, arguments):
-    if event == "import" and arguments[0] in ("keras", "tensorflow"):
-        print(os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH"), flush=True)
-        os._exit(0)
-sys.addaudithook(watch)
-import fl_app.server_app, fl_app.client_app, simulations.launcher
-print("still without TensorFlow")
-import clients.keras_client
+@pytest.mark.parametrize("app", ["fl_app.server_app", "fl_app.client_app", "simulations.launcher"])
+def test_no_process_claims_a_whole_gpu(app):
+    """Memory growth is on before anything, Flower included, can have imported TensorFlow."""
+    script = f"""
+import os, sys, {app}
+print(os.environ["TF_FORCE_GPU_ALLOW_GROWTH"], "tensorflow" in sys.modules)
 """
-    environment = {k: v for k, v in os.environ.items() if k != "TF_FORCE_GPU_ALLOW_GROWTH"}
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("TF_")}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert output.splitlines() == ["still without TensorFlow", "true"]
+    assert output.split() == ["true", "False"]
