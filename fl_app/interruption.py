@@ -12,7 +12,7 @@ _GRACE_SECONDS = 10
 
 
 class Interrupted(Exception):
-    """The run was asked to stop."""
+    """The run was asked to stop. The message says by whom."""
 
 
 @contextmanager
@@ -29,8 +29,10 @@ def watching(folder: run_folder.RunFolder) -> Iterator[Callable[[], None]]:
         done.wait(_GRACE_SECONDS)
 
     def check() -> None:
-        if asked.is_set() or request.exists():
-            raise Interrupted
+        if request.exists():
+            raise Interrupted(run_folder.BY_REQUEST)
+        if asked.is_set():
+            raise Interrupted(run_folder.BY_FLOWER)
 
     add_exit_handler(on_exit, run_before_force_exit=True)
     try:

@@ -20,6 +20,8 @@ MODEL = "model.keras"
 LOG = "flwr.log"
 STOP = "STOP"
 """A file of this name asks the run to stop."""
+BY_REQUEST, BY_FLOWER = "request", "flower"
+"""Who interrupted a run: that file, or Flower, on `flwr stop` and when it crashes."""
 
 # fmt: off
 TABLES = {

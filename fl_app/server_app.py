@@ -40,8 +40,8 @@ def main(grid: Grid, context: Context) -> None:
             config = load_config({**values, "output-dir": str(folder.path)})
             inspect = _refuse_dead_worker if isinstance(grid, InMemoryGrid) else None
             _run(config, MeteredGrid(grid, check_for_stop, inspect), folder)
-        except Interrupted:
-            folder.update_info(status="interrupted", ended=_now())
+        except Interrupted as interruption:
+            folder.update_info(status="interrupted", ended=_now(), stopped_by=str(interruption))
         except Exception as error:
             folder.update_info(status="failed", ended=_now(), error=describe(error))
             raise

@@ -53,9 +53,13 @@ def progress(rounds: int) -> Iterator[Watcher]:
     )
     task = bar.add_task("starting", total=None, standing="")
     seen_size = next_line = 0
+    announced = False
 
     def show(folder: RunFolder) -> None:
-        nonlocal seen_size, next_line
+        nonlocal seen_size, next_line, announced
+        if not announced:
+            console.print(f"Starting Flower, Ray and TensorFlow for {folder.path}")
+            announced = True
         table = folder.path / "rounds.csv"
         size = table.stat().st_size if table.exists() else 0
         if size == seen_size or not (rows := folder.rows("rounds")):

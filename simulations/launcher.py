@@ -87,7 +87,8 @@ def _wait(condition: Callable[[], bool], seconds: float) -> None:
 def _settle(folder: RunFolder, run_config: dict[str, object], status: str, cause: str) -> None:
     """Leave a true status where the ServerApp could not: `flwr run` exits 0 whatever happens."""
     info = folder.info()
-    if info.get("status") not in _ENDED:
+    # Nobody else knows this SuperLink, so Flower stops a run on it only by crashing.
+    if info.get("status") not in _ENDED or info.get("stopped_by") == run_folder.BY_FLOWER:
         error = {"error": cause} if status == "failed" else {}
         folder.update_info(status=status, config=info.get("config", run_config), **error)
 

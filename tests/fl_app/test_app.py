@@ -77,6 +77,17 @@ def test_nodes_judge_the_received_model_before_they_train(run):
     assert held.tolist() == nodes.examples[:4].tolist()
 
 
+def test_a_table_with_words_for_labels_and_mixed_units(tmp_path, rng):
+    kind = rng.integers(2, size=400)
+    x = np.column_stack([0.001 * kind + rng.normal(0, 1e-4, 400), rng.normal(5e4, 1e4, 400)])
+    np.savez(tmp_path / "table.npz", x=x, y=np.array(["tall", "=short"])[kind])
+    run_app(tmp_path, 2, dataset=str(tmp_path / "table.npz"))
+    names = np.array(info(tmp_path)["data"]["classes"])
+    predicted = np.argmax(saved_model(tmp_path)(np.float32([[0, 5e4], [0.001, 5e4]])), axis=1)
+    assert names[predicted].tolist() == ["tall", "=short"]
+    assert set(table(tmp_path, "classes").name) == {"tall", "'=short"}
+
+
 def test_batch_norm_statistics_are_averaged_exactly_under_two_bits(tmp_path, monkeypatch):
     seen, screened = [], records.screened
     monkeypatch.setattr(records, "screened", lambda *a: seen.append(screened(*a)) or seen[-1])

@@ -166,6 +166,12 @@ def test_a_failure_inside_flower_gives_its_cause_and_a_non_zero_exit(thinwire, t
     assert "Traceback" in (tmp_path / "out" / "flwr.log").read_text()
 
 
+def test_a_crash_of_ray_is_a_failure_with_its_cause(thinwire):
+    # With this address Ray looks in its own, empty, temporary folder for a cluster to join.
+    output = thinwire("run", "--nodes", 1, RAY_ADDRESS="auto").finish(1)
+    assert "Could not find any running Ray instance" in output
+
+
 @pytest.fixture
 def checkout(tmp_path):
     """A copy of the project that a user has left results, shards and a stray script in."""
