@@ -3,7 +3,7 @@
     python -m benchmarks.memory
 
 20 nodes train on digits for 200 rounds with all that keeps state: top-k with error feedback on
-both links, a kept Adam, and every evaluation.
+both links, a kept Adam, and every evaluation. For the times, a young run and an old one take turns.
 """
 
 import contextlib
@@ -13,12 +13,12 @@ from pathlib import Path
 import psutil
 
 from benchmarks.common import print_table, simulate
+from benchmarks.turns import WARM_UP, take_turns, thinwire
 from fl_app.run_folder import RunFolder
 
-EARLY, LATE, WINDOW = 20, 200, 20
+EARLY, LATE, WINDOW = 20, 200, 30
 SETTINGS = {
     "nodes": 20,
-    "num-server-rounds": LATE + 5,  # Still running when it is measured.
     "optimizer": "adam",
     "optimizer-state": "kept",
     "uplink": "topk(fraction=0.05, bits=8)",
@@ -47,7 +47,8 @@ def main() -> None:
                 samples[mark] = resident_memory()
 
     with tempfile.TemporaryDirectory() as folder:
-        seconds = simulate(Path(folder), SETTINGS, watch=watch).seconds
+        # Five more rounds, so that it is still running when it is measured.
+        simulate(Path(folder), SETTINGS | {"num-server-rounds": LATE + 5}, watch=watch)
     early, late = samples[EARLY], samples[LATE]
     print_table(
         [
@@ -60,9 +61,11 @@ def main() -> None:
             for key in late
         ]
     )
-    for mark in (EARLY + WINDOW, LATE):
-        median = seconds.loc[mark - WINDOW + 1 : mark].median()
-        print(f"median round of the {WINDOW} up to {mark}: {median:.3f} s")
+    runs = {str(mark): thinwire(SETTINGS, head_start=mark - WARM_UP) for mark in (EARLY, LATE)}
+    seconds = take_turns(runs, WINDOW)
+    for mark, times in seconds.items():
+        print(f"median of the {WINDOW} rounds after round {mark}: {times.median():.2f} s")
+    print(f"late / early: {(seconds[str(LATE)] / seconds[str(EARLY)]).median():.2f}")
 
 
 if __name__ == "__main__":

@@ -29,22 +29,24 @@ def wait_for_turn(folder: str | Path) -> None:
         gate.recv(1)
 
 
-def gated(folder: str) -> Schedule:
-    """Return the default schedule, made to wait for its turn."""
+def gated(folder: str, head_start: int) -> Schedule:
+    """Return the default schedule, made to wait for its turn after `head_start` rounds."""
 
-    def schedule(*arguments: Any) -> Any:
-        wait_for_turn(folder)
-        return Random()(*arguments)
+    def schedule(server_round: int, *arguments: Any) -> Any:
+        if server_round > head_start:
+            wait_for_turn(folder)
+        return Random()(server_round, *arguments)
 
     return schedule
 
 
-def thinwire(overrides: Mapping[str, Any], experiment: str | None = None) -> Contender:
+def thinwire(overrides: Mapping[str, Any], head_start: int = 0, **options: Any) -> Contender:
     """Return a real run as a contender. A turn spans all that it does from round to round."""
 
     def run(folder: Path, turns: int) -> None:
-        gate = {"schedule": f"{__name__}:gated(folder='{folder}')", "num-server-rounds": turns}
-        simulate(folder / "run", {**overrides, **gate}, experiment)
+        schedule = f"{__name__}:gated(folder='{folder}', head_start={head_start})"
+        gate = {"schedule": schedule, "num-server-rounds": head_start + turns}
+        simulate(folder / "run", {**overrides, **gate}, **options)
 
     return run
 
