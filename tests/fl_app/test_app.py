@@ -92,7 +92,7 @@ def test_batch_norm_statistics_are_averaged_exactly_under_two_bits(tmp_path, mon
     seen, screened = [], records.screened
     monkeypatch.setattr(records, "screened", lambda *a: seen.append(screened(*a)) or seen[-1])
     codec, model = "uniform(bits=2)", f"{SMALL}(batch_norm=true)"
-    run_app(tmp_path, 3, model=model, uplink=codec, downlink=codec, num_server_rounds=10)
+    grid = run_app(tmp_path, 3, model=model, uplink=codec, downlink=codec, num_server_rounds=10)
     saved = saved_model(tmp_path)
     variance = saved.get_weights()[5]
     on_nodes = [weights["5"] for weights in seen[-6:-3]]  # The three shards are of equal size.
@@ -100,6 +100,9 @@ def test_batch_norm_statistics_are_averaged_exactly_under_two_bits(tmp_path, mon
     assert 1e-5 < variance.min() < variance.max() < 1e-3
     assert np.isfinite(saved(data.load("digits").x_test)).all()
     assert np.isfinite(table(tmp_path, "rounds").loss).all()
+    upload = frames.frame_of(grid.log[-1][2].content)
+    assert on_nodes[-1].tobytes() in upload
+    assert table(tmp_path, "nodes").bytes_up.iloc[-1] == len(upload)
     for *_, reply in run_app(tmp_path / "again", 1, model=model, uplink=codec).log[1:]:
         assert len(frames.frame_of(reply.content)) > 2 * 16 * 4
 
