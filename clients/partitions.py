@@ -54,9 +54,7 @@ class Dirichlet:
         owner = np.zeros(total, np.int64)
         for members in _members(data.y_train, rng):
             shares = rng.dirichlet(np.full(nodes, np.clip(self.alpha, *_ALPHA_RANGE)))
-            # A random offset rounds without favouring any node.
-            places = (np.arange(len(members)) + rng.random()) / len(members)
-            owner[members] = np.searchsorted(np.cumsum(shares)[:-1], places, side="right")
+            owner[members] = deal(len(members), shares, rng)
         parts = [rng.permutation(part).tolist() for part in _by_owner(owner, nodes)]
         donors = [(-len(part), node) for node, part in enumerate(parts)]
         heapq.heapify(donors)
@@ -149,6 +147,14 @@ def split(text: str, data: Dataset, nodes: int, seed: int) -> list[NDArray]:
     except Exception as error:
         raise InputError(f"partition: {text}: {describe(error)}") from error
     return parts
+
+
+def deal(count: int, shares: NDArray, rng: np.random.Generator) -> NDArray:
+    """Return the node that gets each of `count` samples, in proportion to the nodes' `shares`."""
+    ends = np.cumsum(shares)
+    # A random offset rounds without favouring any node.
+    places = (np.arange(count) + rng.random()) / count * ends[-1]
+    return np.asarray(np.searchsorted(ends[:-1], places, side="right"))
 
 
 def _members(labels: NDArray, rng: np.random.Generator) -> list[NDArray]:

@@ -137,11 +137,10 @@ class Sharding:
         )
         rng = generator(self.seed, "evaluation")
         owner = np.full(len(data.y_test), -1)
-        for label, ends in enumerate(np.cumsum(counts, axis=0).T):
+        for label, shares in enumerate(counts.T):
             members = rng.permutation(np.flatnonzero(data.y_test == label))
-            if ends[-1] and len(members):
-                places = (np.arange(len(members)) + rng.random()) / len(members) * ends[-1]
-                owner[members] = np.searchsorted(ends[:-1], places, side="right")
+            if shares.any() and len(members):
+                owner[members] = partitions.deal(len(members), shares, rng)
         return [np.flatnonzero(owner == node) for node in range(len(own))]
 
 

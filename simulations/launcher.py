@@ -14,6 +14,7 @@ from simulations import bundle
 from simulations.resources import Resources
 from simulations.superlink import SuperLink, private_superlink
 from strategies.errors import describe, one_line
+from strategies.schedules import active_count
 
 _POLL_SECONDS = 0.25
 _STOP_SECONDS = 15
@@ -33,7 +34,7 @@ def launch(
     `watch` is called a few times a second.
     """
     Experiment(config).plan(nodes)
-    busy_nodes = max(1, round(config.fraction_train * nodes))
+    busy_nodes = active_count(config.fraction_train, nodes)
     resources = Resources.of_this_machine(busy_nodes, config.threads, workers)
     folder = RunFolder.claim(config.output_dir, config.base_dir, by=run_folder.LOG)
     run_config = config.as_run_config() | {"output-dir": str(folder.path)}

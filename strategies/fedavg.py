@@ -13,7 +13,7 @@ from strategies.errors import InputError, PayloadError
 from strategies.randomness import generator
 from strategies.reports import Outcome, RoundMetrics, Status
 from strategies.roster import Roster
-from strategies.schedules import Random, Schedule
+from strategies.schedules import Random, Schedule, active_count
 
 MAX_EXAMPLES = 10**9
 
@@ -66,7 +66,7 @@ class FedAvg(Strategy):
         ready = [shard for shard in range(self.roster.nodes) if self._rest(shard) is Status.IDLE]
         if not ready:
             return []
-        count = min(len(ready), max(1, round(self.fraction_train * self.roster.nodes)))
+        count = min(len(ready), active_count(self.fraction_train, self.roster.nodes))
         rng = generator(self.seed, "schedule", server_round)
         chosen = set(self.schedule(server_round, ready, count, rng))
         if unknown := chosen - set(range(self.roster.nodes)):

@@ -24,6 +24,11 @@ class Random:
 SCHEDULES = {"random": Random}
 
 
+def active_count(fraction: float, nodes: int) -> int:
+    """Return how many of `nodes` should train in a round."""
+    return max(1, round(fraction * nodes))
+
+
 def parse(text: str) -> Schedule:
     """Return the schedule that `text` names."""
     schedule: Schedule = notation.build(text, SCHEDULES)

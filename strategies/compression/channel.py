@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from strategies.compression.codec import Codec, saturate, size_limit
+from strategies.compression.codec import Codec, check_size, saturate
 from strategies.compression.feedback import Feedback, Residual
 from strategies.compression.floats import Uncompressed
 from strategies.compression.wire import Reader, raw, sized
@@ -47,7 +47,7 @@ class Channel:
 
     @property
     def is_identity(self) -> bool:
-        """Whether the receiver gets every bit."""
+        """Whether the codec is `none` in effect."""
         return bool(getattr(self.codec, "is_identity", False))
 
     def send(
@@ -72,8 +72,7 @@ class Channel:
 
     def receive(self, payload: bytes, base: Weights, seed: int) -> Weights:
         """Return `base` moved by an untrusted payload."""
-        if len(payload) > (limit := size_limit(list(base.values()))):
-            raise PayloadError(f"the payload has {len(payload)} bytes; the limit is {limit}")
+        check_size(payload, base.values())
         if self.is_identity:
             return decode_whole(payload, base)
         coded, exact = self._split(base)

@@ -2,7 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -27,9 +27,11 @@ class Codec(Protocol):
         """Return arrays with the shapes and dtypes of `like`, whose values mean nothing."""
 
 
-def size_limit(like: Sequence[NDArray]) -> int:
-    """Return the length past which a payload for these arrays is refused unread."""
-    return 4096 + sum(2 * array.nbytes + 8 * array.size + 256 for array in like)
+def check_size(payload: bytes, like: Iterable[NDArray]) -> None:
+    """Refuse, unread, a payload longer than any that these arrays could need."""
+    limit = 4096 + sum(2 * array.nbytes + 8 * array.size + 256 for array in like)
+    if len(payload) > limit:
+        raise PayloadError(f"the payload has {len(payload)} bytes; the limit is {limit}")
 
 
 def saturate(values: NDArray, dtype: np.dtype) -> NDArray:
@@ -76,7 +78,8 @@ class FloatCodec(ABC):
     def decode(self, payload: bytes, like: Sequence[NDArray], seed: int) -> list[NDArray]:
         """Return the arrays in `payload`, or raise `PayloadError`."""
         like = [np.asarray(array) for array in like]
-        reader = _opened(memoryview(payload), size_limit(like))
+        check_size(payload, like)
+        reader = _opened(memoryview(payload))
         exact = iter([reader.raw(array.size, array.dtype) for array in like if not _coded(array)])
         vectors = [array.reshape(-1) for array in like if _coded(array)]
         coded = iter(self.read(reader, vectors, seed) if vectors else [])
@@ -91,9 +94,7 @@ def _coded(array: NDArray) -> bool:
     return array.dtype.kind == "f" and array.size > 0
 
 
-def _opened(payload: memoryview, limit: int) -> Reader:
-    if len(payload) > limit:
-        raise PayloadError(f"the payload has {len(payload)} bytes; the limit is {limit}")
+def _opened(payload: memoryview) -> Reader:
     body = payload[:-_CRC_BYTES]
     reader = Reader(body)
     if (found := reader.take(1)[0]) != PAYLOAD_FORMAT:

@@ -34,9 +34,10 @@ class Residual:
     def after(
         self, change: list[NDArray], offered: list[NDArray], sent: list[NDArray], mode: Feedback
     ) -> "Residual":
-        """Return the residual once `sent` has gone out in place of `offered`."""
-        if mode in ("off", 0):
-            return Residual()
+        """Return the residual once `sent` has gone out in place of `offered`.
+
+        Without feedback there is no residual, and a sender does not call this.
+        """
         owed = [np.asarray(g - z) for g, z in zip(change, sent, strict=True)]
         for new, old in zip(owed, self.owed, strict=False):
             new += old
