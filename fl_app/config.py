@@ -131,6 +131,7 @@ class Config(BaseModel):
     ] = "auto"
 
     evaluate_every: Count = 1
+    evaluate_last: PositiveCount = 1
     node_evaluation: Annotated[str, BeforeValidator(_evaluations)] = "all"
     target_accuracy: Annotated[Amount, Field(le=1)] = 0.0
     target_loss: Amount = 0.0

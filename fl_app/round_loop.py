@@ -74,7 +74,8 @@ class RoundLoop:
             stop = stopping.judge(number, accuracy, loss)
         if stop is None and number == config.num_server_rounds:
             stop = Stop.ROUNDS
-        if stop or (config.evaluate_every and number % config.evaluate_every == 0):
+        near_end = number > config.num_server_rounds - config.evaluate_last
+        if stop or near_end or (config.evaluate_every and number % config.evaluate_every == 0):
             scores["accuracy"], scores["loss"] = self.test(weights)
         return stop, scores
 

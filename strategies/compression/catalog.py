@@ -1,10 +1,16 @@
 """The codecs by name."""
 
+import dataclasses
 from collections.abc import Callable
 
 from strategies import notation
+from strategies.compression.binary import OneBit, Sign
 from strategies.compression.codec import Codec
+from strategies.compression.dithering import QSGD, Dithered, Nested
 from strategies.compression.floats import Float16, Uncompressed
+from strategies.compression.qcs import QCS
+from strategies.compression.scalefit import SGQ, LossAware, ScaleFit
+from strategies.compression.ternary import Ternary
 from strategies.compression.topk import TopK
 from strategies.compression.uniform import Uniform
 from strategies.errors import InputError
@@ -14,6 +20,16 @@ CODECS: dict[str, Callable[..., Codec]] = {
     "float16": Float16,
     "uniform": Uniform,
     "topk": TopK,
+    "onebit": OneBit,
+    "sign": Sign,
+    "qsgd": QSGD,
+    "dithered": Dithered,
+    "nested": Nested,
+    "qcs": QCS,
+    "scalefit": ScaleFit,
+    "lossaware": LossAware,
+    "sgq": SGQ,
+    "ternary": Ternary,
 }
 
 
@@ -23,3 +39,23 @@ def parse(text: str) -> Codec:
     if not isinstance(codec, Codec):
         raise InputError(f"{text}: a codec needs encode(arrays, seed), decode(payload, like, seed)")
     return codec
+
+
+def parse_built_in(text: str) -> Codec:
+    """Return the codec that another machine names. No module is imported on its word."""
+    if notation.parse_call(text)[0] not in CODECS:
+        raise InputError(f"{text[:80]!r} is not a built-in codec")
+    return parse(text)
+
+
+def spell(codec: Codec) -> str | None:
+    """Return the text of a built-in codec, and None for any other.
+
+    >>> spell(parse("TopK( k = 6 )"))
+    'topk(k=6, bits=32)'
+    """
+    name = next((name for name, kind in CODECS.items() if kind is type(codec)), None)
+    if name is None or not dataclasses.is_dataclass(codec):
+        return None
+    options = dataclasses.asdict(codec).items()
+    return f"{name}({', '.join(f'{key}={value!r}' for key, value in options if value is not None)})"

@@ -1,18 +1,23 @@
 """What a codec is, and what the built-in ones share."""
 
+import copy
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import ClassVar, Protocol, Self, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from strategies.compression.rates import Rates
+from strategies.compression.situation import Situation
 from strategies.compression.wire import Reader, raw
 from strategies.errors import PayloadError
 from strategies.records import check_finite
 
-PAYLOAD_FORMAT = 1
+PAYLOAD_FORMAT = 2
+"""The latest format. Every earlier one is read too."""
 _CRC_BYTES = 4
 
 
@@ -43,11 +48,22 @@ def saturate(values: NDArray, dtype: np.dtype) -> NDArray:
 
 
 class FloatCodec(ABC):
-    """A codec that defines only how flat, non-empty float arrays are written and read.
+    """A codec that defines only how non-empty float arrays are written and read.
 
     A payload is a format byte, the integer and boolean arrays as they are, the floats, and a
     CRC-32 of all that. NaN and infinity are refused at both ends.
     """
+
+    flat: ClassVar[bool] = True
+    """Whether `write` and `read` get the arrays as vectors, or in their shapes."""
+    payload_format: ClassVar[int] = PAYLOAD_FORMAT
+    situation: ClassVar[Situation] = Situation()
+
+    def given(self, situation: Situation) -> Self:
+        """Return this codec for one message of a link."""
+        codec = copy.copy(self)
+        object.__setattr__(codec, "situation", situation)
+        return codec
 
     @property
     def is_identity(self) -> bool:
@@ -69,20 +85,51 @@ class FloatCodec(ABC):
             if array.dtype.kind not in "biuf":
                 raise PayloadError(f"array {position} has dtype {array.dtype}, which is not real")
             check_finite(position, array)
-        parts = [bytes([PAYLOAD_FORMAT]), *(raw(array) for array in arrays if not _coded(array))]
-        if vectors := [array.reshape(-1) for array in arrays if _coded(array)]:
-            parts.append(self.write(vectors, seed))
+        parts = [bytes([self.payload_format]), *(raw(a) for a in arrays if not _coded(a))]
+        if floats := self.floats(arrays):
+            parts.append(self.beside(arrays).write(floats, seed))
         body = b"".join(parts)
         return body + zlib.crc32(body).to_bytes(_CRC_BYTES, "little")
 
     def decode(self, payload: bytes, like: Sequence[NDArray], seed: int) -> list[NDArray]:
         """Return the arrays in `payload`, or raise `PayloadError`."""
+        return self.unwrap(payload, like, lambda reader, floats: self.read(reader, floats, seed))
+
+    def ideal_rates(self, payload: bytes, like: Sequence[NDArray], seed: int) -> Rates | None:
+        """Return what papers would count for the floats in `payload`, where that is defined."""
+        rates = Rates()
+
+        def read(reader: Reader, floats: list[NDArray]) -> list[NDArray]:
+            reader.rates = rates
+            return self.read(reader, floats, seed)
+
+        self.unwrap(payload, like, read)
+        return rates
+
+    def floats(self, arrays: Sequence[NDArray]) -> list[NDArray]:
+        """Return the arrays that `write` gets."""
+        return [array.reshape(-1) if self.flat else array for array in arrays if _coded(array)]
+
+    def beside(self, arrays: Sequence[NDArray]) -> Self:
+        """Return the codec with the rest of a payload for `arrays` counted in its situation."""
+        situation = self.situation
+        rest = 1 + sum(array.nbytes for array in arrays if not _coded(array)) + _CRC_BYTES
+        size = situation.model_bytes or sum(array.nbytes for array in arrays)
+        return self.given(replace(situation, overhead=situation.overhead + rest, model_bytes=size))
+
+    def unwrap(
+        self,
+        payload: bytes,
+        like: Sequence[NDArray],
+        read: Callable[[Reader, list[NDArray]], list[NDArray]],
+    ) -> list[NDArray]:
+        """Check a payload and return its arrays, with `read` for the floats."""
         like = [np.asarray(array) for array in like]
         check_size(payload, like)
         reader = _opened(memoryview(payload))
         exact = iter([reader.raw(array.size, array.dtype) for array in like if not _coded(array)])
-        vectors = [array.reshape(-1) for array in like if _coded(array)]
-        coded = iter(self.read(reader, vectors, seed) if vectors else [])
+        floats = self.floats(like)
+        coded = iter(read(reader, floats) if floats else [])
         reader.finish()
         arrays = [next(coded if _coded(array) else exact).reshape(array.shape) for array in like]
         for position, array in enumerate(arrays):
@@ -97,8 +144,8 @@ def _coded(array: NDArray) -> bool:
 def _opened(payload: memoryview) -> Reader:
     body = payload[:-_CRC_BYTES]
     reader = Reader(body)
-    if (found := reader.take(1)[0]) != PAYLOAD_FORMAT:
-        raise PayloadError(f"the payload has format {found}; this version reads {PAYLOAD_FORMAT}")
+    if not 1 <= (found := reader.take(1)[0]) <= PAYLOAD_FORMAT:
+        raise PayloadError(f"the payload has format {found}; the latest known is {PAYLOAD_FORMAT}")
     if zlib.crc32(body) != int.from_bytes(payload[-_CRC_BYTES:], "little"):
         raise PayloadError("the payload is cut or altered: its checksum does not match")
     return reader

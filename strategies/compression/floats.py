@@ -1,6 +1,7 @@
 """Codecs that send every value as a float."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,8 @@ _MAX_SHIFT = 1024
 @dataclass(frozen=True)
 class Uncompressed(FloatCodec):
     """`none`: every value as it is."""
+
+    payload_format: ClassVar[int] = 1
 
     @property
     def is_identity(self) -> bool:
@@ -33,6 +36,8 @@ class Float16(FloatCodec):
 
     A tensor with values above 65504 is first divided by a power of two, which is sent with it.
     """
+
+    payload_format: ClassVar[int] = 1
 
     def write(self, vectors: list[NDArray], seed: int) -> bytes:
         parts = []

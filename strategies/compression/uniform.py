@@ -60,7 +60,7 @@ def read_quantized(reader: Reader, count: int, dtype: np.dtype, bits: int) -> ND
         return reader.raw(count, dtype)
     step = reader.float64()
     lowest = reader.signed_varint(2 ** (bits + 1))
-    levels = read_symbols(reader, count)
+    levels = read_symbols(reader, count, 2**bits + 1)
     levels += lowest
     with np.errstate(over="ignore"):
         return saturate(levels * step, dtype)

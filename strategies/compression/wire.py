@@ -6,6 +6,7 @@ import struct
 import numpy as np
 from numpy.typing import NDArray
 
+from strategies.compression.rates import Rates
 from strategies.errors import PayloadError
 
 _VARINT_BYTES = 10
@@ -50,6 +51,8 @@ class Reader:
 
     def __init__(self, data: bytes | memoryview) -> None:
         self._rest = memoryview(data)
+        self.rates: Rates | None = None
+        """If set, it is told of all symbols and floats that are read."""
 
     def take(self, size: int) -> memoryview:
         """Read `size` bytes."""
@@ -84,6 +87,8 @@ class Reader:
         value: float = struct.unpack("<d", self.take(8))[0]
         if not math.isfinite(value):
             raise PayloadError("the payload holds NaN or infinity")
+        if self.rates:
+            self.rates.add_floats(1)
         return value
 
     def sized(self) -> memoryview:
@@ -92,6 +97,8 @@ class Reader:
 
     def raw(self, count: int, dtype: np.dtype) -> NDArray:
         """Read `count` values as a new flat array."""
+        if self.rates:
+            self.rates.add_floats(count, min(8 * dtype.itemsize, 32))
         stored = np.dtype(np.uint8) if dtype.kind == "b" else dtype.newbyteorder("<")
         return np.frombuffer(self.take(count * dtype.itemsize), stored).astype(dtype)
 
