@@ -94,3 +94,16 @@ def non_trainable(model: keras.Model) -> frozenset[str]:
     return frozenset(
         str(n) for n, weight in enumerate(model.weights) if id(weight) not in trainable
     )
+
+
+def frozen(model: keras.Model) -> frozenset[str]:
+    """Return the names of the weights of frozen layers, which training leaves as they are."""
+
+    def within(layer: keras.Layer) -> set[int]:
+        if not layer.trainable:
+            return {id(weight) for weight in layer.weights}
+        return set().union(*map(within, getattr(layer, "layers", [])))
+
+    found = within(model)
+    names = (str(n) for n, weight in enumerate(model.weights) if id(weight) in found)
+    return non_trainable(model).intersection(names)

@@ -11,6 +11,7 @@ from flwr.clientapp.typing import ClientAppCallable
 
 from fl_app.worker import identity, worker_for
 from strategies import records
+from strategies.compression import shared_model
 from strategies.errors import ThinwireError, describe
 from strategies.roster import Hello
 
@@ -53,7 +54,7 @@ def hello(message: Message, context: Context) -> Message:
 
 @app.train(mods=[compression])
 def train(message: Message, context: Context) -> Message:
-    """Evaluate the received model, then train it."""
+    """Evaluate the shared model, then train."""
     from clients.keras_client import KerasClient
 
     worker, state = worker_for(context), context.state
@@ -67,7 +68,7 @@ def train(message: Message, context: Context) -> Message:
     content = RecordDict()
     if client.evaluations:
         start = time.perf_counter()
-        loss, _, scores = client.evaluate(list(received.values()), config)
+        loss, _, scores = client.evaluate(list(shared_model(context).values()), config)
         seconds = time.perf_counter() - start
         content[records.EVALUATION] = _evaluation(loss, scores, seconds, bench.data.num_classes)
     weights, examples, metrics = client.fit(list(received.values()), config)

@@ -129,6 +129,7 @@ class Config(BaseModel):
         _number_or(("auto", "on", "off"), "a weight from 0 to 1", lambda x: 0 <= x <= 1),
         BeforeValidator(_switch),
     ] = "auto"
+    record_rates: bool = False
 
     evaluate_every: Count = 1
     evaluate_last: PositiveCount = 1

@@ -83,7 +83,7 @@ class Experiment:
 
     def link(self, model: "keras.Model") -> compression.Link:
         """Return the links' settings. The model's non-trainable weights bypass the codecs."""
-        from clients.models import non_trainable
+        from clients.models import frozen, non_trainable
 
         return compression.Link(
             uplink=compression.parse(self.config.uplink),
@@ -91,6 +91,9 @@ class Experiment:
             error_feedback=self.config.error_feedback,
             exact=non_trainable(model),
             seed=self.config.seed,
+            frozen=frozen(model),
+            rounds=self.config.num_server_rounds,
+            record_rates=self.config.record_rates,
         )
 
     def resolved_config(self) -> dict[str, Any]:

@@ -1,8 +1,11 @@
 """A round's measurements as rows of the run folder's tables."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from strategies.metering import MessageBytes
 from strategies.reports import Outcome, RoundMetrics, Status, Traffic
@@ -40,6 +43,7 @@ def round_row(current: Round) -> Row:
         "seconds": round(current.seconds, 6),
         "nodes_trained": current.trained,
         "bytes_uncompressed": sum(node.bytes_uncompressed for node in traffic),
+        **_rates(traffic),
     }
 
 
@@ -71,6 +75,7 @@ def node_rows(current: Round, classes: int) -> Iterator[Row]:
             "eval_seconds": _float(evaluation, "seconds", digits=6),
             "coding_seconds": round(traffic.coding_seconds, 6) if trained else None,
             "reason": outcome.reason,
+            **_rates([traffic]),
         }
 
 
@@ -86,6 +91,16 @@ def class_rows(current: Round, names: Sequence[str]) -> Iterator[Row]:
                 "accuracy": correct / examples if examples else None,
                 "name": names[label],
             }
+
+
+def _rates(traffic: Collection[Traffic]) -> Row:
+    """Return the sums of the ideal rates and the mean distortion, where they were recorded."""
+    totals = {"ideal_raw_bits": math.fsum, "ideal_entropy_bits": math.fsum, "distortion": np.mean}
+    row: Row = {}
+    for column, total in totals.items():
+        if values := [value for node in traffic if (value := getattr(node, column)) is not None]:
+            row[column] = float(total(values))
+    return row
 
 
 def _float(reported: Mapping[str, Any], key: str, digits: int | None = None) -> float | None:

@@ -29,11 +29,13 @@ TABLES = {
         "round", "accuracy", "loss", "bytes_up", "bytes_down", "bytes_peer", "message_bytes",
         "eval_bytes", "seconds", "simulated_seconds", "joules", "disagreement",
         "validation_accuracy", "validation_loss", "nodes_trained", "bytes_uncompressed",
+        "ideal_raw_bits", "ideal_entropy_bits", "distortion",
     ),
     "nodes": (
         "round", "node", "status", "examples", "accuracy", "loss", "self_accuracy", "self_loss",
         "shared_accuracy", "shared_loss", "train_loss", "staleness", "bytes_up", "bytes_down",
         "resent", "load_seconds", "train_seconds", "eval_seconds", "coding_seconds", "reason",
+        "ideal_raw_bits", "ideal_entropy_bits", "distortion",
     ),
     "classes": ("round", "node", "class", "examples", "accuracy", "name"),
     "shards": ("node", "class", "examples", "name"),

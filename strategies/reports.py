@@ -61,7 +61,12 @@ class Traffic:
     """The length of the same exchange, both ways, with the codec `none`."""
     coding_seconds: float = 0.0
     resent: bool = False
-    """The node did not hold the model that the server expected, and was sent a whole one."""
+    """The node was sent a whole model, or had to send its update again without assistance."""
+    ideal_raw_bits: float | None = None
+    """With `record_rates`: the update at the rates that papers count. Nothing is sent at those."""
+    ideal_entropy_bits: float | None = None
+    distortion: float | None = None
+    """With `record_rates`: the update's relative squared error, as the node reports it."""
 
 
 class RoundMetrics(MetricRecord):

@@ -10,8 +10,17 @@
 from strategies.compression.catalog import CODECS, parse
 from strategies.compression.codec import Codec
 from strategies.compression.link import Link
-from strategies.compression.mod import CompressionMod
+from strategies.compression.mod import CompressionMod, shared_model
 from strategies.compression.wrapper import Compressed
 from strategies.errors import PayloadError
 
-__all__ = ["CODECS", "Codec", "Compressed", "CompressionMod", "Link", "PayloadError", "parse"]
+__all__ = [
+    "CODECS",
+    "Codec",
+    "Compressed",
+    "CompressionMod",
+    "Link",
+    "PayloadError",
+    "parse",
+    "shared_model",
+]

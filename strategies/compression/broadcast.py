@@ -1,11 +1,12 @@
 """The shared model, as the server publishes it and as a node follows it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from strategies.compression.channel import checksum, decode_whole, encode_whole
 from strategies.compression.feedback import Residual
 from strategies.compression.frames import DownFrame
 from strategies.compression.link import Link
+from strategies.compression.wire import varint
 from strategies.errors import PayloadError
 from strategies.records import Weights
 
@@ -23,6 +24,7 @@ class Broadcast:
     version: int = 0
     steps: list[bytes] = field(default_factory=list)
     residual: Residual = field(default_factory=Residual)
+    memory: bytes = b""
 
     def __post_init__(self) -> None:
         self._hold(self.model)
@@ -30,30 +32,42 @@ class Broadcast:
     def _hold(self, model: Weights) -> None:
         self.model, self.whole, self._checksum = model, encode_whole(model), checksum(model)
 
-    def advance(self, target: Weights) -> None:
+    def advance(self, target: Weights, server_round: int | None = None) -> None:
         """Publish a version as near to `target` as the downlink's codec allows."""
         self.version += 1
-        down, seed = self.link.down, self.link.down_seed(self.version)
+        number, seed = server_round or self.version, self.link.down_seed(self.version)
+        empty = DownFrame(number + 1, self.version, 0, (b"",), assisted=True).to_bytes()
+        overhead = len(empty) - 1 + len(varint(len(self.whole)))
+        down = self.link.down.given(memory=self.memory, server_round=number, overhead=overhead)
         if down.is_identity:
             self._hold(target)
         else:
             step, self.residual = down.send(target, self.model, self.residual, seed)
-            self._hold(down.receive(step, self.model, seed))
+            received = down.take(step, self.model, seed, remember=True)
+            self._hold(received.model)
+            self.memory = received.memory
             self.steps.append(step)
         size = sum(map(len, self.steps))
         while size >= len(self.whole):
             size -= len(self.steps.pop(0))
 
     def frame(self, server_round: int, held: int | None, *, steps: bool = True) -> bytes:
-        """Return the shortest frame for a node that holds version `held`, or nothing known."""
-        head = (server_round, self.version, self._checksum)
+        """Return the shortest frame for a node that holds version `held`, or nothing known.
+
+        Without `steps`, it is the frame of an uncompressed downlink.
+        """
+        return self.catch_up(server_round, held, steps=steps).to_bytes()
+
+    def catch_up(self, server_round: int, held: int | None, *, steps: bool = True) -> DownFrame:
+        """Return that frame before it is bytes."""
+        empty = DownFrame(server_round, self.version, self._checksum)
         if held == self.version:
-            return DownFrame(*head).to_bytes()
+            return empty
         if steps and held is not None and self.version - held <= len(self.steps):
-            frame = DownFrame(*head, steps=tuple(self.steps[held - self.version :])).to_bytes()
-            if len(frame) < len(self.whole):
+            frame = replace(empty, steps=tuple(self.steps[held - self.version :]))
+            if len(frame.to_bytes()) < len(self.whole) + len(self.memory):
                 return frame
-        return DownFrame(*head, whole=self.whole).to_bytes()
+        return replace(empty, whole=self.whole, memory=self.memory if steps else b"")
 
 
 def follow(link: Link, frame: DownFrame, model: Weights, version: int) -> Weights:
@@ -61,14 +75,23 @@ def follow(link: Link, frame: DownFrame, model: Weights, version: int) -> Weight
 
     Steps that the node has already applied are skipped, so a frame may safely repeat them.
     """
+    return follow_remembering(link, frame, model, version, b"")[0]
+
+
+def follow_remembering(
+    link: Link, frame: DownFrame, model: Weights, version: int, memory: bytes
+) -> tuple[Weights, bytes]:
+    """Do as `follow`, and carry the codec's memory along."""
     if frame.whole is not None:
-        model = decode_whole(frame.whole, model)
+        model, memory = decode_whole(frame.whole, model), frame.memory
     elif not 0 <= frame.version - version <= len(frame.steps):
         raise PayloadError(f"version {frame.version} cannot be reached from version {version}")
     else:
         for number, step in enumerate(frame.steps, frame.version - len(frame.steps) + 1):
             if number > version:
-                model = link.down.receive(step, model, link.down_seed(number))
+                down = link.down.given(memory=memory)
+                received = down.take(step, model, link.down_seed(number), remember=True)
+                model, memory = received.model, received.memory
     if checksum(model) != frame.checksum:
         raise PayloadError("the node's model differs from the server's")
-    return model
+    return model, memory

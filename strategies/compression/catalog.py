@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from strategies import notation
 from strategies.compression.binary import OneBit, Sign
+from strategies.compression.budget import Budget, LowRank
 from strategies.compression.codec import Codec
 from strategies.compression.dithering import QSGD, Dithered, Nested
 from strategies.compression.floats import Float16, Uncompressed
@@ -30,6 +31,8 @@ CODECS: dict[str, Callable[..., Codec]] = {
     "lossaware": LossAware,
     "sgq": SGQ,
     "ternary": Ternary,
+    "lowrank": LowRank,
+    "budget": Budget,
 }
 
 

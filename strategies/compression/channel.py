@@ -1,14 +1,18 @@
 """One direction of a link: a model as bytes, relative to a model that both ends hold."""
 
 import zlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from strategies.compression.codec import Codec, check_size, saturate
-from strategies.compression.feedback import Feedback, Residual
+from strategies.compression.codec import Codec, FloatCodec, check_size, saturate
+from strategies.compression.feedback import Feedback, Residual, distortion
 from strategies.compression.floats import Uncompressed
+from strategies.compression.rates import Rates
+from strategies.compression.situation import Bounded, Remembering, Situated, Situation
 from strategies.compression.wire import Reader, raw, sized
 from strategies.errors import PayloadError, describe
 from strategies.records import Weights, check_finite, check_layout
@@ -33,6 +37,26 @@ def decode_whole(payload: bytes, like: Weights) -> Weights:
 
 
 @dataclass(frozen=True)
+class Sent:
+    """A payload, and what its sender knows of it."""
+
+    payload: bytes
+    residual: Residual
+    unassisted: bytes | None = None
+    """For an assisted payload, the one to send if it cannot be decoded."""
+    distortion: float | None = None
+
+
+@dataclass(frozen=True)
+class Received:
+    """A model, the decoded change of its coded arrays, and the codec's memory after it."""
+
+    model: Weights
+    change: list[NDArray] = field(default_factory=list)
+    memory: bytes = b""
+
+
+@dataclass(frozen=True)
 class Channel:
     """Sends the difference from a base model through a codec.
 
@@ -44,69 +68,148 @@ class Channel:
     codec: Codec
     feedback: Feedback = "auto"
     exact: frozenset[str] = frozenset()
+    situation: Situation = field(default_factory=Situation)
 
     @property
     def is_identity(self) -> bool:
         """Whether the codec is `none` in effect."""
         return bool(getattr(self.codec, "is_identity", False))
 
+    def given(self, **circumstances: Any) -> "Channel":
+        """Return the channel with some fields of its `Situation` changed."""
+        return replace(self, situation=replace(self.situation, **circumstances))
+
+    def check_fits(self, model: Weights, frozen: frozenset[str] = frozenset()) -> None:
+        """Raise `InputError` if the codec cannot carry a change of all but the `frozen` arrays."""
+        coded, exact = self._split(model)
+        head = _exact_part(model, exact, [name for name in exact if name not in frozen])
+        if isinstance(codec := self._beside(head, model)._codec, Bounded):
+            codec.check_fits([_widened(model[name]) for name in coded])
+
+    def ahead(self, base: Weights, residual: Residual) -> Weights:
+        """Return the model to train from: `base`, with the codec's `head_start` of what is owed.
+
+        A node that trains from `base` alone learns again what it has not yet been able to send.
+        """
+        share = getattr(self.codec, "head_start", 0) if self.feedback == "auto" else 0
+        if not (share and residual.owed):
+            return base
+        return self._moved(base, [share * owed for owed in residual.owed])
+
     def send(
         self, model: Weights, base: Weights, residual: Residual, seed: int
     ) -> tuple[bytes, Residual]:
         """Return the payload that moves `base` towards `model`, and what is then still owed."""
+        sent = self.transmit(model, base, residual, seed)
+        return sent.payload, sent.residual
+
+    def transmit(
+        self, model: Weights, base: Weights, residual: Residual, seed: int, *, measure: bool = False
+    ) -> Sent:
+        """Do as `send`. With `measure`, also find the distortion."""
         if self.is_identity:
-            return encode_whole(model), residual
+            return Sent(encode_whole(model), residual, distortion=0.0 if measure else None)
         coded, exact = self._split(base)
+        head = _exact_part(model, exact, [n for n in exact if raw(model[n]) != raw(base[n])])
         change = [np.asarray(_widened(model[name]) - base[name]) for name in coded]
-        offered = residual.offer(change)
-        body = bytes(self.codec.encode(offered, seed))
-        if self.feedback not in ("off", 0):
-            sent = self._decoded(body, change, seed)
-            residual = residual.after(change, offered, sent, self.feedback)
-        if not exact:
-            return body, residual
-        changed = [name for name in exact if raw(model[name]) != raw(base[name])]
-        flags = np.packbits([name in changed for name in exact], bitorder="little").tobytes()
-        values = encode_whole({name: model[name] for name in changed}) if changed else b""
-        return flags + sized(values) + body, residual
+        channel, offered = self._beside(head, base), residual.offer(change)
+        if getattr(self.codec, "uses_curvature", False):
+            residual = residual.curved_by(change)
+            channel = channel.given(curvature=residual.curvature)
+        # The sender lacks the side information, but a right decode gives what a plain payload does.
+        plain = bytes(channel.given(assisted=False)._codec.encode(offered, seed))
+        error, feeds_back = None, self.feedback not in ("off", 0)
+        if feeds_back or measure:
+            sent = _checked(lambda: channel._codec.decode(plain, change, seed), change)
+            error = distortion(offered, sent) if measure else None
+            residual = (
+                residual.after(change, offered, sent, self.feedback) if feeds_back else residual
+            )
+        if self.situation.assisted:
+            return Sent(head + channel._codec.encode(offered, seed), residual, head + plain, error)
+        return Sent(head + plain, residual, None, error)
 
     def receive(self, payload: bytes, base: Weights, seed: int) -> Weights:
         """Return `base` moved by an untrusted payload."""
+        return self.take(payload, base, seed).model
+
+    def take(self, payload: bytes, base: Weights, seed: int, *, remember: bool = False) -> Received:
+        """Do as `receive`. With `remember`, also bring the codec's memory up to date."""
         check_size(payload, base.values())
         if self.is_identity:
-            return decode_whole(payload, base)
-        coded, exact = self._split(base)
-        model, reader = dict(base), Reader(payload)
-        if exact:
-            flags = np.unpackbits(np.asarray(reader.take((len(exact) + 7) // 8)), bitorder="little")
-            changed = {name: base[name] for name, flag in zip(exact, flags, strict=False) if flag}
-            if (values := bytes(reader.sized())) or changed:
-                model |= decode_whole(values, changed)
-        start = [_widened(base[name]) for name in coded]
-        steps = self._decoded(bytes(reader.rest()), start, seed)
-        with np.errstate(over="ignore"):
-            for name, old, step in zip(coded, start, steps, strict=True):
-                model[name] = saturate(old + step, base[name].dtype)
-        return model
+            return Received(decode_whole(payload, base))
+        exact, body, like = self._opened(payload, base)
+        codec, memory = self._codec, self.situation.memory
+
+        def decode() -> list[NDArray]:
+            nonlocal memory
+            if remember and isinstance(codec, Remembering):
+                arrays, memory = codec.decode_and_remember(body, like, seed)
+                return arrays
+            return codec.decode(body, like, seed)
+
+        change = _checked(decode, like)
+        return Received(self._moved(base, change) | exact, change, memory)
+
+    def ideal_rates(self, payload: bytes, base: Weights, seed: int) -> Rates | None:
+        """Return what papers would count for a payload that decodes, if the codec can say."""
+        if self.is_identity:
+            return Uncompressed().ideal_rates(payload, list(base.values()), seed)
+        if not isinstance(codec := self._codec, FloatCodec):
+            return None
+        return codec.ideal_rates(*self._opened(payload, base)[1:], seed)
+
+    @property
+    def _codec(self) -> Codec:
+        return self.codec.given(self.situation) if isinstance(self.codec, Situated) else self.codec
+
+    def _beside(self, head: bytes, model: Weights) -> "Channel":
+        size = sum(array.nbytes for array in model.values())
+        return self.given(overhead=self.situation.overhead + len(head), model_bytes=size)
 
     def _split(self, model: Weights) -> tuple[list[str], list[str]]:
         """Return the names that go through the codec, and those that do not."""
         floats = {name for name, array in model.items() if array.dtype.kind == "f"} - self.exact
         return [n for n in model if n in floats], [n for n in model if n not in floats]
 
-    def _decoded(self, body: bytes, like: list[NDArray], seed: int) -> list[NDArray]:
-        """Decode with a codec that may be the user's, and so may fail in any way."""
-        try:
-            decoded = zip(self.codec.decode(body, like, seed), like, strict=True)
-            arrays = [np.asarray(array, expected.dtype) for array, expected in decoded]
-        except PayloadError:
-            raise
-        except Exception as error:
-            raise PayloadError(f"the codec could not decode: {describe(error)}") from error
-        for position, (array, expected) in enumerate(zip(arrays, like, strict=True)):
-            check_layout(position, array.shape, array.dtype, expected)
-            check_finite(position, array)
-        return arrays
+    def _opened(self, payload: bytes, base: Weights) -> tuple[Weights, bytes, list[NDArray]]:
+        """Return a payload's exact arrays, the codec's part of it, and the arrays that that is like."""
+        (coded, exact), reader, arrays = self._split(base), Reader(payload), {}
+        if exact:
+            flags = np.unpackbits(np.asarray(reader.take((len(exact) + 7) // 8)), bitorder="little")
+            changed = {name: base[name] for name, flag in zip(exact, flags, strict=False) if flag}
+            if (values := bytes(reader.sized())) or changed:
+                arrays = decode_whole(values, changed)
+        return arrays, bytes(reader.rest()), [_widened(base[name]) for name in coded]
+
+    def _moved(self, base: Weights, change: list[NDArray]) -> Weights:
+        with np.errstate(over="ignore"):
+            return base | {
+                name: saturate(_widened(base[name]) + step, base[name].dtype)
+                for name, step in zip(self._split(base)[0], change, strict=True)
+            }
+
+
+def _exact_part(model: Weights, exact: list[str], changed: list[str]) -> bytes:
+    if not exact:
+        return b""
+    flags = np.packbits([name in changed for name in exact], bitorder="little").tobytes()
+    return flags + sized(encode_whole({name: model[name] for name in changed}) if changed else b"")
+
+
+def _checked(decode: Callable[[], list[NDArray]], like: list[NDArray]) -> list[NDArray]:
+    """Decode with a codec that may be the user's, and so may fail in any way."""
+    try:
+        decoded = zip(decode(), like, strict=True)
+        arrays = [np.asarray(array, expected.dtype) for array, expected in decoded]
+    except PayloadError:
+        raise
+    except Exception as error:
+        raise PayloadError(f"the codec could not decode: {describe(error)}") from error
+    for position, (array, expected) in enumerate(zip(arrays, like, strict=True)):
+        check_layout(position, array.shape, array.dtype, expected)
+        check_finite(position, array)
+    return arrays
 
 
 def _widened(array: NDArray) -> NDArray:

@@ -19,7 +19,7 @@ class _ByContent(caching.UserWideCacheLocator):
     Flower unpacks an app into a new folder for each run, which would compile everything again.
     """
 
-    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(_FOLDER.glob("*.py")))))
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(_FOLDER.rglob("*.py")))))
 
     @classmethod
     def get_suitable_cache_subpath(cls, py_file: str) -> str:
@@ -27,7 +27,7 @@ class _ByContent(caching.UserWideCacheLocator):
 
     @classmethod
     def from_function(cls, py_func: Callable, py_file: str) -> "_ByContent | None":
-        if Path(py_file).parent != _FOLDER:
+        if not Path(py_file).is_relative_to(_FOLDER):
             return None
         return cast(_ByContent | None, super().from_function(py_func, py_file))
 

@@ -1,12 +1,14 @@
 """Error feedback: what a codec drops is owed, and offered again with later messages."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 Feedback = Literal["auto", "on", "off"] | float
+_CURVATURE_DECAY = 0.9
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,14 @@ class Residual:
 
     owed: list[NDArray] = field(default_factory=list)
     weight: float = 1.0
+    curvature: list[NDArray] = field(default_factory=list)
+    """For a codec that `uses_curvature`: √v, where v is a running mean of the squared changes."""
+
+    def curved_by(self, change: list[NDArray]) -> "Residual":
+        """Return the residual with v ← 0.9v + 0.1g²."""
+        old, new = math.sqrt(_CURVATURE_DECAY), math.sqrt(1 - _CURVATURE_DECAY)
+        pairs = zip(self.curvature or [0.0] * len(change), change, strict=True)
+        return replace(self, curvature=[np.asarray(np.hypot(old * d, new * g)) for d, g in pairs])
 
     def offer(self, change: list[NDArray]) -> list[NDArray]:
         """Return z."""
@@ -44,8 +54,18 @@ class Residual:
         if mode == "auto":
             energy = _dot(sent, sent)
             fit = _dot(offered, sent) / energy if 0 < energy < np.inf else 1.0
-            return Residual(owed, min(max(fit, 0.0), 1.0))
-        return Residual(owed, 1.0 if mode == "on" else float(mode))
+            return Residual(owed, min(max(fit, 0.0), 1.0), self.curvature)
+        return Residual(owed, 1.0 if mode == "on" else float(mode), self.curvature)
+
+
+def distortion(offered: list[NDArray], sent: list[NDArray]) -> float:
+    """Return ‖z − ẑ‖² / ‖z‖², and 0 for z = 0.
+
+    >>> distortion([np.array([3.0, 4.0])], [np.array([0.0, 4.0])])
+    0.36
+    """
+    error = [np.asarray(z - x) for z, x in zip(offered, sent, strict=True)]
+    return _dot(error, error) / (_dot(offered, offered) or math.inf)
 
 
 def _dot(left: list[NDArray], right: list[NDArray]) -> float:

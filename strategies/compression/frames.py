@@ -1,23 +1,42 @@
 """The frames that carry payloads, and their place in a Flower message."""
 
 from dataclasses import dataclass
+from enum import IntFlag
+from typing import TypeVar
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
+from strategies.compression.situation import MAX_MEMORY
 from strategies.compression.wire import Reader, sized, varint
 from strategies.errors import PayloadError
 from strategies.records import ARRAYS
 
 FRAME_FORMAT = 1
+"""The format of a frame without extras."""
+EXTRAS_FORMAT = 2
+MAX_HEADER = 16
+"""The most bytes beside the payload, in a regular frame of the first two million rounds."""
 OUT_OF_STEP = 101
 """The code of the error reply of a node that cannot reach the shared model from what it holds."""
+STRANGER = 102
+"""The code of the error reply of a node that lacks the link's settings or the model's layout."""
 
 LINK = "link"
 _LARGE = "link-data"
 _FRAME = "f"
 _SECONDS = "s"
+DISTORTION = "d"
+REPLY_KEY = "k"
 # Bytes in a ConfigRecord have the least overhead, but Flower cuts only arrays into chunks.
 _INLINE_LIMIT = 1 << 20
+_Value = TypeVar("_Value")
+
+
+class _Extra(IntFlag):
+    ASSISTED = 1
+    AGAIN = 2
+    INTRODUCTION = 4
+    MEMORY = 8
 
 
 @dataclass(frozen=True)
@@ -29,11 +48,22 @@ class DownFrame:
     checksum: int
     steps: tuple[bytes, ...] = ()
     whole: bytes | None = None
+    assisted: bool = False
+    """The server expects to have side information for this node's update."""
+    again: bool = False
+    """The node is not to train, but to send this round's update without assistance."""
+    introduction: bytes = b""
+    memory: bytes = b""
+    """With `whole`: what the codec has kept of the steps that the node has missed."""
 
     def to_bytes(self) -> bytes:
         """Return the frame as it is sent."""
-        head = [FRAME_FORMAT, self.server_round, self.version]
-        start = b"".join(map(varint, head)) + self.checksum.to_bytes(4, "little")
+        given = (self.assisted, self.again, self.introduction, self.memory)
+        extras = sum(extra for extra, value in zip(_Extra, given, strict=True) if value)
+        head = [EXTRAS_FORMAT, extras] if extras else [FRAME_FORMAT]
+        start = b"".join(map(varint, [*head, self.server_round, self.version]))
+        start += self.checksum.to_bytes(4, "little")
+        start += b"".join(sized(part) for part in (self.introduction, self.memory) if part)
         if self.whole is not None:
             return start + varint(0) + self.whole
         return b"".join([start, varint(len(self.steps) + 1), *map(sized, self.steps)])
@@ -41,14 +71,21 @@ class DownFrame:
     @classmethod
     def from_bytes(cls, data: bytes) -> "DownFrame":
         """Read an untrusted frame."""
-        reader = _opened(data)
+        reader = Reader(data)
+        has_extras = _format(reader, EXTRAS_FORMAT) == EXTRAS_FORMAT
+        extras = _Extra(reader.varint(sum(_Extra)) if has_extras else 0)
         server_round, version = reader.varint(), reader.varint()
         checksum = int.from_bytes(reader.take(4), "little")
-        if not (kind := reader.varint(version + 1)):
-            return cls(server_round, version, checksum, whole=bytes(reader.rest()))
+        introduction, memory = (
+            bytes(reader.take(reader.varint(MAX_MEMORY))) if extra in extras else b""
+            for extra in (_Extra.INTRODUCTION, _Extra.MEMORY)
+        )
+        kind = reader.varint(version + 1)
+        whole = None if kind else bytes(reader.rest())
         steps = tuple(bytes(reader.sized()) for _ in range(kind - 1))
         reader.finish()
-        return cls(server_round, version, checksum, steps)
+        flags = (_Extra.ASSISTED in extras, _Extra.AGAIN in extras)
+        return cls(server_round, version, checksum, steps, whole, *flags, introduction, memory)
 
 
 @dataclass(frozen=True)
@@ -66,20 +103,22 @@ class UpFrame:
     @classmethod
     def from_bytes(cls, data: bytes) -> "UpFrame":
         """Read an untrusted frame."""
-        reader = _opened(data)
+        reader = Reader(data)
+        _format(reader, FRAME_FORMAT)
         return cls(reader.varint(), reader.varint(), bytes(reader.rest()))
 
 
-def _opened(data: bytes) -> Reader:
-    reader = Reader(data)
-    if (found := reader.varint()) != FRAME_FORMAT:
-        raise PayloadError(f"the frame has format {found}; this version reads {FRAME_FORMAT}")
-    return reader
+def _format(reader: Reader, latest: int) -> int:
+    if not 1 <= (found := reader.varint()) <= latest:
+        raise PayloadError(f"the frame has format {found}; the latest known is {latest}")
+    return found
 
 
-def with_frame(content: RecordDict, frame: bytes, seconds: float | None = None) -> RecordDict:
+def with_frame(
+    content: RecordDict, frame: bytes, seconds: float | None = None, *, key: str = ARRAYS
+) -> RecordDict:
     """Return `content` with a frame in place of its model, and the time that coding took."""
-    packed = RecordDict({key: record for key, record in content.items() if key != ARRAYS})
+    packed = RecordDict({name: record for name, record in content.items() if name != key})
     packed[LINK] = link = ConfigRecord({} if seconds is None else {_SECONDS: seconds})
     if len(frame) <= _INLINE_LIMIT:
         link[_FRAME] = frame
@@ -88,23 +127,27 @@ def with_frame(content: RecordDict, frame: bytes, seconds: float | None = None) 
     return packed
 
 
-def with_model(content: RecordDict, model: ArrayRecord) -> RecordDict:
+def with_model(content: RecordDict, model: ArrayRecord, *, key: str = ARRAYS) -> RecordDict:
     """Return `content` with a model in place of its frame."""
-    rest = {key: record for key, record in content.items() if key not in (LINK, _LARGE)}
-    return RecordDict({**rest, ARRAYS: model})
+    rest = {name: record for name, record in content.items() if name not in (LINK, _LARGE)}
+    return RecordDict({**rest, key: model})
 
 
 def frame_of(content: RecordDict) -> bytes:
     """Return the frame in `content`."""
     if (array := content.array_records.get(_LARGE, ArrayRecord()).get(_FRAME)) is not None:
         return array.data
-    frame = content.config_records.get(LINK, ConfigRecord()).get(_FRAME)
-    if not isinstance(frame, bytes):
+    if (frame := stated(content, _FRAME, bytes)) is None:
         raise PayloadError("the message carries no payload")
     return frame
 
 
 def seconds_of(content: RecordDict) -> float:
     """Return the time that the sender says it spent on coding."""
-    seconds = content.config_records.get(LINK, ConfigRecord()).get(_SECONDS)
-    return seconds if isinstance(seconds, float) else 0.0
+    return stated(content, _SECONDS, float) or 0.0
+
+
+def stated(content: RecordDict, key: str, kind: type[_Value]) -> _Value | None:
+    """Return what the sender put beside its frame, if that is of the right kind."""
+    value = content.config_records.get(LINK, ConfigRecord()).get(key)
+    return value if isinstance(value, kind) else None

@@ -6,28 +6,51 @@ from strategies.compression.channel import Channel
 from strategies.compression.codec import Codec
 from strategies.compression.feedback import Feedback
 from strategies.compression.floats import Uncompressed
+from strategies.compression.frames import MAX_HEADER
+from strategies.errors import InputError
 from strategies.randomness import derive_seed
+from strategies.records import Weights
 
 
 @dataclass(frozen=True, kw_only=True)
 class Link:
-    """The codec of each direction. `exact` names arrays that no codec may touch."""
+    """The codec of each direction. `exact` names arrays that no codec may touch.
+
+    `frozen` names those of them that training leaves alone, for which a budget keeps no room.
+    `rounds` is the length of the run, for codecs with a schedule. With `record_rates`, each update's
+    ideal rates and distortion are reported.
+    """
 
     uplink: Codec = field(default_factory=Uncompressed)
     downlink: Codec = field(default_factory=Uncompressed)
     error_feedback: Feedback = "auto"
     exact: frozenset[str] = frozenset()
     seed: int = 0
+    frozen: frozenset[str] = frozenset()
+    rounds: int = 0
+    record_rates: bool = False
 
     @property
     def up(self) -> Channel:
         """From a node to the server."""
-        return Channel(self.uplink, self.error_feedback, self.exact)
+        return Channel(self.uplink, self.error_feedback, self.exact).given(rounds=self.rounds)
 
     @property
     def down(self) -> Channel:
         """From the server to every node."""
-        return Channel(self.downlink, self.error_feedback, self.exact)
+        return Channel(self.downlink, self.error_feedback, self.exact).given(rounds=self.rounds)
+
+    def up_after(self, memory: bytes) -> Channel:
+        """From a node that holds the downlink's memory, which only a like codec can use."""
+        return self.up.given(memory=memory) if type(self.uplink) is type(self.downlink) else self.up
+
+    def check_fits(self, model: Weights) -> None:
+        """Raise `InputError` if either direction cannot carry changes of this model."""
+        for name, channel in (("uplink", self.up), ("downlink", self.down)):
+            try:
+                channel.given(overhead=MAX_HEADER).check_fits(model, self.frozen)
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from None
 
     def up_seed(self, server_round: int, shard: int) -> int:
         """Return the codec's seed for one node's update."""

@@ -1,88 +1,185 @@
 """The node's end of a compressed link."""
 
 import time
+from dataclasses import dataclass
 from typing import cast
 
-from flwr.app import ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.app import (
+    ArrayRecord,
+    ConfigRecord,
+    Context,
+    Error,
+    Message,
+    MessageType,
+    MetricRecord,
+    RecordDict,
+)
 from flwr.app.message.message import make_message
 from flwr.clientapp.typing import ClientAppCallable
 
 from strategies import records
 from strategies.compression import frames
-from strategies.compression.broadcast import follow
+from strategies.compression.broadcast import follow_remembering
 from strategies.compression.feedback import Residual
+from strategies.compression.frames import DownFrame, UpFrame
+from strategies.compression.introduction import Introduction
 from strategies.compression.link import Link
-from strategies.errors import PayloadError
+from strategies.errors import InputError, PayloadError
+from strategies.records import Weights
 
 SHARED_MODEL = "link.model"
 RESIDUAL = "link.residual"
+_CURVATURE = "link.curvature"
 _NUMBERS = "link.numbers"
+_BYTES = "link.bytes"
+
+
+class _StrangerError(Exception):
+    """The node needs an introduction."""
+
+
+@dataclass(frozen=True)
+class _Terms:
+    """The link, the model's key in a message, and its layout: if `built`, its first values."""
+
+    link: Link
+    key: str
+    like: Weights
+    built: bool
 
 
 class CompressionMod:
     """A Flower client mod: the app behind it sees plain arrays, and frames cross the link.
 
-    `initial` is the model as the node builds it from the seed. All that the node remembers is in
-    `context.state`: the shared model, its version and the uplink's residual.
+    Without a `link`, the server says what it is. `initial` is the first model, if the node can
+    build it from a seed; otherwise it is sent once, whole. All that the node remembers is in
+    `context.state`: the shared model and its version, the codec's memory, and the residual.
     """
 
-    def __init__(self, link: Link, initial: records.Weights) -> None:
+    def __init__(
+        self, link: Link | None = None, initial: Weights | ArrayRecord | None = None
+    ) -> None:
         self.link = link
-        self.initial = initial
+        self.initial = records.from_record(initial) if isinstance(initial, ArrayRecord) else initial
 
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
         if frames.LINK not in message.content:
             return call_next(message, context)
-        start = time.perf_counter()
-        state = context.state
+        start, state = time.perf_counter(), context.state
         try:
-            frame = frames.DownFrame.from_bytes(frames.frame_of(message.content))
-            shared = self._catch_up(frame, state)
+            frame = DownFrame.from_bytes(frames.frame_of(message.content))
+            terms = self._terms(frame, state)
+            shared = _catch_up(terms, frame, state)
+        except _StrangerError:
+            return Message(Error(frames.STRANGER, "the link is new to it"), reply_to=message)
         except PayloadError as error:
             return Message(Error(frames.OUT_OF_STEP, str(error)), reply_to=message)
-        content = frames.with_model(message.content, records.to_record(shared))
+        except InputError as error:
+            return records.failure(str(error), message)
+        if frame.again:
+            stored = _bytes(state, "unassisted")
+            return Message(frames.with_frame(RecordDict(), stored), reply_to=message)
+        training = message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
+        residual = _residual(state) if training else Residual()
+        base = terms.link.up.ahead(shared, residual)
+        content = frames.with_model(message.content, records.to_record(base), key=terms.key)
         seconds = time.perf_counter() - start
 
         reply = call_next(make_message(message.metadata, content), context)
-        if reply.has_error():
+        if reply.has_error() or not training:
             return reply
-
-        start = time.perf_counter()
-        shard = int(context.node_config.get("partition-id", context.node_id % 2**62))
         try:
-            trained = records.screened(reply.content.array_records.get(records.ARRAYS), shared)
-            payload = self._send(
-                trained, shared, state, self.link.up_seed(frame.server_round, shard)
-            )
-        except PayloadError as error:
+            reply.content = _packed(reply.content, terms, frame, base, residual, context, seconds)
+        except (PayloadError, InputError) as error:
             return records.rejection(error, message)
-        answer = frames.UpFrame(frame.server_round, shard, payload).to_bytes()
-        seconds += time.perf_counter() - start
-        reply.content = frames.with_frame(reply.content, answer, seconds)
         return reply
 
-    def _catch_up(self, frame: frames.DownFrame, state: RecordDict) -> records.Weights:
-        model, version = self.initial, 0
-        if SHARED_MODEL in state:
-            model = records.from_record(state.array_records[SHARED_MODEL])
-            version = int(_number(state, "version"))
-        model = follow(self.link, frame, model, version)
-        state[SHARED_MODEL] = records.to_record(model)
-        _numbers(state)["version"] = frame.version
-        return model
+    def _terms(self, frame: DownFrame, state: RecordDict) -> _Terms:
+        if text := frame.introduction or _bytes(state, "introduction"):
+            introduction, initial = Introduction.from_bytes(text), self.initial or {}
+            link, like = introduction.link(self.link), introduction.like()
+            _keep(state, introduction=text)
+            built = _layout(initial) == _layout(like)
+            return _Terms(link, introduction.key, initial if built else like, built)
+        if self.link is None or self.initial is None:
+            raise _StrangerError
+        return _Terms(self.link, records.ARRAYS, self.initial, built=True)
 
-    def _send(
-        self, trained: records.Weights, shared: records.Weights, state: RecordDict, seed: int
-    ) -> bytes:
-        residual = Residual()
-        if RESIDUAL in state:
-            owed = state.array_records[RESIDUAL].to_numpy_ndarrays()
-            residual = Residual(owed, _number(state, "weight"))
-        payload, residual = self.link.up.send(trained, shared, residual, seed)
-        if residual.owed:
-            state[RESIDUAL] = ArrayRecord(residual.owed)
-            _numbers(state)["weight"] = residual.weight
-        return payload
+
+def shared_model(context: Context) -> Weights:
+    """Return the model that the server holds. The one that a node is to train may be ahead of it."""
+    return records.from_record(context.state.array_records[SHARED_MODEL])
+
+
+def _layout(model: Weights) -> list[tuple]:
+    return [(name, array.dtype, array.shape) for name, array in model.items()]
+
+
+def _catch_up(terms: _Terms, frame: DownFrame, state: RecordDict) -> Weights:
+    held = records.from_record(state.array_records.get(SHARED_MODEL, ArrayRecord()))
+    if SHARED_MODEL in state and _layout(held) == _layout(terms.like):
+        model, version, memory = held, int(_number(state, "version")), _bytes(state, "memory")
+    elif terms.built or frame.whole is not None:
+        model, version, memory = terms.like, 0, b""
+        for key in (RESIDUAL, _CURVATURE):
+            state.pop(key, None)
+    else:
+        raise PayloadError("the node holds no model yet")
+    model, memory = follow_remembering(terms.link, frame, model, version, memory)
+    state[SHARED_MODEL] = records.to_record(model)
+    _numbers(state)["version"] = frame.version
+    _keep(state, memory=memory)
+    return model
+
+
+def _packed(
+    content: RecordDict,
+    terms: _Terms,
+    frame: DownFrame,
+    base: Weights,
+    residual: Residual,
+    context: Context,
+    seconds: float,
+) -> RecordDict:
+    """Return a reply's content with a frame in place of the model that was trained from `base`."""
+    start, link, state = time.perf_counter(), terms.link, context.state
+    models, number, shard = content.array_records, frame.server_round, _shard(context)
+    key = next(iter(models)) if len(models) == 1 else terms.key
+    head = UpFrame(number, shard, b"").to_bytes()
+    up = link.up_after(_bytes(state, "memory"))
+    sent = up.given(server_round=number, overhead=len(head), assisted=frame.assisted).transmit(
+        records.screened(models.get(key), base),
+        base,
+        residual,
+        link.up_seed(number, shard),
+        measure=link.record_rates,
+    )
+    _keep(state, unassisted=head + sent.unassisted if sent.unassisted else b"")
+    for name, arrays in ((RESIDUAL, sent.residual.owed), (_CURVATURE, sent.residual.curvature)):
+        if arrays:
+            state[name] = ArrayRecord(arrays)
+    _numbers(state)["weight"] = sent.residual.weight
+    seconds += time.perf_counter() - start
+    packed = frames.with_frame(content, head + sent.payload, seconds, key=key)
+    if sent.distortion is not None:
+        packed.config_records[frames.LINK][frames.DISTORTION] = sent.distortion
+    if key != terms.key:
+        packed.config_records[frames.LINK][frames.REPLY_KEY] = key
+    return packed
+
+
+def _shard(context: Context) -> int:
+    """Return a number that sets this node's rounding noise apart from the others'."""
+    given = str(context.node_config.get("partition-id"))
+    return (int(given) if given.isdecimal() else context.node_id) % 2**62
+
+
+def _residual(state: RecordDict) -> Residual:
+    owed, curvature = (
+        state.array_records.get(key, ArrayRecord()).to_numpy_ndarrays()
+        for key in (RESIDUAL, _CURVATURE)
+    )
+    return Residual(owed, _number(state, "weight") if owed else 1.0, curvature)
 
 
 def _numbers(state: RecordDict) -> MetricRecord:
@@ -93,3 +190,11 @@ def _numbers(state: RecordDict) -> MetricRecord:
 
 def _number(state: RecordDict, key: str) -> float:
     return cast(float, _numbers(state)[key])
+
+
+def _bytes(state: RecordDict, key: str) -> bytes:
+    return cast(bytes, state.config_records.get(_BYTES, ConfigRecord()).get(key, b""))
+
+
+def _keep(state: RecordDict, **values: bytes) -> None:
+    state[_BYTES] = ConfigRecord({**state.config_records.get(_BYTES, {}), **values})

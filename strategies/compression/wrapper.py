@@ -1,166 +1,171 @@
 """The server's end of a compressed link."""
 
 import logging
-import time
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
+import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
-from flwr.app.message.message import make_message
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import Result, Strategy
+from numpy.typing import NDArray
 
 from strategies import records
-from strategies.compression import frames
 from strategies.compression.broadcast import Broadcast
+from strategies.compression.catalog import parse
+from strategies.compression.exchange import Exchange
 from strategies.compression.link import Link
-from strategies.errors import PayloadError
-from strategies.reports import RoundMetrics, Traffic
+from strategies.records import Weights
+from strategies.reports import RoundMetrics
 
-
-@dataclass
-class _Round:
-    """A round between `configure_train` and `aggregate_train`."""
-
-    number: int
-    grid: Grid
-    broadcast: Broadcast
-    messages: list[Message]
-    traffic: dict[int, Traffic] = field(default_factory=lambda: defaultdict(Traffic))
-    frames: dict[tuple[int | None, bool], bytes] = field(default_factory=dict)
-
-    def frame(self, held: int | None, *, steps: bool = True) -> bytes:
-        """Return the frame for a node that holds a version. Nodes in step share one."""
-        if (held, steps) not in self.frames:
-            self.frames[held, steps] = self.broadcast.frame(self.number, held, steps=steps)
-        return self.frames[held, steps]
+_log = logging.getLogger("flwr")
 
 
 class Compressed(Strategy):
-    """Wraps a strategy so that its training messages cross the link as packed bytes.
+    """Wraps a strategy so that its models cross the link as packed bytes.
 
     The wrapped strategy sees plain arrays, and only ever the shared model: the one that the nodes
-    hold. What the downlink's codec drops stays here, as a residual. Nodes need `CompressionMod`
-    with the same `link`.
+    hold. What the downlink's codec drops stays here, as a residual. Nodes need `CompressionMod`.
+
+    A text for `link`, such as `budget(ratio=1000)`, is the codec of both directions; batch-norm
+    statistics are then found in the model, and bypass it. With `evaluation`, which is the default
+    for a text, messages for evaluation are packed too.
 
     A node is taken to have built the first model from the seed. One that finds, by the checksum,
     that it cannot reach the shared model says so, and is sent all of it within the same round.
     """
 
-    def __init__(self, strategy: Strategy, link: Link, *, timeout: float = 3600) -> None:
+    def __init__(
+        self,
+        strategy: Strategy,
+        link: Link | str,
+        *,
+        timeout: float = 3600,
+        evaluation: bool | None = None,
+    ) -> None:
         self.strategy = strategy
-        self.link = link
+        self.link = (
+            Link(uplink=parse(link), downlink=parse(link)) if isinstance(link, str) else link
+        )
         self.timeout = timeout
         self.broadcast: Broadcast | None = None
+        self.bytes_up = self.bytes_down = 0
+        """The frames of all rounds so far."""
+        self._from_text = isinstance(link, str)
+        self._evaluation = self._from_text if evaluation is None else evaluation
         self._published: ArrayRecord | None = None
         self._held: dict[int, int] = {}
-        self._round: _Round | None = None
+        self._exchange: Exchange | None = None
 
     def summary(self) -> None:
         """Log the settings."""
-        logging.getLogger("flwr").info("Up: %s. Down: %s.", self.link.uplink, self.link.downlink)
+        _log.info("Up: %s. Down: %s.", self.link.uplink, self.link.downlink)
         self.strategy.summary()
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Result:
+        """Run as any Flower strategy does, and log the bytes that were sent."""
+        self.link = replace(self.link, rounds=self.link.rounds or num_rounds)
+        result = super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
+        _log.info("Compressed: %d bytes up, %d bytes down.", self.bytes_up, self.bytes_down)
+        return result
+
+    def _begin(self, server_round: int, arrays: ArrayRecord, grid: Grid) -> Exchange:
+        if self.broadcast is None or arrays is not self._published:
+            model = records.from_record(arrays)
+            if self._from_text:
+                self.link = replace(self.link, exact=batch_norm_statistics(model))
+            self.link.check_fits(model)
+            self.broadcast, self._published, self._held = Broadcast(self.link, model), arrays, {}
+        self._exchange = Exchange(
+            number=server_round,
+            grid=grid,
+            timeout=self.timeout,
+            broadcast=self.broadcast,
+            held=self._held,
+            introduce=self._from_text,
+        )
+        return self._exchange
+
+    def _count(self, exchange: Exchange) -> None:
+        self.bytes_up += sum(node.bytes_up for node in exchange.traffic.values())
+        self.bytes_down += sum(node.bytes_down for node in exchange.traffic.values())
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Replace the model in each message by what its node lacks."""
-        if self.broadcast is None or arrays is not self._published:
-            self.broadcast = Broadcast(self.link, records.from_record(arrays))
-            self._published, self._held = arrays, {}
-        messages = list(self.strategy.configure_train(server_round, arrays, config, grid))
-        self._round = current = _Round(server_round, grid, self.broadcast, messages)
-        packed = []
-        for message in messages:
-            node = message.metadata.dst_node_id
-            held = self._held.get(node, 0)
-            current.traffic[node].bytes_uncompressed += len(current.frame(held, steps=False))
-            packed.append(self._packed(current, message, held))
-        return packed
-
-    def _packed(self, current: _Round, message: Message, held: int | None) -> Message:
-        frame, metadata = current.frame(held), message.metadata
-        current.traffic[metadata.dst_node_id].bytes_down += len(frame)
-        return Message(
-            frames.with_frame(message.content, frame),
-            metadata.dst_node_id,
-            metadata.message_type,
-            ttl=metadata.ttl,
-            group_id=metadata.group_id,
-        )
+        exchange = self._begin(server_round, arrays, grid)
+        messages = self.strategy.configure_train(server_round, arrays, config, grid)
+        return exchange.pack(messages, arrays, train=True)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, RoundMetrics]:
         """Decode the replies for the wrapped strategy, and publish its result."""
-        current, self._round = self._round, None
-        if current is None:
+        exchange, self._exchange = self._exchange, None
+        if exchange is None:
             raise RuntimeError("aggregate_train needs configure_train first")
-        pairs = self._repaired(current, list(records.paired(current.messages, replies)))
-        arrays, metrics = self.strategy.aggregate_train(
-            server_round, self._unpacked(current, pairs)
-        )
+        updates = exchange.updates(exchange.repaired(replies))
+        arrays, metrics = self.strategy.aggregate_train(server_round, updates)
         if arrays is not None:
-            current.broadcast.advance(records.from_record(arrays))
-            arrays = self._published = records.to_record(current.broadcast.model)
+            broadcast = exchange.broadcast
+            target = {
+                name: old if name in self.link.frozen else _cast(arrays[name].numpy(), old)
+                for name, old in broadcast.model.items()
+            }
+            broadcast.advance(target, server_round)
+            arrays = self._published = records.to_record(broadcast.model)
+        self._count(exchange)
         report = RoundMetrics.of(metrics)
-        report.traffic = dict(current.traffic)
+        report.traffic = dict(exchange.traffic)
         return arrays, report
-
-    def _repaired(
-        self, current: _Round, pairs: list[tuple[Message, Message]]
-    ) -> list[tuple[Message, Message]]:
-        """Ask the nodes that were out of step again, with the whole model."""
-        again = [
-            self._packed(current, message, held=None)
-            for message, reply in pairs
-            if reply.has_error() and reply.error.code == frames.OUT_OF_STEP
-        ]
-        if not again:
-            return pairs
-        replies = current.grid.send_and_receive(again, timeout=self.timeout)
-        second = {m.metadata.dst_node_id: reply for m, reply in records.paired(again, replies)}
-        for node in second:
-            traffic = current.traffic[node]
-            traffic.resent = True
-            # Uncompressed, every frame after the first is whole and cannot need a second try.
-            if not current.broadcast.version:
-                traffic.bytes_uncompressed += len(current.frame(None))
-        return [(m, second.get(m.metadata.dst_node_id, reply)) for m, reply in pairs]
-
-    def _unpacked(self, current: _Round, pairs: list[tuple[Message, Message]]) -> Iterator[Message]:
-        """Yield one reply for each message, in their order, decoding each as it is drawn."""
-        for message, reply in pairs:
-            try:
-                yield reply if reply.has_error() else self._decoded(current, reply)
-            except PayloadError as error:
-                yield records.rejection(error, message)
-
-    def _decoded(self, current: _Round, reply: Message) -> Message:
-        start = time.perf_counter()
-        node, broadcast = reply.metadata.src_node_id, current.broadcast
-        traffic = current.traffic[node]
-        data = frames.frame_of(reply.content)
-        traffic.bytes_up += len(data)
-        frame = frames.UpFrame.from_bytes(data)
-        traffic.bytes_uncompressed += len(replace(frame, payload=broadcast.whole).to_bytes())
-        if frame.server_round != current.number:
-            raise PayloadError(f"the update is from round {frame.server_round}")
-        self._held[node] = broadcast.version
-        seed = self.link.up_seed(frame.server_round, frame.shard)
-        model = records.to_record(self.link.up.receive(frame.payload, broadcast.model, seed))
-        traffic.coding_seconds = frames.seconds_of(reply.content) + time.perf_counter() - start
-        return make_message(reply.metadata, frames.with_model(reply.content, model))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """Pass on the wrapped strategy's messages as they are."""
-        return self.strategy.configure_evaluate(server_round, arrays, config, grid)
+        """Pack the wrapped strategy's messages as for training, or pass them on."""
+        messages = self.strategy.configure_evaluate(server_round, arrays, config, grid)
+        if not self._evaluation:
+            return messages
+        return self._begin(server_round, arrays, grid).pack(messages, arrays, train=False)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        """Pass the replies on as they are."""
+        """Pass the replies on."""
+        if self._evaluation and (exchange := self._exchange):
+            self._exchange, replies = None, exchange.evaluations(replies)
+            self._count(exchange)
         return self.strategy.aggregate_evaluate(server_round, replies)
+
+
+def batch_norm_statistics(model: Weights) -> frozenset[str]:
+    """Guess the running means and variances: in Keras' lists of weights they have no names.
+
+    They end a run of three or more float vectors of one length, the last of them all positive.
+
+    >>> ones, zeros = np.ones(4), np.zeros(4)
+    >>> sorted(batch_norm_statistics({"γ": ones, "β": zeros, "mean": zeros, "variance": ones}))
+    ['mean', 'variance']
+    """
+    names, found = list(model), set()
+    lengths = [a.size if a.ndim == 1 and a.dtype.kind == "f" else 0 for a in model.values()] + [0]
+    for place in range(2, len(names)):
+        first, second, last, following = lengths[place - 2 : place + 2]
+        if 0 < first == second == last != following and (model[names[place]] > 0).all():
+            found.update(names[place - 1 : place + 1])
+    return frozenset(found)
+
+
+def _cast(array: NDArray, like: NDArray) -> NDArray:
+    """Flower's strategies turn integers into floats, and some widen floats."""
+    whole = array.dtype.kind == "f" and like.dtype.kind != "f"
+    return np.asarray(np.rint(array) if whole else array, like.dtype)

@@ -1,0 +1,222 @@
+"""The codecs that send an update as quantized rank-one pieces."""
+
+import functools
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+from threadpoolctl import ThreadpoolController
+
+from strategies.compression.codec import FloatCodec
+from strategies.compression.factored.allocation import allocate
+from strategies.compression.factored.blocks import MAX_PIECES, Block, blocks_of
+from strategies.compression.factored.chains import FLAG_BITS, Chain, read_chains, write_chains
+from strategies.compression.factored.exact import PER_OCTAVE
+from strategies.compression.factored.fitting import FINEST, Target
+from strategies.compression.factored.memory import Memory, read_memory, write_memory
+from strategies.compression.options import Count, Positive
+from strategies.compression.scaling import exponent_of
+from strategies.compression.wire import Reader, raw, signed_varint
+from strategies.errors import InputError
+
+Payload = bytes
+_AS_THEY_ARE = 64
+"""The base step that stands for plain floats. Those from it on are written one higher."""
+_MAX_BASE = 1200 * PER_OCTAVE
+_BASE_BYTES = 3
+_ONE_VALUE_BITS = 24
+"""What a single value costs beside its position."""
+_SPARE_DIRECTIONS = 24
+
+
+@functools.cache
+def _threads() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+class _Factored(FloatCodec):
+    """A payload is a base step, and one arithmetic-coded stream with a chain for each block."""
+
+    flat: ClassVar[bool] = False
+    head_start: ClassVar[float] = 0.75
+
+    @abstractmethod
+    def _rank(self, block: Block) -> int:
+        """Return how many singular directions the sender needs."""
+
+    @abstractmethod
+    def _stream(self, targets: list[Target], empty: list[Chain], octaves: int) -> Payload:
+        """Return the payload for matrices that were divided by 2^`octaves`."""
+
+    def _memory(self, blocks: tuple[Block, ...]) -> Memory:
+        return read_memory(b"", blocks)
+
+    def write(self, vectors: list[NDArray], seed: int) -> Payload:
+        blocks, exponent = tuple(blocks_of(vectors)), exponent_of(vectors)
+        empty = [Chain(*pair, 0) for pair in zip(blocks, self._memory(blocks), strict=True)]
+        if exponent is None:
+            return _written(empty, 0, 1 + len(empty)) or b""
+        rng = np.random.default_rng(seed % 2**64)
+        # On one thread, as BLAS may add in another order on more.
+        with _threads().limit(limits=1, user_api="blas"):
+            targets = [
+                Target(
+                    block.gather(vectors, exponent), min(self._rank(block), block.max_pieces), rng
+                )
+                for block in blocks
+            ]
+            return self._stream(targets, empty, exponent)
+
+    def read(self, reader: Reader, like: list[NDArray], seed: int) -> list[NDArray]:
+        return self._read(reader, like)[0]
+
+    def _read(self, reader: Reader, like: list[NDArray]) -> tuple[list[NDArray], list[Chain]]:
+        base = reader.signed_varint(_MAX_BASE)
+        if base == _AS_THEY_ARE:
+            return [reader.raw(array.size, array.dtype) for array in like], []
+        exponent, base = divmod(base - (base > _AS_THEY_ARE), PER_OCTAVE)
+        blocks = tuple(blocks_of(like))
+        chains = read_chains(reader.rest(), blocks, self._memory(blocks), base)
+        arrays: dict[int, NDArray] = {}
+        with _threads().limit(limits=1, user_api="blas"):
+            for chain in chains:
+                arrays |= chain.block.scatter(chain.matrix(), exponent, like)
+        return [arrays[place] for place in range(len(like))], chains
+
+    def ideal_rates(self, payload: Payload, like: Sequence[NDArray], seed: int) -> None:
+        """Return nothing: these symbols have no fixed alphabet, and no histogram of their own."""
+
+
+def _written(chains: list[Chain], octaves: int, capacity: int) -> Payload | None:
+    base = chains[0].base + PER_OCTAVE * octaves
+    head = signed_varint(base + (base >= _AS_THEY_ARE))
+    stream = write_chains(chains, capacity)
+    return stream and head + stream
+
+
+@dataclass(frozen=True, kw_only=True)
+class LowRank(_Factored):
+    """`lowrank(rank=2)`: each matrix as `rank` pieces, each a product of two quantized vectors.
+
+    A vector's step is `step` times its root mean square. So is that of the arrays that are no
+    matrix and no matrix's bias.
+    """
+
+    rank: Annotated[int, Field(ge=1, le=MAX_PIECES, strict=True)] = 2
+    step: Annotated[Positive, Field(ge=1e-4, le=1.5)] = 1.0
+
+    def _rank(self, block: Block) -> int:
+        return self.rank + 8
+
+    def _stream(self, targets: list[Target], empty: list[Chain], octaves: int) -> Payload:
+        chains = []
+        for target, chain in zip(targets, empty, strict=True):
+            chain = replace(chain, base=-4 * PER_OCTAVE)
+            for direction, energy in enumerate(target.spectrum[: self.rank]):
+                rows, columns = (self._size(energy, count) for count in chain.block.shape)
+                chain = target.piece(chain, direction, (rows, columns), price=0.1) or chain
+            if not target.rank:
+                size = self._size(target.energy, chain.block.size)
+                chain = target.patch(chain, size, price=0.1) or chain
+            chains.append(chain)
+        return _written(chains, octaves, int(sum(c.bits + 16 for c in chains) / 4) + 16) or b""
+
+    def _size(self, energy: float, count: int) -> float:
+        return max(self.step * math.sqrt(energy / count), FINEST)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget(_Factored):
+    """`budget(bytes=N)` or `budget(ratio=R)`: the update of least squared error that it can fit.
+
+    The budget is N bytes, or the raw model's over R. On a link it holds for the whole frame, with
+    the arrays that bypass the codec; on its own, for the payload.
+
+    >>> arrays = [np.outer(np.arange(300), np.cos(np.arange(200))).astype(np.float32)]
+    >>> payload = Budget(ratio=1000).encode(arrays, 0)
+    >>> error = Budget(ratio=1000).decode(payload, arrays, 0)[0] - arrays[0]
+    >>> len(payload) <= 240, bool(np.linalg.norm(error) < 0.2 * np.linalg.norm(arrays[0]))
+    (True, True)
+    """
+
+    bytes: Count | None = None
+    ratio: Annotated[Positive, Field(ge=1)] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.bytes is None) == (self.ratio is None):
+            raise InputError("give either bytes or ratio")
+
+    @property
+    def _limit(self) -> int:
+        return self.bytes or int(self.situation.model_bytes / (self.ratio or 1))
+
+    @property
+    def _room(self) -> int:
+        return self._limit - self.situation.overhead
+
+    def check_fits(self, like: Sequence[NDArray]) -> None:
+        """Refuse a budget that leaves no room for one value."""
+        self.beside(like)._check(self.floats(like))
+
+    def _check(self, floats: list[NDArray]) -> None:
+        least, size = self.situation.overhead, self.situation.model_bytes
+        if blocks := blocks_of(floats):
+            position = max(block.size for block in blocks).bit_length()
+            least += _BASE_BYTES + 2 + (FLAG_BITS * len(blocks) + position + _ONE_VALUE_BITS) // 8
+        if self._limit < least:
+            ratio = math.floor(100 * size / least) / 100
+            other = f", or budget(ratio={ratio:.10g})" if ratio >= 1 else ""
+            raise InputError(
+                f"a budget of {self._limit} bytes is too small for this model; "
+                f"the smallest that works is budget(bytes={least}){other}"
+            )
+
+    def write(self, vectors: list[NDArray], seed: int) -> Payload:
+        self._check(vectors)
+        head = signed_varint(_AS_THEY_ARE)
+        if len(head) + sum(vector.nbytes for vector in vectors) <= self._room:
+            return b"".join([head, *map(raw, vectors)])
+        return super().write(vectors, seed)
+
+    def _rank(self, block: Block) -> int:
+        return _SPARE_DIRECTIONS + 8 * self._room // sum(block.shape)
+
+    def _memory(self, blocks: tuple[Block, ...]) -> Memory:
+        return read_memory(self.situation.memory, blocks)
+
+    def _stream(self, targets: list[Target], empty: list[Chain], octaves: int) -> Payload:
+        room = 8.0 * (self._room - 2) - FLAG_BITS * len(empty)
+        while True:
+            payload = _written(allocate(targets, empty, room), octaves, self._room)
+            if payload and len(payload) <= self._room:
+                return payload
+            room -= 8 + room / 256
+
+    def decode_and_remember(
+        self, payload: Payload, like: Sequence[NDArray], seed: int
+    ) -> tuple[list[NDArray], Payload]:
+        """Return the arrays, and the memory with their pieces in it."""
+        chains: list[Chain] = []
+
+        def read(reader: Reader, floats: list[NDArray]) -> list[NDArray]:
+            arrays, chains[:] = self._read(reader, floats)
+            return arrays
+
+        arrays = self.unwrap(payload, like, read)
+        if not chains:
+            return arrays, self.situation.memory
+        blocks = tuple(chain.block for chain in chains)
+        memory = tuple(
+            (
+                left.remembering([piece.left.values for piece in chain.pieces]),
+                right.remembering([piece.right.values for piece in chain.pieces]),
+            )
+            for chain, (left, right) in zip(chains, self._memory(blocks), strict=True)
+        )
+        return arrays, write_memory(memory, blocks)

@@ -1,0 +1,1 @@
+"""Updates as sums of quantized rank-one pieces: the parts of `budget` and `lowrank`."""

@@ -1,0 +1,142 @@
+"""The sender's side of one block: the next piece or patch for what its chain leaves out."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strategies.compression.factored import runs
+from strategies.compression.factored.chains import Chain, Factor, Patch, Piece
+from strategies.compression.factored.exact import PER_OCTAVE, power_of_two
+from strategies.compression.factored.memory import Side
+
+PRICE = 0.2
+"""What a bit is worth, in squared error, at a step of 1."""
+FINEST = 2.0**-24
+_POWER_ITERATIONS = 3
+_TURNS = 2
+_PATIENCE = 2
+"""A chain ends after this many directions in a row that were not worth their bits."""
+
+
+def nearest_step(size: float) -> int:
+    """Return the step that is nearest to `size`."""
+    return round(PER_OCTAVE * math.log2(size))
+
+
+class Target:
+    """A matrix within ±1, and its `rank` leading singular directions.
+
+    Pieces are fitted to those alone, so that a trial costs no pass over the matrix.
+    """
+
+    def __init__(self, matrix: NDArray, rank: int, rng: np.random.Generator) -> None:
+        self.matrix = matrix
+        self.peak = max(float(matrix.max()), -float(matrix.min()))
+        self.energy = float(np.einsum("ij,ij->i", matrix, matrix).sum(dtype=np.float64))
+        self.rank = rank
+        self._rng = rng
+
+    @cached_property
+    def _directions(self) -> tuple[NDArray, NDArray]:
+        """Rows σu and rows v, by falling σ."""
+        wide = self.matrix.shape[0] < self.matrix.shape[1]
+        tall = self.matrix.T if wide else self.matrix
+        if self.rank < tall.shape[1]:
+            short = self._rng.standard_normal((tall.shape[1], self.rank), np.float32)
+            for _ in range(_POWER_ITERATIONS):
+                short = np.linalg.qr(tall.T @ (tall @ short))[0]
+        else:
+            short = np.eye(self.rank, dtype=np.float32)
+        long = (tall @ short).astype(np.float64)
+        turn = np.linalg.eigh(long.T @ long)[1].T[::-1]
+        long, short = turn @ long.T, turn @ short.T
+        if not wide:
+            return long, short
+        norms = np.linalg.norm(long, axis=1, keepdims=True)
+        return short * norms, long / np.maximum(norms, 1e-300)
+
+    @cached_property
+    def spectrum(self) -> NDArray:
+        """The squared singular values."""
+        return np.square(self._directions[0]).sum(axis=1) if self.rank else np.zeros(0)
+
+    def _times(self, chain: Chain, vector: NDArray, axis: int) -> NDArray:
+        """Multiply what the chain leaves by a vector, for a factor along `axis`."""
+        whole, sent = self._directions, chain.stacked
+        return np.asarray(
+            whole[1 - axis] @ vector @ whole[axis] - sent[1 - axis] @ vector @ sent[axis]
+        )
+
+    def piece(
+        self, chain: Chain, direction: int, sizes: tuple[float, float], price: float = PRICE
+    ) -> Chain | None:
+        """Add a piece, from one singular direction, with a step of about `sizes` for each side."""
+        steps = [power_of_two(nearest_step(size)) for size in sizes]
+        vector, factors = self._directions[1][direction], {}
+        for axis in (0, 1) * _TURNS:
+            wanted, step = self._times(chain, vector, axis), steps[axis]
+            factor = _factor(wanted, chain.sides[axis], step, price * (sizes[axis] / step) ** 2)
+            if factor.norm < 0.5:
+                return None
+            factors[axis], vector = factor, factor.values / factor.norm
+        best, norm = float(wanted @ vector), math.sqrt(factors[0].norm * factors[1].norm)
+        if best < FINEST * norm / 2:
+            return None
+        piece = Piece(nearest_step(best / norm), factors[0], factors[1])
+        sent = power_of_two(piece.step) * norm
+        return chain.with_piece(piece, chain.piece_bits(piece), sent * (2 * best - sent))
+
+    def patch(self, chain: Chain, size: float, price: float = PRICE) -> Chain | None:
+        """End a chain with a patch whose step is about `size`."""
+        if self.peak < size / 2:
+            return None
+        left, right = (rows.astype(np.float32) for rows in chain.stacked)
+        rest = self.matrix - left.T @ right if chain.pieces else self.matrix
+        index = nearest_step(size)
+        step = power_of_two(index)
+        run = runs.choose(rest.reshape(-1), step, chain.patch_prior, price * (size / step) ** 2)
+        if not run.level:
+            return None
+        patch = Patch(index, run)
+        return chain.with_patch(patch, chain.patch_bits(patch), run.gain * step**2)
+
+    def peak_alone(self, chain: Chain) -> Chain | None:
+        """Return an empty chain with only the largest value."""
+        alone = np.zeros_like(self.matrix)
+        place = np.abs(self.matrix).argmax()
+        alone.flat[place] = self.matrix.flat[place]
+        return Target(alone, 0, self._rng).patch(chain, self.peak, price=1e-3)
+
+    def stages(self, chain: Chain, size: float, limit: float) -> list[tuple[int | None, Chain]]:
+        """Grow a chain by all that is worth its bits at a step of `size`, or until past `limit`.
+
+        Return it after each addition, with the direction that was used, or None for the patch.
+        """
+        stages: list[tuple[int | None, Chain]] = []
+        misses = 0
+        for direction in range(self.rank):
+            # Where a patch will follow, a piece only saves it bits, and may be as coarse as the rest.
+            rest = (self.energy - chain.gain - self.spectrum[direction]) / self.matrix.size
+            coarse = max(size, math.sqrt(max(rest, 0) * 2 * math.log(2) / PRICE))
+            grown = self.piece(chain, direction, (coarse, coarse))
+            if grown and grown.gain - chain.gain > PRICE * coarse**2 * (grown.bits - chain.bits):
+                chain, misses = grown, 0
+                stages.append((direction, chain))
+            elif (misses := misses + 1) == _PATIENCE:
+                break
+            if chain.bits > limit:
+                return stages
+        patched = self.patch(chain, size)
+        if patched and patched.gain - chain.gain > PRICE * size**2 * (patched.bits - chain.bits):
+            stages.append((None, patched))
+        return stages
+
+
+def _factor(wanted: NDArray, side: Side, step: float, price: float) -> Factor:
+    for_basis, for_rest = side.priors
+    coefficients = runs.choose(side.basis @ wanted, step, for_basis, price)
+    if coefficients.level:
+        wanted = wanted - (step * coefficients.symbols) @ side.basis
+    return Factor(side, coefficients, runs.choose(wanted, step, for_rest, price))
