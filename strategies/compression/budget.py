@@ -18,8 +18,9 @@ from strategies.compression.factored.allocation import allocate
 from strategies.compression.factored.blocks import MAX_PIECES, Block, blocks_of
 from strategies.compression.factored.chains import FLAG_BITS, Chain, read_chains, write_chains
 from strategies.compression.factored.exact import PER_OCTAVE
-from strategies.compression.factored.fitting import FINEST, Target
+from strategies.compression.factored.fitting import Target
 from strategies.compression.factored.memory import Memory, read_memory, write_memory
+from strategies.compression.factored.quantizers import Relative
 from strategies.compression.options import Count, Positive
 from strategies.compression.scaling import exponent_of
 from strategies.compression.wire import Reader, raw, signed_varint
@@ -118,17 +119,12 @@ class LowRank(_Factored):
         chains = []
         for target, chain in zip(targets, empty, strict=True):
             chain = replace(chain, base=-4 * PER_OCTAVE)
-            for direction, energy in enumerate(target.spectrum[: self.rank]):
-                rows, columns = (self._size(energy, count) for count in chain.block.shape)
-                chain = target.piece(chain, direction, (rows, columns), price=0.1) or chain
+            for direction in range(min(self.rank, target.rank)):
+                chain = target.piece(chain, direction, Relative(self.step)) or chain
             if not target.rank:
-                size = self._size(target.energy, chain.block.size)
-                chain = target.patch(chain, size, price=0.1) or chain
+                chain = target.patch(chain, Relative(self.step)) or chain
             chains.append(chain)
         return _written(chains, octaves, int(sum(c.bits + 16 for c in chains) / 4) + 16) or b""
-
-    def _size(self, energy: float, count: int) -> float:
-        return max(self.step * math.sqrt(energy / count), FINEST)
 
 
 @dataclass(frozen=True, kw_only=True)

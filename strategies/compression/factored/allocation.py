@@ -5,15 +5,20 @@ The search is for that step; what then does not fit is left out or coarsened, th
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from strategies.compression.factored.chains import Chain
-from strategies.compression.factored.fitting import FINEST, PRICE, Target, nearest_step
+from strategies.compression.factored.fitting import Target
+from strategies.compression.factored.quantizers import FINEST, PRICE, Priced, Sparse, nearest_step
 
 _MAX_TRIALS = 7
 _FULL, _TRIMMABLE = 0.97, 1.25
+_SPARE = 0.06
+_CANDIDATES = 3
 _SQUEEZES = 4
 _LEAST_USEFUL_BITS = 24
 
@@ -44,6 +49,7 @@ def allocate(targets: list[Target], empty: list[Chain], room: float) -> list[Cha
     """Return a chain for each target, of at most `room` bits together."""
     best, size, aim = empty, _first_guess(targets, room), 1.08 * room
     tried: list[tuple[float, float]] = []
+    overfull: list[_Trial] = []
     for _ in range(_MAX_TRIALS):
         start = [replace(chain, base=nearest_step(size)) for chain in empty]
         stages = [t.stages(chain, size, 4 * room) for t, chain in zip(targets, start, strict=True)]
@@ -52,16 +58,19 @@ def allocate(targets: list[Target], empty: list[Chain], room: float) -> list[Cha
         if bits <= room:
             best = max(best, trial.chains, key=_gain)
             if bits >= _FULL * room or size <= FINEST:
-                break
-        elif bits <= _TRIMMABLE * room or len(tried) == _MAX_TRIALS - 1:
+                return best
+        elif bits <= _TRIMMABLE * room:
             trimmed = _trimmed(targets, trial, room)
             best = max(best, trimmed, key=_gain)
             if _gain(trial.chains) - _gain(trimmed) <= 2 * PRICE * size**2 * (bits - room):
-                break
+                return best
             aim = 0.985 * room
+        else:
+            overfull = [min([*overfull, trial], key=lambda trial: _bits(trial.chains))]
         tried.append((math.log(size), math.log(max(bits, 1) / room)))
         size = max(math.exp(_next_guess(tried, math.log(aim / room))), FINEST)
-    return best if _gain(best) else _one_value(targets, empty, room)
+    options = [_topped_up(targets, best, room), *(_trimmed(targets, t, room) for t in overfull)]
+    return max(options, key=_gain)
 
 
 def _first_guess(targets: list[Target], room: float) -> float:
@@ -107,22 +116,44 @@ def _trimmed(targets: list[Target], trial: _Trial, room: float) -> list[Chain]:
     for _ in range(_SQUEEZES if spare >= _LEAST_USEFUL_BITS else 0):
         size *= 1.02 * (wanted / spare) ** 0.3
         if direction is None:
-            grown = targets[place].patch(chain, size)
+            grown = targets[place].patch(chain, Priced(size))
         else:
-            grown = targets[place].piece(chain, direction, (size, size))
+            grown = targets[place].piece(chain, direction, Priced(size))
         if grown is None:
             break
         if (wanted := grown.bits - chain.bits) <= spare:
             chains[place] = max(chain, grown, key=lambda option: option.gain)
             break
+    return _topped_up(targets, chains, room)
+
+
+def _topped_up(targets: list[Target], chains: list[Chain], room: float) -> list[Chain]:
+    """Spend what is left on a few large values, so that even the smallest budget makes progress."""
+    if not _gain(chains):
+        base = nearest_step(max(target.peak for target in targets))
+        chains = [replace(chain, base=base) for chain in chains]
+    while (spare := room - _bits(chains)) > _SPARE * room:
+        neediest = sorted(range(len(chains)), key=lambda n: chains[n].gain - targets[n].energy)
+        options = [
+            [*chains[:place], grown, *chains[place + 1 :]]
+            for place in [place for place in neediest if not chains[place].patch][:_CANDIDATES]
+            for grown in _sparse_additions(targets[place], chains[place], spare)
+        ]
+        if (best := max([chains, *options], key=_gain)) is chains:
+            break
+        chains = best
     return chains
 
 
-def _one_value(targets: list[Target], empty: list[Chain], room: float) -> list[Chain]:
-    """Send the largest value, so that even the smallest budget makes progress."""
-    place = max(range(len(targets)), key=lambda place: targets[place].peak)
-    chains = [replace(chain, base=nearest_step(targets[place].peak)) for chain in empty]
-    alone = targets[place].peak_alone(chains[place])
-    if alone and alone.bits <= room:
-        chains[place] = alone
-    return chains
+def _sparse_additions(target: Target, chain: Chain, spare: float) -> Iterator[Chain]:
+    """Yield the chain with the largest sparse patch, and piece, of at most `spare` bits."""
+    ways = [partial(target.patch, chain)]
+    if len(chain.pieces) < target.rank:
+        ways.append(partial(target.piece, chain, len(chain.pieces)))
+    for way in ways:
+        count = max(1, int(min(spare / 8, target.matrix.size)))
+        while count and (grown := way(Sparse(count))):
+            if (wanted := grown.bits - chain.bits) <= spare:
+                yield grown
+                break
+            count = max(int(0.95 * count * spare / wanted), int(count > 1))

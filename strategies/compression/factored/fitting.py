@@ -6,23 +6,14 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from strategies.compression.factored import runs
-from strategies.compression.factored.chains import Chain, Factor, Patch, Piece
-from strategies.compression.factored.exact import PER_OCTAVE, power_of_two
-from strategies.compression.factored.memory import Side
+from strategies.compression.factored.chains import Chain, Patch, Piece
+from strategies.compression.factored.exact import power_of_two
+from strategies.compression.factored.quantizers import FINEST, PRICE, Priced, Quantizer, nearest_step
 
-PRICE = 0.2
-"""What a bit is worth, in squared error, at a step of 1."""
-FINEST = 2.0**-24
 _POWER_ITERATIONS = 3
 _TURNS = 2
 _PATIENCE = 2
 """A chain ends after this many directions in a row that were not worth their bits."""
-
-
-def nearest_step(size: float) -> int:
-    """Return the step that is nearest to `size`."""
-    return round(PER_OCTAVE * math.log2(size))
 
 
 class Target:
@@ -69,15 +60,12 @@ class Target:
             whole[1 - axis] @ vector @ whole[axis] - sent[1 - axis] @ vector @ sent[axis]
         )
 
-    def piece(
-        self, chain: Chain, direction: int, sizes: tuple[float, float], price: float = PRICE
-    ) -> Chain | None:
-        """Add a piece, from one singular direction, with a step of about `sizes` for each side."""
-        steps = [power_of_two(nearest_step(size)) for size in sizes]
+    def piece(self, chain: Chain, direction: int, quantizer: Quantizer) -> Chain | None:
+        """Add a piece: from one singular direction, each factor in turn is fitted to the other."""
         vector, factors = self._directions[1][direction], {}
         for axis in (0, 1) * _TURNS:
-            wanted, step = self._times(chain, vector, axis), steps[axis]
-            factor = _factor(wanted, chain.sides[axis], step, price * (sizes[axis] / step) ** 2)
+            wanted = self._times(chain, vector, axis)
+            factor = quantizer.factor(wanted, chain.sides[axis])
             if factor.norm < 0.5:
                 return None
             factors[axis], vector = factor, factor.values / factor.norm
@@ -88,26 +76,15 @@ class Target:
         sent = power_of_two(piece.step) * norm
         return chain.with_piece(piece, chain.piece_bits(piece), sent * (2 * best - sent))
 
-    def patch(self, chain: Chain, size: float, price: float = PRICE) -> Chain | None:
-        """End a chain with a patch whose step is about `size`."""
-        if self.peak < size / 2:
-            return None
+    def patch(self, chain: Chain, quantizer: Quantizer) -> Chain | None:
+        """End a chain with a patch."""
         left, right = (rows.astype(np.float32) for rows in chain.stacked)
         rest = self.matrix - left.T @ right if chain.pieces else self.matrix
-        index = nearest_step(size)
-        step = power_of_two(index)
-        run = runs.choose(rest.reshape(-1), step, chain.patch_prior, price * (size / step) ** 2)
+        step, run = quantizer.run(rest.reshape(-1), chain.patch_prior)
         if not run.level:
             return None
-        patch = Patch(index, run)
-        return chain.with_patch(patch, chain.patch_bits(patch), run.gain * step**2)
-
-    def peak_alone(self, chain: Chain) -> Chain | None:
-        """Return an empty chain with only the largest value."""
-        alone = np.zeros_like(self.matrix)
-        place = np.abs(self.matrix).argmax()
-        alone.flat[place] = self.matrix.flat[place]
-        return Target(alone, 0, self._rng).patch(chain, self.peak, price=1e-3)
+        patch = Patch(step, run)
+        return chain.with_patch(patch, chain.patch_bits(patch), run.gain * power_of_two(step) ** 2)
 
     def stages(self, chain: Chain, size: float, limit: float) -> list[tuple[int | None, Chain]]:
         """Grow a chain by all that is worth its bits at a step of `size`, or until past `limit`.
@@ -120,7 +97,7 @@ class Target:
             # Where a patch will follow, a piece only saves it bits, and may be as coarse as the rest.
             rest = (self.energy - chain.gain - self.spectrum[direction]) / self.matrix.size
             coarse = max(size, math.sqrt(max(rest, 0) * 2 * math.log(2) / PRICE))
-            grown = self.piece(chain, direction, (coarse, coarse))
+            grown = self.piece(chain, direction, Priced(coarse))
             if grown and grown.gain - chain.gain > PRICE * coarse**2 * (grown.bits - chain.bits):
                 chain, misses = grown, 0
                 stages.append((direction, chain))
@@ -128,15 +105,7 @@ class Target:
                 break
             if chain.bits > limit:
                 return stages
-        patched = self.patch(chain, size)
+        patched = self.patch(chain, Priced(size)) if self.peak > size / 2 else None
         if patched and patched.gain - chain.gain > PRICE * size**2 * (patched.bits - chain.bits):
             stages.append((None, patched))
         return stages
-
-
-def _factor(wanted: NDArray, side: Side, step: float, price: float) -> Factor:
-    for_basis, for_rest = side.priors
-    coefficients = runs.choose(side.basis @ wanted, step, for_basis, price)
-    if coefficients.level:
-        wanted = wanted - (step * coefficients.symbols) @ side.basis
-    return Factor(side, coefficients, runs.choose(wanted, step, for_rest, price))
