@@ -8,7 +8,7 @@ class Noise:
     """Draws from PCG64's raw bits, which NumPy keeps stable, unlike its distributions.
 
     >>> Noise(seed=7, stream=0).signs(4)
-    array([-1.,  1., -1., -1.])
+    array([-1.,  1.,  1.,  1.])
     """
 
     def __init__(self, seed: int, stream: int) -> None:

@@ -16,7 +16,8 @@ from strategies.compression.factored.fitting import Target
 from strategies.compression.factored.quantizers import FINEST, PRICE, Priced, Sparse, nearest_step
 
 _MAX_TRIALS = 7
-_FULL, _TRIMMABLE = 0.97, 1.25
+_FULL, _TRIMMABLE = 0.97, 1.5
+_FIRST_GUESS = 0.66
 _SPARE = 0.06
 _CANDIDATES = 3
 _SQUEEZES = 4
@@ -47,12 +48,13 @@ def _gain(chains: list[Chain]) -> float:
 
 def allocate(targets: list[Target], empty: list[Chain], room: float) -> list[Chain]:
     """Return a chain for each target, of at most `room` bits together."""
-    best, size, aim = empty, _first_guess(targets, room), 1.08 * room
+    best, aim = empty, 1.15 * room
     tried: list[tuple[float, float]] = []
     overfull: list[_Trial] = []
     for _ in range(_MAX_TRIALS):
+        size = _next_size(targets, tried, aim)
         start = [replace(chain, base=nearest_step(size)) for chain in empty]
-        stages = [t.stages(chain, size, 4 * room) for t, chain in zip(targets, start, strict=True)]
+        stages = [t.stages(chain, size, 2 * room) for t, chain in zip(targets, start, strict=True)]
         trial = _Trial(size, start, stages)
         bits = _bits(trial.chains)
         if bits <= room:
@@ -67,14 +69,13 @@ def allocate(targets: list[Target], empty: list[Chain], room: float) -> list[Cha
             aim = 0.985 * room
         else:
             overfull = [min([*overfull, trial], key=lambda trial: _bits(trial.chains))]
-        tried.append((math.log(size), math.log(max(bits, 1) / room)))
-        size = max(math.exp(_next_guess(tried, math.log(aim / room))), FINEST)
+        tried.append((math.log(size), bits))
     options = [_topped_up(targets, best, room), *(_trimmed(targets, t, room) for t in overfull)]
     return max(options, key=_gain)
 
 
-def _first_guess(targets: list[Target], room: float) -> float:
-    """Return the step at which Gaussian factors, and a Gaussian rest, would fill the room."""
+def _gaussian_step(targets: list[Target], bits: float) -> float:
+    """Return the logarithm of the step at which Gaussian factors and rests would take `bits`."""
     counts, energies = [], []
     for target in targets:
         rest = max(target.energy - target.spectrum.sum(), 0)
@@ -85,19 +86,24 @@ def _first_guess(targets: list[Target], room: float) -> float:
     for _ in range(16):
         middle = (low + high) / 2
         excess = np.maximum(energy / (count * PRICE * math.exp(2 * middle)), 1)
-        low, high = (middle, high) if count @ np.log2(excess) / 2 > room else (low, middle)
-    return math.exp(low)
+        low, high = (middle, high) if count @ np.log2(excess) / 2 > bits else (low, middle)
+    return low
 
 
-def _next_guess(tried: list[tuple[float, float]], aim: float) -> float:
-    """Take a secant step on the logarithms of size and bits, within what is known."""
-    (x, y), slope = tried[-1], -2.5
-    if len(tried) > 1 and tried[-2][0] != x:
-        slope = min(max((y - tried[-2][1]) / (x - tried[-2][0]), -10), -0.1)
-    guess = x + min(max((aim - y) / slope, -3), 3)
-    low = max((x for x, y in tried if y > aim), default=-math.inf)
-    high = min((x for x, y in tried if y <= aim), default=math.inf)
-    return guess if low < guess < high or math.isinf(high - low) else (low + high) / 2
+def _next_size(targets: list[Target], tried: list[tuple[float, float]], aim: float) -> float:
+    """Guess the step that takes `aim` bits, from the logarithms of the steps tried and their bits."""
+    over = [(x, math.log(bits / aim)) for x, bits in tried if bits > aim]
+    under = [(x, math.log(max(bits, aim / 8) / aim)) for x, bits in tried if bits <= aim]
+    if over and under:
+        (low, above), (high, below) = max(over), min(under)
+        guess = low + (high - low) * min(max(above / (above - below), 0.15), 0.85)
+    elif tried:
+        x, bits = tried[-1]
+        move = _gaussian_step(targets, aim) - _gaussian_step(targets, bits)
+        guess = x + math.copysign(max(abs(move), 0.01 * 2 ** len(tried)), bits - aim)
+    else:
+        guess = _gaussian_step(targets, aim) + math.log(_FIRST_GUESS)
+    return max(math.exp(guess), FINEST)
 
 
 def _trimmed(targets: list[Target], trial: _Trial, room: float) -> list[Chain]:

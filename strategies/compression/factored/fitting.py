@@ -8,10 +8,17 @@ from numpy.typing import NDArray
 
 from strategies.compression.factored.chains import Chain, Patch, Piece
 from strategies.compression.factored.exact import power_of_two
-from strategies.compression.factored.quantizers import FINEST, PRICE, Priced, Quantizer, nearest_step
+from strategies.compression.factored.quantizers import (
+    FINEST,
+    PRICE,
+    Priced,
+    Quantizer,
+    nearest_step,
+)
 
 _POWER_ITERATIONS = 3
 _TURNS = 2
+_CHEAPEST_PIECE = 24
 _PATIENCE = 2
 """A chain ends after this many directions in a row that were not worth their bits."""
 
@@ -97,6 +104,8 @@ class Target:
             # Where a patch will follow, a piece only saves it bits, and may be as coarse as the rest.
             rest = (self.energy - chain.gain - self.spectrum[direction]) / self.matrix.size
             coarse = max(size, math.sqrt(max(rest, 0) * 2 * math.log(2) / PRICE))
+            if self.spectrum[direction] < PRICE * coarse**2 * _CHEAPEST_PIECE:
+                break
             grown = self.piece(chain, direction, Priced(coarse))
             if grown and grown.gain - chain.gain > PRICE * coarse**2 * (grown.bits - chain.bits):
                 chain, misses = grown, 0
@@ -105,7 +114,7 @@ class Target:
                 break
             if chain.bits > limit:
                 return stages
-        patched = self.patch(chain, Priced(size)) if self.peak > size / 2 else None
+        patched = self.patch(chain, Priced(size)) if self.peak > 0.7 * size else None
         if patched and patched.gain - chain.gain > PRICE * size**2 * (patched.bits - chain.bits):
             stages.append((None, patched))
         return stages

@@ -47,7 +47,7 @@ def choose(values: NDArray, step: float, prior: NDArray, price: float) -> Run:
     """
     values = np.ascontiguousarray(values, np.float32)
     symbols = np.zeros(values.size, np.int32)
-    level = _level(_rounded_total(values, 1 / step, 0.5 - min(price, 0.45)))
+    level = _level(_likely_total(values, step, price))
     for last in (False, False, False, True):
         if not level:
             break
@@ -92,6 +92,17 @@ def number_bits(number: int, mean: float) -> float:
 def code_flag(coder: Coder, buffer: NDArray[np.uint8], flag: bool) -> bool:
     """Write or read one bit."""
     return bool(code_weighted(coder, buffer, 1, 1, int(flag)))
+
+
+def _likely_total(values: NDArray, step: float, price: float) -> int:
+    """Foresee the total. The rarer a symbol is, the more it costs, and the more must it remove."""
+    total = values.size
+    for _ in range(4):
+        bits = max(math.log2(values.size / total) - 1, 2)
+        before, total = total, _rounded_total(values, 1 / step, (1 - min(price * bits, 1.6)) / 2)
+        if not total or 2 * total > before or 8 * total > values.size:
+            break
+    return total
 
 
 def _level(total: float) -> int:

@@ -92,12 +92,20 @@ def test_zeros_stay_zeros(text):
 
 
 @every_codec
+def test_a_constant_keeps_its_direction(text):
+    codec, constant = parse(text), [np.full((30, 20), -0.3, np.float32)]
+    sent = codec.decode(codec.encode(constant, 0), constant, 0)[0]
+    assert -0.4 < sent.mean() < 0
+
+
+@every_codec
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 @pytest.mark.parametrize("extreme", ["max", "smallest_subnormal"])
 @pytest.mark.filterwarnings("error")
 def test_huge_and_tiny_values_stay_finite(text, dtype, extreme):
     codec = parse(text)
-    arrays = [np.array([[1, -1, 0.5], [0, 1, 1]], dtype) * getattr(np.finfo(dtype), extreme)]
+    pattern = np.tile(np.array([[1, -1, 0.5], [0, 1, 1]], dtype), (9, 7))
+    arrays = [pattern * getattr(np.finfo(dtype), extreme)]
     assert np.isfinite(codec.decode(codec.encode(arrays, 0), arrays, 0)[0]).all()
 
 

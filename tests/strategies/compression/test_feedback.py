@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from strategies.compression import parse
+from strategies.compression import CODECS, parse
 from strategies.compression.channel import Channel
 from strategies.compression.feedback import Residual
 from tests.own import Stochastic
+from tests.support import Federation, link_of
 
 
 def stream(codec, mode, changes):
@@ -68,3 +69,21 @@ def test_auto_is_stable_where_plain_feedback_diverges(rng):
 def test_a_users_codec_gets_feedback_too():
     arrived, _ = stream(Stochastic(step=1), "on", [{"w": np.full(50, 0.1)}] * 100)
     assert np.abs(sum(model["w"] for model in arrived) - 10).max() <= 1
+
+
+NOISY = ["qcs(k=16)", "qcs(variant=mmse)", "qcs(onebit=true)", "uniform(bits=1)", "sgq(bits=4)"]
+NEEDED = {"topk": "topk(fraction=0.05, bits=2)", "budget": "budget(bytes=120)"}
+
+
+@pytest.mark.parametrize("direction", ["uplink", "downlink"])
+@pytest.mark.parametrize("text", [*(NEEDED.get(name, name) for name in CODECS), *NOISY])
+def test_auto_converges_with_every_codec_on_either_link(text, direction, rng):
+    goals = (rng.normal(size=(40, 25)) + 0.1 * rng.normal(size=(2, 40, 25))).astype(np.float32)
+
+    def descend(shard, number, weights):
+        return {"w": weights["w"] + 0.02 * (goals[shard] - weights["w"])}
+
+    federation = Federation({"w": 0 * goals[0]}, descend, 2, link_of(**{direction: text}))
+    for _ in range(60):
+        federation.round()
+    assert np.mean((federation.weights["w"] - goals.mean(axis=0)) ** 2) < 0.15

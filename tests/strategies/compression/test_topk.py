@@ -7,6 +7,7 @@ from strategies.compression import PayloadError, parse
 from strategies.compression.topk import read_positions, write_positions
 from strategies.compression.wire import Reader
 from tests.strategies.compression.roundtrip import through, vectors
+from tests.support import Federation, link_of
 
 
 def test_selects_over_all_tensors_together():
@@ -45,3 +46,16 @@ def test_size_follows_k_and_not_the_model(rng):
 def test_a_position_outside_the_array_is_refused():
     with pytest.raises(PayloadError, match="outside"):
         read_positions(Reader(write_positions(np.array([2, 5]))), 5)
+
+
+def test_the_schedule_runs_from_k_towards_final_k_over_the_run():
+    def step(shard, number, weights):
+        return {"w": weights["w"] + np.arange(1, 13)}
+
+    link = link_of("topk(k=10, final_k=1)", error_feedback="off", rounds=4)
+    federation, kept = Federation({"w": np.zeros(12)}, step, 1, link), []
+    for _ in range(4):
+        before = federation.weights["w"]
+        federation.round()
+        kept.append(np.count_nonzero(federation.weights["w"] - before))
+    assert kept == [10, 7, 5, 3]
