@@ -1,11 +1,9 @@
 """A round's measurements as rows of the run folder's tables."""
 
-import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import mean
 from typing import Any
-
-import numpy as np
 
 from strategies.metering import MessageBytes
 from strategies.reports import Outcome, RoundMetrics, Status, Traffic
@@ -95,11 +93,12 @@ def class_rows(current: Round, names: Sequence[str]) -> Iterator[Row]:
 
 def _rates(traffic: Collection[Traffic]) -> Row:
     """Return the sums of the ideal rates and the mean distortion, where they were recorded."""
-    totals = {"ideal_raw_bits": math.fsum, "ideal_entropy_bits": math.fsum, "distortion": np.mean}
+    totals: dict[str, Callable[[list[float]], float]]
+    totals = {"ideal_raw_bits": sum, "ideal_entropy_bits": sum, "distortion": mean}
     row: Row = {}
     for column, total in totals.items():
         if values := [value for node in traffic if (value := getattr(node, column)) is not None]:
-            row[column] = float(total(values))
+            row[column] = total(values)
     return row
 
 

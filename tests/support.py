@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -136,6 +137,18 @@ class Federation:
         arrays, metrics = self.strategy.aggregate_train(self.number, replies)
         self.arrays = self.arrays if arrays is None else arrays
         return metrics
+
+    def aggregation_peak(self):
+        """Make a first round. Return the most memory that aggregating it took, and its metrics."""
+        messages = self.strategy.configure_train(1, self.arrays, ConfigRecord(), self.grid)
+        replies = self.grid.send_and_receive(messages)
+        self.received.clear()
+        tracemalloc.start()
+        try:
+            _, metrics = self.strategy.aggregate_train(1, replies)
+            return tracemalloc.get_traced_memory()[1], metrics
+        finally:
+            tracemalloc.stop()
 
 
 def run_app(out, nodes=4, prepare_grid=None, **settings):

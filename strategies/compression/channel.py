@@ -173,7 +173,7 @@ class Channel:
         return [n for n in model if n in floats], [n for n in model if n not in floats]
 
     def _opened(self, payload: bytes, base: Weights) -> tuple[Weights, bytes, list[NDArray]]:
-        """Return a payload's exact arrays, the codec's part of it, and the arrays that that is like."""
+        """Return a payload's exact arrays, the codec's part of it, and the codec's `like`."""
         (coded, exact), reader, arrays = self._split(base), Reader(payload), {}
         if exact:
             flags = np.unpackbits(np.asarray(reader.take((len(exact) + 7) // 8)), bitorder="little")

@@ -13,7 +13,7 @@ _Function = TypeVar("_Function", bound=Callable)
 _FOLDER = Path(__file__).parent
 
 
-class _ByContent(caching.UserWideCacheLocator):
+class _ByContent(caching.UserWideCacheLocator):  # type: ignore[misc]
     """Keeps machine code under a hash of this package's source, instead of its path.
 
     Flower unpacks an app into a new folder for each run, which would compile everything again.

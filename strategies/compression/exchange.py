@@ -56,7 +56,7 @@ class Exchange:
     def pack(
         self, messages: Iterable[Message], model: ArrayRecord, *, train: bool
     ) -> list[Message]:
-        """Replace `model` in each message by what its node lacks. Other messages stay as they are."""
+        """Replace `model`, in each message that has it, by what its node lacks."""
         self._messages, packed = list(messages), []
         codec, count = self.broadcast.link.uplink, len(self._messages)
         plain = codec.unassisted_senders(count) if train and isinstance(codec, Assisted) else count
@@ -100,7 +100,7 @@ class Exchange:
         return {m.metadata.dst_node_id: reply for m, reply in records.paired(messages, replies)}
 
     def repaired(self, replies: Iterable[Message]) -> _Pairs:
-        """Pair messages with replies, once nodes that lacked the settings or the model have them."""
+        """Pair messages with replies, after a second try for nodes that lacked something."""
         pairs = list(records.paired(self._messages, replies))
         for code in (frames.STRANGER, frames.OUT_OF_STEP):
             again = []

@@ -32,7 +32,7 @@ class Residual:
     def curved_by(self, change: list[NDArray]) -> "Residual":
         """Return the residual with v ← 0.9v + 0.1g²."""
         old, new = math.sqrt(_CURVATURE_DECAY), math.sqrt(1 - _CURVATURE_DECAY)
-        pairs = zip(self.curvature or [0.0] * len(change), change, strict=True)
+        pairs = zip(self.curvature or [np.zeros((), g.dtype) for g in change], change, strict=True)
         return replace(self, curvature=[np.asarray(np.hypot(old * d, new * g)) for d, g in pairs])
 
     def offer(self, change: list[NDArray]) -> list[NDArray]:

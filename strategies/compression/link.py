@@ -17,8 +17,8 @@ class Link:
     """The codec of each direction. `exact` names arrays that no codec may touch.
 
     `frozen` names those of them that training leaves alone, for which a budget keeps no room.
-    `rounds` is the length of the run, for codecs with a schedule. With `record_rates`, each update's
-    ideal rates and distortion are reported.
+    `rounds` is the length of the run, for codecs with a schedule. With `record_rates`, each
+    update's ideal rates and distortion are reported.
     """
 
     uplink: Codec = field(default_factory=Uncompressed)

@@ -107,7 +107,7 @@ class CompressionMod:
 
 
 def shared_model(context: Context) -> Weights:
-    """Return the model that the server holds. The one that a node is to train may be ahead of it."""
+    """Return the model that the server holds. The one that a node trains may be ahead of it."""
     return records.from_record(context.state.array_records[SHARED_MODEL])
 
 

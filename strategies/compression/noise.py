@@ -20,7 +20,7 @@ class Noise:
 
     def dither(self, count: int) -> NDArray[np.float64]:
         """Return values that are uniform on (−½, ½)."""
-        values: NDArray[np.float64] = self._words(count) - (2**31 - 0.5)
+        values: NDArray[np.float64] = np.subtract(self._words(count), 2**31 - 0.5, dtype=float)
         values *= 2.0**-32
         return values
 

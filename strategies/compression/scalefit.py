@@ -43,7 +43,7 @@ class _Levelled(BucketCodec):
         position = self._position(quotient(x, tensor.spread(scales)))
         if at_random:
             position += tensor.noise.dither(x.size)
-        return np.rint(position, out=position).astype(np.int64)
+        return np.asarray(np.rint(position, out=position), np.int64)
 
     def read_tensor(self, reader: Reader, tensor: Tensor) -> NDArray:
         scales = tensor.spread(read_scales(reader, tensor.buckets))
@@ -118,4 +118,4 @@ class LossAware(_Levelled):
         if self.situation.curvature is None:
             return 1.0
         curvature = self.floats(self.situation.curvature)[tensor.place].reshape(-1)
-        return np.maximum(quotient(curvature, curvature.max()), _CURVATURE_FLOOR)
+        return quotient(curvature, curvature.max()).clip(min=_CURVATURE_FLOOR)

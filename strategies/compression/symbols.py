@@ -43,7 +43,7 @@ def write_symbols(symbols: NDArray) -> bytes:
     >>> read_symbols(Reader(write_symbols(np.array([0, 2, 1, 2]))), 4)
     array([0, 2, 1, 2])
     """
-    return _written(np.require(symbols, np.int64, "CW"), symbols.size >= _LONG)
+    return _written(np.require(symbols, np.int64, ["C", "W"]), symbols.size >= _LONG)
 
 
 def _written(symbols: NDArray[np.int64], try_table: bool) -> bytes:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -202,3 +203,21 @@ def test_plain_flwr_run_writes_the_same_run_folder(checkout):
     files = {"run.json", "rounds.csv", "nodes.csv", "classes.csv", "shards.csv", "model.keras"}
     assert {path.name for path in folder.iterdir()} == files
     assert (RunFolder(folder).info()["status"], len(table(folder, "nodes"))) == ("finished", 4)
+
+
+def test_a_separate_flower_app_is_compressed_by_two_lines_without_tensorflow(tmp_path):
+    app = shutil.copytree(ROOT / "examples" / "flower_app", tmp_path / "app")
+    for absent in ("tensorflow", "keras"):
+        (app / f"{absent}.py").write_text("raise SystemExit('this app must not need me')")
+    command = ["flwr", "run", ".", "--stream", "-c", "strategy='fedadam' rounds=12"]
+    with private_superlink() as superlink:
+        done = subprocess.run(
+            command, cwd=app, env=superlink.environment, timeout=PATIENCE, capture_output=True
+        )
+    log = (done.stdout + done.stderr).decode()
+    found = re.search(r"(\d+) bytes up, (\d+) bytes down.*Accuracy: ([\d.]+)", log, re.DOTALL)
+    assert found, log
+    model, messages = 4 * (65 * 256 + 257 * 10), 2 * 12
+    assert 0.8 < int(found[1]) / (messages * model / 100) <= 1
+    assert 2 * model < int(found[2]) < 2 * (model + 1000) + messages * (model / 100 + 8)
+    assert float(found[3]) > 0.9

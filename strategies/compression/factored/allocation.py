@@ -1,7 +1,8 @@
 """Shares a number of bits among the blocks, for the least squared error.
 
-At the best allocation a bit removes the same error wherever it is spent, so all blocks use one step.
-The search is for that step; what then does not fit is left out or coarsened, the least useful first.
+At the best allocation a bit removes the same error wherever it is spent, so all blocks use one
+step. The search is for that step. What then does not fit is left out or coarsened, the least useful
+first.
 """
 
 import math
@@ -10,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from strategies.compression.factored.chains import Chain
 from strategies.compression.factored.fitting import Target
@@ -76,7 +78,8 @@ def allocate(targets: list[Target], empty: list[Chain], room: float) -> list[Cha
 
 def _gaussian_step(targets: list[Target], bits: float) -> float:
     """Return the logarithm of the step at which Gaussian factors and rests would take `bits`."""
-    counts, energies = [], []
+    counts: list[ArrayLike] = []
+    energies: list[ArrayLike] = []
     for target in targets:
         rest = max(target.energy - target.spectrum.sum(), 0)
         counts += [np.repeat(target.matrix.shape, target.rank), [target.matrix.size]]
@@ -91,7 +94,7 @@ def _gaussian_step(targets: list[Target], bits: float) -> float:
 
 
 def _next_size(targets: list[Target], tried: list[tuple[float, float]], aim: float) -> float:
-    """Guess the step that takes `aim` bits, from the logarithms of the steps tried and their bits."""
+    """Guess the step that takes `aim` bits, from each trial's logarithm of step, and bits."""
     over = [(x, math.log(bits / aim)) for x, bits in tried if bits > aim]
     under = [(x, math.log(max(bits, aim / 8) / aim)) for x, bits in tried if bits <= aim]
     if over and under:

@@ -101,7 +101,7 @@ class Target:
         stages: list[tuple[int | None, Chain]] = []
         misses = 0
         for direction in range(self.rank):
-            # Where a patch will follow, a piece only saves it bits, and may be as coarse as the rest.
+            # Where a patch will follow, a piece only saves it bits, so it may be coarser.
             rest = (self.energy - chain.gain - self.spectrum[direction]) / self.matrix.size
             coarse = max(size, math.sqrt(max(rest, 0) * 2 * math.log(2) / PRICE))
             if self.spectrum[direction] < PRICE * coarse**2 * _CHEAPEST_PIECE:

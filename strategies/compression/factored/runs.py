@@ -97,7 +97,7 @@ def code_flag(coder: Coder, buffer: NDArray[np.uint8], flag: bool) -> bool:
 def _likely_total(values: NDArray, step: float, price: float) -> int:
     """Foresee the total. The rarer a symbol is, the more it costs, and the more must it remove."""
     total = values.size
-    for _ in range(4):
+    for _ in range(4 if total else 0):
         bits = max(math.log2(values.size / total) - 1, 2)
         before, total = total, _rounded_total(values, 1 / step, (1 - min(price * bits, 1.6)) / 2)
         if not total or 2 * total > before or 8 * total > values.size:

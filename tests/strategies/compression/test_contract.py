@@ -122,11 +122,10 @@ def test_cut_altered_and_oversized_payloads_are_refused(text):
     payload = codec.encode(like, 0)
     for place in range(0, len(payload), 7):
         altered = payload[:place] + bytes([payload[place] ^ 16]) + payload[place + 1 :]
-        for damaged in (
-            payload[:place],
-            resealed(payload[: min(place, len(payload) - 5)]),
-            altered,
-        ):
+        # The factored stream has no length field: cut and sealed anew, it may be another payload.
+        shortened = [resealed(payload[: min(place, len(payload) - 5)])]
+        factored = text.startswith(("budget", "lowrank"))
+        for damaged in (payload[:place], altered, *([] if factored else shortened)):
             with pytest.raises(PayloadError):
                 codec.decode(damaged, like, 0)
     with pytest.raises(PayloadError, match="too many"):

@@ -48,9 +48,16 @@ def test_none_is_plain_fedavg_bit_for_bit():
     assert plain.weights["w"].tobytes() == packed.weights["w"].tobytes()
 
 
-@pytest.mark.parametrize(("bits", "most"), [(32, 400_000), (8, 100_000), (4, 50_000), (1, 12_500)])
-def test_an_upload_is_as_short_as_its_bits_and_counted_as_sent(bits, most):
-    link = link_of(f"uniform(bits={bits})")
+@pytest.mark.parametrize(
+    ("text", "most"),
+    [
+        *((f"uniform(bits={bits})", 12_500 * bits) for bits in (32, 8, 4, 1)),
+        *((text, 50_000) for text in ("qsgd(levels=7)", "scalefit(bits=4)", "sgq(bits=4)")),
+        *((text, 12_500) for text in ("sign", "onebit", "budget(ratio=32)")),
+    ],
+)
+def test_an_upload_is_as_short_as_its_bits_and_counted_as_sent(text, most):
+    link = link_of(text)
     federation = Federation(zeros(100_000), noisy_step, 10, link, fraction_train=0.3)
     for _ in range(3):
         metrics = federation.round()
@@ -225,6 +232,23 @@ def test_a_damaged_upload_is_rejected_and_the_round_goes_on(damage, reason):
     first, second = federation.round().outcomes
     assert (first.status, second.status) == ("rejected", "trained")
     assert reason in first.reason
+
+
+@pytest.mark.parametrize("text", ["budget(ratio=1000)", "nested"])
+def test_the_servers_memory_does_not_grow_with_the_number_of_updates(text, rng):
+    model = {"w": rng.normal(size=(500, 400)).astype(np.float32)}
+    few, many = (
+        Federation({"w": 0 * model["w"]}, lambda *_: model, nodes, link_of(text)).aggregation_peak()
+        for nodes in (4, 12)
+    )
+    assert many[0] < few[0] + model["w"].nbytes
+    assert [outcome.status for outcome in many[1].outcomes] == ["trained"] * 12
+
+
+def test_a_frame_with_extras_by_hand():
+    frame = frames.DownFrame(1, 0, 0, whole=b"all", assisted=True, introduction=b"hi", memory=b"m")
+    assert frame.to_bytes() == b"\x02\x0d\x01\x00\x00\x00\x00\x00\x02hi\x01m\x00all"
+    assert frames.DownFrame.from_bytes(frame.to_bytes()) == frame
 
 
 def test_frames_by_hand():
