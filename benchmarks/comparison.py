@@ -75,7 +75,7 @@ def plot(table: pd.DataFrame, baseline: float, path: Path) -> None:
     figure = Figure(figsize=(8.5, 4.8), layout="constrained")
     axes = figure.subplots()
     axes.axhline(baseline, color="black", linewidth=0.8, label="uncompressed FedAvg")
-    axes.axhspan(baseline - 1, baseline, color="black", alpha=0.06, lw=0, label="within 1 point")
+    axes.axhspan(baseline - 1, baseline, color="black", alpha=0.06, label="within 1 point")
     for family, colour in COLOURS.items():
         rows = table[table.family == family]
         style = {"linestyle": "none", "markersize": 4} if family == OTHER else {"linewidth": 2}

@@ -45,7 +45,7 @@ class _Factored(FloatCodec):
     """A payload is a base step, and one arithmetic-coded stream with a chain for each block."""
 
     flat: ClassVar[bool] = False
-    head_start: ClassVar[float] = 0.75
+    head_start: ClassVar[float] = 0.6
 
     @abstractmethod
     def _rank(self, block: Block) -> int:

@@ -5,39 +5,28 @@ step. The search is for that step. What then does not fit is left out or coarsen
 first.
 """
 
+import heapq
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from strategies.compression.factored.chains import Chain
-from strategies.compression.factored.fitting import Target
-from strategies.compression.factored.quantizers import FINEST, PRICE, Priced, Sparse, nearest_step
+from strategies.compression.factored.fitting import Addition, Target
+from strategies.compression.factored.quantizers import FINEST, PRICE, Sparse, nearest_step
 
 _MAX_TRIALS = 7
-_FULL, _TRIMMABLE = 0.97, 1.5
-_FIRST_GUESS = 0.66
+_FULL = 0.97
+_NEAR = 1.15
+"""A trial will do if what it had to leave out would not pay at a step this much coarser."""
+_FIRST_GUESS = 0.68
 _SPARE = 0.06
 _CANDIDATES = 3
 _SQUEEZES = 4
 _LEAST_USEFUL_BITS = 24
-
-Stages = list[tuple[int | None, Chain]]
-
-
-@dataclass(frozen=True)
-class _Trial:
-    size: float
-    empty: list[Chain]
-    stages: list[Stages]
-
-    @property
-    def chains(self) -> list[Chain]:
-        pairs = zip(self.empty, self.stages, strict=True)
-        return [stages[-1][1] if stages else chain for chain, stages in pairs]
 
 
 def _bits(chains: list[Chain]) -> float:
@@ -50,30 +39,44 @@ def _gain(chains: list[Chain]) -> float:
 
 def allocate(targets: list[Target], empty: list[Chain], room: float) -> list[Chain]:
     """Return a chain for each target, of at most `room` bits together."""
-    best, aim = empty, 1.15 * room
+    best, size = empty, max(_FIRST_GUESS * math.exp(_gaussian_step(targets, room)), FINEST)
     tried: list[tuple[float, float]] = []
-    overfull: list[_Trial] = []
     for _ in range(_MAX_TRIALS):
-        size = _next_size(targets, tried, aim)
         start = [replace(chain, base=nearest_step(size)) for chain in empty]
-        stages = [t.stages(chain, size, 2 * room) for t, chain in zip(targets, start, strict=True)]
-        trial = _Trial(size, start, stages)
-        bits = _bits(trial.chains)
-        if bits <= room:
-            best = max(best, trial.chains, key=_gain)
-            if bits >= _FULL * room or size <= FINEST:
-                return best
-        elif bits <= _TRIMMABLE * room:
-            trimmed = _trimmed(targets, trial, room)
-            best = max(best, trimmed, key=_gain)
-            if _gain(trial.chains) - _gain(trimmed) <= 2 * PRICE * size**2 * (bits - room):
-                return best
-            aim = 0.985 * room
-        else:
-            overfull = [min([*overfull, trial], key=lambda trial: _bits(trial.chains))]
-        tried.append((math.log(size), bits))
-    options = [_topped_up(targets, best, room), *(_trimmed(targets, t, room) for t in overfull)]
-    return max(options, key=_gain)
+        additions, complete = _grown(targets, start, size, room)
+        bits = sum(addition.bits for own in additions for addition in own)
+        chains, cut = _trimmed(targets, start, additions, size, room)
+        best = max(best, chains, key=_gain)
+        if (cut is None and (bits >= _FULL * room or size <= FINEST)) or (
+            cut and cut <= _NEAR * size
+        ):
+            return best
+        tried.append((math.log(size), bits if complete else 3 * room))
+        aim = (0.985 if _patched(additions, room) else 1.3) * room
+        size = _next_size(targets, tried, aim, None if complete or not cut else cut / 1.1)
+    return _topped_up(targets, best, room)
+
+
+def _patched(additions: list[list[Addition]], room: float) -> bool:
+    """Whether patches take much of the room. Their bits cannot be cut a few at a time."""
+    return sum(own[-1].bits for own in additions if own and own[-1].direction is None) > room / 2
+
+
+def _grown(
+    targets: list[Target], start: list[Chain], size: float, room: float
+) -> tuple[list[list[Addition]], bool]:
+    """Return each block's additions, made where they pay best, and whether that is all of them."""
+    growing = {n: target.additions(start[n], size) for n, target in enumerate(targets)}
+    additions: list[list[Addition]] = [[] for _ in targets]
+    queue, taken = [(-math.inf, place, 0.0) for place in growing], 0.0
+    while queue:
+        _, place, bits = heapq.heappop(queue)
+        if (taken := taken + bits) > room and not _patched(additions, room):
+            return additions, False
+        if addition := next(growing[place], None):
+            additions[place].append(addition)
+            heapq.heappush(queue, (-addition.step, place, addition.bits))
+    return additions, True
 
 
 def _gaussian_step(targets: list[Target], bits: float) -> float:
@@ -93,47 +96,53 @@ def _gaussian_step(targets: list[Target], bits: float) -> float:
     return low
 
 
-def _next_size(targets: list[Target], tried: list[tuple[float, float]], aim: float) -> float:
+def _next_size(
+    targets: list[Target], tried: list[tuple[float, float]], aim: float, hint: float | None
+) -> float:
     """Guess the step that takes `aim` bits, from each trial's logarithm of step, and bits."""
     over = [(x, math.log(bits / aim)) for x, bits in tried if bits > aim]
     under = [(x, math.log(max(bits, aim / 8) / aim)) for x, bits in tried if bits <= aim]
     if over and under:
         (low, above), (high, below) = max(over), min(under)
         guess = low + (high - low) * min(max(above / (above - below), 0.15), 0.85)
-    elif tried:
+    elif hint:
+        return hint
+    else:
         x, bits = tried[-1]
         move = _gaussian_step(targets, aim) - _gaussian_step(targets, bits)
         guess = x + math.copysign(max(abs(move), 0.01 * 2 ** len(tried)), bits - aim)
-    else:
-        guess = _gaussian_step(targets, aim) + math.log(_FIRST_GUESS)
     return max(math.exp(guess), FINEST)
 
 
-def _trimmed(targets: list[Target], trial: _Trial, room: float) -> list[Chain]:
-    """Take back the last additions of least gain for their bits, and squeeze one in again."""
-    stages = [[(None, chain), *rest] for chain, rest in zip(trial.empty, trial.stages, strict=True)]
+def _trimmed(
+    targets: list[Target],
+    start: list[Chain],
+    additions: list[list[Addition]],
+    size: float,
+    room: float,
+) -> tuple[list[Chain], float | None]:
+    """Take back the last additions that pay least until the rest fit, and squeeze one in again.
 
-    def worth(place: int) -> float:
-        (_, before), (_, after) = stages[place][-2:]
-        return (after.gain - before.gain) / (after.bits - before.bits)
-
-    while _bits(chains := [own[-1][1] for own in stages]) > room:
-        place = min((place for place, own in enumerate(stages) if len(own) > 1), key=worth)
-        direction, dropped = stages[place].pop()
-    spare, chain = room - _bits(chains), chains[place]
-    size, wanted = trial.size, dropped.bits - chain.bits
+    Also return the step at which the last one that was taken back would pay.
+    """
+    kept = [list(own) for own in additions]
+    chains = [own[-1].after if own else chain for own, chain in zip(kept, start, strict=True)]
+    dropped = None
+    while _bits(chains) > room:
+        place = min((n for n, own in enumerate(kept) if own), key=lambda n: kept[n][-1].step)
+        dropped = kept[place].pop()
+        chains[place] = dropped.before
+    if dropped is None:
+        return chains, None
+    spare, wanted = room - _bits(chains), dropped.bits
     for _ in range(_SQUEEZES if spare >= _LEAST_USEFUL_BITS else 0):
         size *= 1.02 * (wanted / spare) ** 0.3
-        if direction is None:
-            grown = targets[place].patch(chain, Priced(size))
-        else:
-            grown = targets[place].piece(chain, direction, Priced(size))
-        if grown is None:
+        if (grown := targets[place].redone(dropped, size)) is None:
             break
-        if (wanted := grown.bits - chain.bits) <= spare:
-            chains[place] = max(chain, grown, key=lambda option: option.gain)
+        if (wanted := grown.bits - dropped.before.bits) <= spare:
+            chains[place] = max(dropped.before, grown, key=lambda option: option.gain)
             break
-    return _topped_up(targets, chains, room)
+    return _topped_up(targets, chains, room), dropped.step
 
 
 def _topped_up(targets: list[Target], chains: list[Chain], room: float) -> list[Chain]:

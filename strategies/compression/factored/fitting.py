@@ -1,6 +1,8 @@
 """The sender's side of one block: the next piece or patch for what its chain leaves out."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -21,6 +23,25 @@ _TURNS = 2
 _CHEAPEST_PIECE = 24
 _PATIENCE = 2
 """A chain ends after this many directions in a row that were not worth their bits."""
+
+
+@dataclass(frozen=True)
+class Addition:
+    """A chain before and after it got a piece from a singular `direction`, or else its patch."""
+
+    before: Chain
+    after: Chain
+    direction: int | None
+
+    @property
+    def bits(self) -> float:
+        """What it costs."""
+        return self.after.bits - self.before.bits
+
+    @property
+    def step(self) -> float:
+        """The size of step at whose price of a bit it would just pay for itself."""
+        return math.sqrt(max(self.after.gain - self.before.gain, 0) / (PRICE * self.bits))
 
 
 class Target:
@@ -93,28 +114,32 @@ class Target:
         patch = Patch(step, run)
         return chain.with_patch(patch, chain.patch_bits(patch), run.gain * power_of_two(step) ** 2)
 
-    def stages(self, chain: Chain, size: float, limit: float) -> list[tuple[int | None, Chain]]:
-        """Grow a chain by all that is worth its bits at a step of `size`, or until past `limit`.
-
-        Return it after each addition, with the direction that was used, or None for the patch.
-        """
-        stages: list[tuple[int | None, Chain]] = []
+    def additions(self, chain: Chain, size: float) -> Iterator[Addition]:
+        """Grow a chain by all that is worth its bits at a step of `size`: pieces, then a patch."""
         misses = 0
-        for direction in range(self.rank):
+        for direction, energy in enumerate(self.spectrum):
             # Where a patch will follow, a piece only saves it bits, so it may be coarser.
-            rest = (self.energy - chain.gain - self.spectrum[direction]) / self.matrix.size
+            rest = (self.energy - chain.gain - energy) / self.matrix.size
             coarse = max(size, math.sqrt(max(rest, 0) * 2 * math.log(2) / PRICE))
-            if self.spectrum[direction] < PRICE * coarse**2 * _CHEAPEST_PIECE:
+            if energy < PRICE * coarse**2 * _CHEAPEST_PIECE:
                 break
             grown = self.piece(chain, direction, Priced(coarse))
-            if grown and grown.gain - chain.gain > PRICE * coarse**2 * (grown.bits - chain.bits):
+            if grown and (addition := Addition(chain, grown, direction)).step > coarse:
                 chain, misses = grown, 0
-                stages.append((direction, chain))
+                yield addition
             elif (misses := misses + 1) == _PATIENCE:
                 break
-            if chain.bits > limit:
-                return stages
-        patched = self.patch(chain, Priced(size)) if self.peak > 0.7 * size else None
-        if patched and patched.gain - chain.gain > PRICE * size**2 * (patched.bits - chain.bits):
-            stages.append((None, patched))
-        return stages
+        patched = self.patch(chain, _for_patch(size)) if self.peak > size / 2 else None
+        if patched and (addition := Addition(chain, patched, None)).step > size:
+            yield addition
+
+    def redone(self, addition: Addition, size: float) -> Chain | None:
+        """Return the chain with the same addition made at another size of step."""
+        if addition.direction is None:
+            return self.patch(addition.before, _for_patch(size))
+        return self.piece(addition.before, addition.direction, Priced(size))
+
+
+def _for_patch(size: float) -> Priced:
+    """At the same price of a bit, a finer step: no second factor makes up for a patch's scale."""
+    return Priced(size / math.sqrt(2), 2 * PRICE)

@@ -18,7 +18,7 @@ _NEW_DIRECTIONS = 24
 _DECAY = 0.95
 _WEAKEST = 1e-3
 """A direction is dropped when it is this much weaker than the first."""
-_PRIOR_FLOOR = 0.3
+_PRIOR_FLOOR = 0.2
 _PAST_WEIGHT = 4.0
 """The activity of the past counts as this many factors of the message at hand."""
 _STORED = np.dtype(np.float32)

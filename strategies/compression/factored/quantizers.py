@@ -14,7 +14,7 @@ from strategies.compression.factored.memory import Side
 from strategies.compression.factored.runs import Run
 from strategies.compression.topk import largest
 
-PRICE = 0.2
+PRICE = 0.1
 """What a bit is worth, in squared error, at a step of 1."""
 FINEST = 2.0**-24
 
@@ -64,7 +64,7 @@ class Relative(Quantizer):
 
     def run(self, values: NDArray, prior: NDArray) -> tuple[int, Run]:
         size = self.share * math.sqrt(np.mean(np.square(values), dtype=np.float64))
-        return Priced(size, PRICE / 2).run(values, prior)
+        return Priced(size).run(values, prior)
 
 
 @dataclass(frozen=True)

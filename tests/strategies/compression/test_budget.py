@@ -192,7 +192,7 @@ def test_the_memory_stays_in_step_through_absence_lateness_amnesia_and_loss():
     assert expected[1]
 
 
-@pytest.mark.parametrize(("feedback", "share"), [("auto", 0.75), ("on", 0)])
+@pytest.mark.parametrize(("feedback", "share"), [("auto", 0.6), ("on", 0)])
 def test_a_node_trains_from_ahead_of_the_shared_model_and_nothing_is_lost(feedback, share, rng):
     step = low_rank(rng, 60, 40, 9)
     link = link_of("budget(bytes=120)", error_feedback=feedback)
