@@ -66,7 +66,7 @@ def entries(task: Task, seeds: list[int]) -> Iterator[Entry]:
     for rounds in FEWER_ROUNDS:
         steps = ALL_STEPS // rounds
         result = task.result("none", seeds, num_server_rounds=rounds, local_steps=steps)
-        # Its last five rounds would reach back to the start of the run, so it is judged by its last.
+        # Its last five rounds would be most of the run, so it is judged by its last.
         last = 100 * sum(run.accuracy.iloc[-1] for run in result.runs) / len(seeds)
         yield Entry(RARE, f"none, {rounds} × {steps} steps", result, last)
 

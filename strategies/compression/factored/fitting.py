@@ -20,6 +20,7 @@ from strategies.compression.factored.quantizers import (
 
 _POWER_ITERATIONS = 3
 _TURNS = 2
+_STANDS_OUT = 4
 _CHEAPEST_PIECE = 24
 _PATIENCE = 2
 """A chain ends after this many directions in a row that were not worth their bits."""
@@ -81,6 +82,13 @@ class Target:
         """The squared singular values."""
         return np.square(self._directions[0]).sum(axis=1) if self.rank else np.zeros(0)
 
+    @cached_property
+    def _floor(self) -> float:
+        """The mean square of what is left once no singular direction stands out from the rest."""
+        rests = (self.energy - np.cumsum([0, *self.spectrum])).clip(min=0) / self.matrix.size
+        standing_out = self.spectrum > _STANDS_OUT * sum(self.matrix.shape) * rests[1:]
+        return float(rests[np.argmin([*standing_out, False])])
+
     def _times(self, chain: Chain, vector: NDArray, axis: int) -> NDArray:
         """Multiply what the chain leaves by a vector, for a factor along `axis`."""
         whole, sent = self._directions, chain.stacked
@@ -116,11 +124,9 @@ class Target:
 
     def additions(self, chain: Chain, size: float) -> Iterator[Addition]:
         """Grow a chain by all that is worth its bits at a step of `size`: pieces, then a patch."""
-        misses = 0
+        # Where a patch will follow, a piece only saves it bits, so it may be coarser.
+        misses, coarse = 0, max(size, math.sqrt(self._floor * 2 * math.log(2) / PRICE))
         for direction, energy in enumerate(self.spectrum):
-            # Where a patch will follow, a piece only saves it bits, so it may be coarser.
-            rest = (self.energy - chain.gain - energy) / self.matrix.size
-            coarse = max(size, math.sqrt(max(rest, 0) * 2 * math.log(2) / PRICE))
             if energy < PRICE * coarse**2 * _CHEAPEST_PIECE:
                 break
             grown = self.piece(chain, direction, Priced(coarse))
