@@ -34,7 +34,7 @@ def compression(message: Message, context: Context, call_next: ClientAppCallable
     _, mod = worker_for(context).parts
     seconds = time.perf_counter() - start
     reply = mod(message, context, call_next)
-    if reply.has_content():
+    if reply.has_content() and records.METRICS in reply.content:
         reply.content.metric_records[records.METRICS]["load-s"] = seconds
     return reply
 

@@ -40,5 +40,14 @@ def small(input_shape, num_classes, dropout=0.0, batch_norm=False):
     return keras.Sequential(layers)
 
 
+def partly_frozen(input_shape, num_classes):
+    import keras
+
+    base = keras.Sequential([keras.layers.Dense(200), keras.layers.BatchNormalization()])
+    base.trainable = False
+    head = keras.layers.Dense(num_classes)
+    return keras.Sequential([keras.Input(input_shape), keras.layers.Flatten(), base, head])
+
+
 def broken(input_shape, num_classes):
     raise RuntimeError("no such layer")

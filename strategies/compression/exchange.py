@@ -146,11 +146,11 @@ class Exchange:
         traffic.bytes_uncompressed += len(head) + len(self.broadcast.whole)
         try:
             model = self._model(node, frame)
-        except WrongDecodeError:
+        except WrongDecodeError as error:
             traffic.resent = True
             second = self._ask([self._packed(message, _Need(self.broadcast.version, again=True))])
             if second[node].has_error():
-                raise
+                return records.rejection(f"{error}; then: {second[node].error.reason}", message)
             model = self._model(node, self._frame(node, second[node].content))
         traffic.coding_seconds += frames.seconds_of(content)
         traffic.distortion = frames.stated(content, frames.DISTORTION, float)

@@ -107,6 +107,44 @@ def test_batch_norm_statistics_are_averaged_exactly_under_two_bits(tmp_path, mon
         assert len(frames.frame_of(reply.content)) > 2 * 16 * 4
 
 
+def test_a_budget_holds_with_batch_norm_and_nodes_judge_the_shared_model(tmp_path):
+    codec, model = "budget(bytes=250)", f"{SMALL}(batch_norm=true)"
+    run_app(tmp_path, 2, model=model, uplink=codec, downlink=codec, num_server_rounds=4)
+    nodes, rounds = table(tmp_path, "nodes"), table(tmp_path, "rounds")
+    assert 2 * 16 * 4 < nodes.bytes_up.min() <= nodes[["bytes_up", "bytes_down"]].max().max() <= 250
+    assert saved_model(tmp_path).get_weights()[5].min() > 0
+    np.testing.assert_allclose(nodes.groupby("round").loss.mean(), rounds.loss[:-1], rtol=0.01)
+
+
+def test_a_budget_too_small_fails_before_training_and_frozen_layers_take_none_of_it(tmp_path):
+    model = "tests.own:partly_frozen"
+    with pytest.raises(InputError, match=r"downlink: .* smallest that works is budget\(bytes=32\)"):
+        run_app(tmp_path / "refused", 1, model=model, downlink="budget(ratio=9000)")
+    assert table(tmp_path / "refused", "rounds").nodes_trained.tolist() == [0]
+    run_app(tmp_path / "least", 2, model=model, downlink="budget(bytes=32)")
+    assert table(tmp_path / "least", "nodes").bytes_down.max() <= 32
+
+
+def test_a_wrong_nested_decode_loses_no_update_and_rates_are_recorded(tmp_path):
+    settings = {"partition": "classes(per_node=3)", "model": SMALL, "record_rates": True}
+    run_app(
+        tmp_path,
+        4,
+        uplink="nested",
+        num_server_rounds=3,
+        evaluate_every=0,
+        evaluate_last=2,
+        **settings,
+    )
+    nodes, rounds = table(tmp_path, "nodes"), table(tmp_path, "rounds")
+    assert set(nodes.status) == {"trained"}
+    assert nodes.resent.tolist()[:4] == [0, 0, 1, 1]
+    assert nodes.ideal_raw_bits.tolist() == pytest.approx([650 * np.log2(7) + 2 * 32] * 12)
+    assert rounds.ideal_entropy_bits[1] == pytest.approx(nodes.ideal_entropy_bits[:4].sum())
+    assert rounds.distortion[1] == pytest.approx(nodes.distortion[:4].mean())
+    assert rounds.accuracy.notna().tolist() == [False, False, True, True]
+
+
 def test_a_resting_node_keeps_its_own_residual_and_optimizer(tmp_path):
     states = []
 
