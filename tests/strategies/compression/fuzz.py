@@ -1,4 +1,4 @@
-"""Fuzzes every decoder with atheris. What it finds belongs in `fuzz_finds.json`.
+"""Fuzzes every decoder with atheris. What it finds belongs in `test_fuzz.py`.
 
     pip install atheris
     python -m tests.strategies.compression.fuzz -max_total_time=300 -timeout=20 -rss_limit_mb=2000
