@@ -95,16 +95,17 @@ class FedAvg(Strategy):
         node_id = self.roster.node_ids[shard]
         if reply.has_error():
             return Outcome.of_error(shard, node_id, reply.error)
-        metrics = dict(reply.content.metric_records.get(records.METRICS, {}))
+        metrics = dict(records.part(reply.content, records.METRICS, MetricRecord))
         examples = metrics.get(records.NUM_EXAMPLES)
         try:
             if not isinstance(examples, int) or not 0 < examples <= MAX_EXAMPLES:
                 raise PayloadError(f"num-examples is not a whole number from 1 to {MAX_EXAMPLES}")
-            weights = records.screened(reply.content.array_records.get(records.ARRAYS), self._model)
+            arrays = records.part(reply.content, records.ARRAYS, ArrayRecord)
+            weights = records.screened(arrays, self._model)
         except PayloadError as error:
             return Outcome(shard, Status.REJECTED, str(error), node_id)
         mean.add(weights, examples)
-        evaluation = dict(reply.content.metric_records.get(records.EVALUATION, {}))
+        evaluation = dict(records.part(reply.content, records.EVALUATION, MetricRecord))
         return Outcome(shard, Status.TRAINED, "", node_id, examples, metrics, evaluation)
 
     def configure_evaluate(

@@ -2,9 +2,10 @@
 
 import io
 from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeVar
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, Error, Message
+from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord, RecordDict
 from flwr.common.constant import ErrorCode
 from numpy.typing import NDArray
 
@@ -23,6 +24,7 @@ NUM_EXAMPLES = "num-examples"
 REJECTED = 100
 """The code of an error reply that stands for an unusable update. Flower's own are far lower."""
 
+_Record = TypeVar("_Record", ArrayRecord, MetricRecord)
 _NPY_HEADER_READERS = {
     (1, 0): np.lib.format.read_array_header_1_0,
     (2, 0): np.lib.format.read_array_header_2_0,
@@ -37,6 +39,16 @@ def to_record(weights: Mapping[str, NDArray]) -> ArrayRecord:
 def from_record(record: ArrayRecord) -> Weights:
     """Unwrap arrays that this process, or its own saved state, wrapped."""
     return {name: array.numpy() for name, array in record.items()}
+
+
+def part(content: RecordDict, key: str, kind: type[_Record]) -> _Record:
+    """Return a record, or an empty one if none of that kind has the key.
+
+    Flower's views, such as `array_records`, form reference cycles. They would keep each decoded
+    model in memory until the next garbage collection.
+    """
+    record = content.get(key)
+    return record if isinstance(record, kind) else kind()
 
 
 def screened(record: ArrayRecord | None, like: Weights) -> Weights:

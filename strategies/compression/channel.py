@@ -111,20 +111,21 @@ class Channel:
             return Sent(encode_whole(model), residual, distortion=0.0 if measure else None)
         coded, exact = self._split(base)
         head = _exact_part(model, exact, [n for n in exact if raw(model[n]) != raw(base[n])])
-        change = [np.asarray(_widened(model[name]) - base[name]) for name in coded]
-        channel, offered = self._beside(head, base), residual.offer(change)
+        change = wanted = [np.asarray(_widened(model[name]) - base[name]) for name in coded]
+        if self.feedback == "auto":
+            residual, change = residual.damped(wanted)
+        channel, offered, error = self._beside(head, base), residual.offer(change), None
         if getattr(self.codec, "uses_curvature", False):
             residual = residual.curved_by(change)
             channel = channel.given(curvature=residual.curvature)
         # The sender lacks the side information, but a right decode gives what a plain payload does.
         plain = bytes(channel.given(assisted=False)._codec.encode(offered, seed))
-        error, feeds_back = None, self.feedback not in ("off", 0)
-        if feeds_back or measure:
+        if (feeds_back := self.feedback not in ("off", 0)) or measure:
             sent = _checked(lambda: channel._codec.decode(plain, change, seed), change)
             error = distortion(offered, sent) if measure else None
-            residual = (
-                residual.after(change, offered, sent, self.feedback) if feeds_back else residual
-            )
+            if feeds_back:
+                residual = residual.after(change, offered, sent, self.feedback)
+                residual = replace(residual, damper=residual.damper.having_sent(wanted, sent))
         if self.situation.assisted:
             return Sent(head + channel._codec.encode(offered, seed), residual, head + plain, error)
         return Sent(head + plain, residual, None, error)

@@ -7,6 +7,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from strategies.compression.damping import Damper, dot
+
 Feedback = Literal["auto", "on", "off"] | float
 _CURVATURE_DECAY = 0.9
 
@@ -21,13 +23,22 @@ class Residual:
     `on` is β = 1, which diverges if the codec's error exceeds its input. `auto` takes
     β = ⟨z, ẑ⟩ / ‖ẑ‖² from the last message, within 0 to 1: the β that leaves least of r. That is
     1 for top-k, and 1/(1 + γ) for an unbiased codec whose relative squared error is γ, the best
-    weight found by Abdi and Fekri (AAAI 2020).
+    weight found by Abdi and Fekri (AAAI 2020). `auto` also has a `Damper`.
     """
 
     owed: list[NDArray] = field(default_factory=list)
     weight: float = 1.0
     curvature: list[NDArray] = field(default_factory=list)
     """For a codec that `uses_curvature`: √v, where v is a running mean of the squared changes."""
+    damper: Damper = field(default_factory=Damper)
+
+    def damped(self, change: list[NDArray]) -> tuple["Residual", list[NDArray]]:
+        """Return the residual and the change to go on with. A brake drops r."""
+        damper = self.damper.seeing(change)
+        if damper.gain < 1:
+            change = [np.asarray(damper.gain * g) for g in change]
+        owed = [] if damper.gain < self.damper.gain else self.owed
+        return replace(self, owed=owed, damper=damper), change
 
     def curved_by(self, change: list[NDArray]) -> "Residual":
         """Return the residual with v ← 0.9v + 0.1g²."""
@@ -52,10 +63,10 @@ class Residual:
         for new, old in zip(owed, self.owed, strict=False):
             new += old
         if mode == "auto":
-            energy = _dot(sent, sent)
-            fit = _dot(offered, sent) / energy if 0 < energy < np.inf else 1.0
-            return Residual(owed, min(max(fit, 0.0), 1.0), self.curvature)
-        return Residual(owed, 1.0 if mode == "on" else float(mode), self.curvature)
+            energy = dot(sent, sent)
+            fit = dot(offered, sent) / energy if 0 < energy < np.inf else 1.0
+            return replace(self, owed=owed, weight=min(max(fit, 0.0), 1.0))
+        return replace(self, owed=owed, weight=1.0 if mode == "on" else float(mode))
 
 
 def distortion(offered: list[NDArray], sent: list[NDArray]) -> float:
@@ -65,10 +76,4 @@ def distortion(offered: list[NDArray], sent: list[NDArray]) -> float:
     0.36
     """
     error = [np.asarray(z - x) for z, x in zip(offered, sent, strict=True)]
-    return _dot(error, error) / (_dot(offered, offered) or math.inf)
-
-
-def _dot(left: list[NDArray], right: list[NDArray]) -> float:
-    # Not BLAS, whose sums depend on its number of threads.
-    pairs = zip(left, right, strict=True)
-    return sum(float(np.einsum("i,i", a.ravel(), b.ravel(), dtype=np.float64)) for a, b in pairs)
+    return dot(error, error) / (dot(offered, offered) or math.inf)

@@ -2,36 +2,30 @@
 
 import time
 from dataclasses import dataclass
-from typing import cast
 
 from flwr.app import (
     ArrayRecord,
-    ConfigRecord,
     Context,
     Error,
     Message,
     MessageType,
-    MetricRecord,
     RecordDict,
 )
 from flwr.app.message.message import make_message
 from flwr.clientapp.typing import ClientAppCallable
 
 from strategies import records
-from strategies.compression import frames
+from strategies.compression import frames, node_state
 from strategies.compression.broadcast import follow_remembering
 from strategies.compression.feedback import Residual
 from strategies.compression.frames import DownFrame, UpFrame
 from strategies.compression.introduction import Introduction
 from strategies.compression.link import Link
+from strategies.compression.node_state import RESIDUAL, SHARED_MODEL
 from strategies.errors import InputError, PayloadError
 from strategies.records import Weights
 
-SHARED_MODEL = "link.model"
-RESIDUAL = "link.residual"
-_CURVATURE = "link.curvature"
-_NUMBERS = "link.numbers"
-_BYTES = "link.bytes"
+__all__ = ["RESIDUAL", "SHARED_MODEL", "CompressionMod", "shared_model"]
 
 
 class _StrangerError(Exception):
@@ -77,10 +71,10 @@ class CompressionMod:
         except InputError as error:
             return records.failure(str(error), message)
         if frame.again:
-            stored = _bytes(state, "unassisted")
+            stored = node_state.data(state, "unassisted")
             return Message(frames.with_frame(RecordDict(), stored), reply_to=message)
         training = message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
-        residual = _residual(state) if training else Residual()
+        residual = node_state.residual(state) if training else Residual()
         base = terms.link.up.ahead(shared, residual)
         content = frames.with_model(message.content, records.to_record(base), key=terms.key)
         seconds = time.perf_counter() - start
@@ -95,10 +89,10 @@ class CompressionMod:
         return reply
 
     def _terms(self, frame: DownFrame, state: RecordDict) -> _Terms:
-        if text := frame.introduction or _bytes(state, "introduction"):
+        if text := frame.introduction or node_state.data(state, "introduction"):
             introduction, initial = Introduction.from_bytes(text), self.initial or {}
             link, like = introduction.link(self.link), introduction.like()
-            _keep(state, introduction=text)
+            node_state.keep_data(state, introduction=text)
             built = _layout(initial) == _layout(like)
             return _Terms(link, introduction.key, initial if built else like, built)
         if self.link is None or self.initial is None:
@@ -118,17 +112,17 @@ def _layout(model: Weights) -> list[tuple]:
 def _catch_up(terms: _Terms, frame: DownFrame, state: RecordDict) -> Weights:
     held = records.from_record(state.array_records.get(SHARED_MODEL, ArrayRecord()))
     if SHARED_MODEL in state and _layout(held) == _layout(terms.like):
-        model, version, memory = held, int(_number(state, "version")), _bytes(state, "memory")
+        model, memory = held, node_state.data(state, "memory")
+        version = int(node_state.number(state, "version"))
     elif terms.built or frame.whole is not None:
         model, version, memory = terms.like, 0, b""
-        for key in (RESIDUAL, _CURVATURE):
-            state.pop(key, None)
+        node_state.keep_residual(state, Residual())
     else:
         raise PayloadError("the node holds no model yet")
     model, memory = follow_remembering(terms.link, frame, model, version, memory)
     state[SHARED_MODEL] = records.to_record(model)
-    _numbers(state)["version"] = frame.version
-    _keep(state, memory=memory)
+    node_state.numbers(state)["version"] = frame.version
+    node_state.keep_data(state, memory=memory)
     return model
 
 
@@ -146,7 +140,7 @@ def _packed(
     models, number, shard = content.array_records, frame.server_round, _shard(context)
     key = next(iter(models)) if len(models) == 1 else terms.key
     head = UpFrame(number, shard, b"").to_bytes()
-    up = link.up_after(_bytes(state, "memory"))
+    up = link.up_after(node_state.data(state, "memory"))
     sent = up.given(server_round=number, overhead=len(head), assisted=frame.assisted).transmit(
         records.screened(models.get(key), base),
         base,
@@ -154,11 +148,8 @@ def _packed(
         link.up_seed(number, shard),
         measure=link.record_rates,
     )
-    _keep(state, unassisted=head + sent.unassisted if sent.unassisted else b"")
-    for name, arrays in ((RESIDUAL, sent.residual.owed), (_CURVATURE, sent.residual.curvature)):
-        if arrays:
-            state[name] = ArrayRecord(arrays)
-    _numbers(state)["weight"] = sent.residual.weight
+    node_state.keep_data(state, unassisted=head + sent.unassisted if sent.unassisted else b"")
+    node_state.keep_residual(state, sent.residual)
     seconds += time.perf_counter() - start
     packed = frames.with_frame(content, head + sent.payload, seconds, key=key)
     if sent.distortion is not None:
@@ -172,29 +163,3 @@ def _shard(context: Context) -> int:
     """Return a number that sets this node's rounding noise apart from the others'."""
     given = str(context.node_config.get("partition-id"))
     return (int(given) if given.isdecimal() else context.node_id) % 2**62
-
-
-def _residual(state: RecordDict) -> Residual:
-    owed, curvature = (
-        state.array_records.get(key, ArrayRecord()).to_numpy_ndarrays()
-        for key in (RESIDUAL, _CURVATURE)
-    )
-    return Residual(owed, _number(state, "weight") if owed else 1.0, curvature)
-
-
-def _numbers(state: RecordDict) -> MetricRecord:
-    if _NUMBERS not in state:
-        state[_NUMBERS] = MetricRecord()
-    return state.metric_records[_NUMBERS]
-
-
-def _number(state: RecordDict, key: str) -> float:
-    return cast(float, _numbers(state)[key])
-
-
-def _bytes(state: RecordDict, key: str) -> bytes:
-    return cast(bytes, state.config_records.get(_BYTES, ConfigRecord()).get(key, b""))
-
-
-def _keep(state: RecordDict, **values: bytes) -> None:
-    state[_BYTES] = ConfigRecord({**state.config_records.get(_BYTES, {}), **values})

@@ -6,7 +6,7 @@ from flwr.app import RecordDict
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strategies.compression import PayloadError, frames, mod, parse, shared_model
+from strategies.compression import PayloadError, frames, mod, node_state, parse, shared_model
 from strategies.compression.channel import checksum
 from strategies.compression.factored import exact
 from strategies.compression.factored.blocks import blocks_of
@@ -187,7 +187,7 @@ def test_the_memory_stays_in_step_through_absence_lateness_amnesia_and_loss():
         for context in (grid.context(o.shard) for o in outcomes if o.status == "trained"):
             assert (
                 checksum(shared_model(context)),
-                mod._bytes(context.state, "memory"),
+                node_state.data(context.state, "memory"),
             ) == expected
     assert expected[1]
 

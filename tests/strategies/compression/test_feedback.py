@@ -3,6 +3,7 @@ import pytest
 
 from strategies.compression import CODECS, parse
 from strategies.compression.channel import Channel
+from strategies.compression.damping import Damper
 from strategies.compression.feedback import Residual
 from tests.own import Stochastic
 from tests.support import Federation, link_of
@@ -75,17 +76,41 @@ NOISY = ["qcs(k=64)", "qcs(variant=mmse)", "qcs(onebit=true)", "uniform(bits=1)"
 NEEDED = {"topk": "topk(fraction=0.05, bits=2)", "budget": "budget(bytes=120)"}
 
 
-@pytest.mark.parametrize("direction", ["uplink", "downlink"])
-@pytest.mark.parametrize("text", [*(NEEDED.get(name, name) for name in CODECS), *NOISY])
-def test_auto_converges_with_every_codec_on_either_link(text, direction, rng):
+def descent(link, pace, rounds=50):
+    """Return the squared distance, from 1, of two nodes that go `pace` of their way a round."""
+    rng = np.random.default_rng(0)
     goals = (rng.normal(size=(40, 25)) + 0.1 * rng.normal(size=(2, 40, 25))).astype(np.float32)
 
     def descend(shard, number, weights):
-        return {"w": weights["w"] + 0.02 * (goals[shard] - weights["w"])}
+        return {"w": weights["w"] + pace * (goals[shard] - weights["w"])}
 
-    federation = Federation({"w": 0 * goals[0]}, descend, 2, link_of(**{direction: text}))
-    for _ in range(60):
+    federation = Federation({"w": 0 * goals[0]}, descend, 2, link)
+    for _ in range(rounds):
         federation.round()
-    assert (
-        np.mean((federation.weights["w"] - goals.mean(axis=0)) ** 2) < 0.3
-    )  # From 1; 0.09 uncompressed.
+    return np.mean(np.square(federation.weights["w"] - goals.mean(axis=0), dtype=float))
+
+
+@pytest.mark.parametrize("direction", ["uplink", "downlink"])
+@pytest.mark.parametrize("text", [*(NEEDED.get(name, name) for name in CODECS), *NOISY])
+def test_auto_converges_with_every_codec_on_either_link(text, direction):
+    assert descent(link_of(**{direction: text}), 0.15) < 0.6
+
+
+@pytest.mark.parametrize("text", ["topk(fraction=0.05)", "budget(bytes=60)", "qsgd"])
+def test_auto_brakes_where_late_or_noisy_messages_would_swing_ever_wider(text):
+    assert descent(link_of(downlink=text, error_feedback="on"), 0.6) > 50
+    assert descent(link_of(downlink=text), 0.6) < 0.5
+
+
+def test_the_damper_by_hand():
+    def gains(*changes):
+        damper, found = Damper(), []
+        for change in changes:
+            damper = damper.seeing(g := [np.array([change])]).having_sent(g, [np.sign(g[0])])
+            found.append(damper.gain)
+        return found
+
+    assert gains(1.0, 3, 9, 27, 81) == gains(9.0, -8, 7, -6, 5) == [1] * 5
+    push, pull = 0.7 * 3 + 9, 0.7 * 9 + 27
+    braked = 0.6 * push / (push + pull)
+    assert gains(1.0, -3, 9, -27, 1) == pytest.approx([1, 1, 1, braked, 1.01 * braked])

@@ -5,7 +5,7 @@ import pytest
 from flwr.app import RecordDict
 
 from strategies import records
-from strategies.compression import frames, mod
+from strategies.compression import frames, mod, node_state
 from strategies.compression.channel import checksum
 from tests.own import fixed
 from tests.support import Federation, link_of
@@ -91,7 +91,7 @@ def test_the_initial_model_is_sent_only_where_the_checksum_differs():
     other = {"w": np.ones(400, np.float32)}
     state = federation.grid.context(1).state
     state[mod.SHARED_MODEL] = records.to_record(other)
-    mod._numbers(state)["version"] = 0
+    node_state.numbers(state)["version"] = 0
     traffic = by_shard(federation.round())
     assert (traffic[0].bytes_down, traffic[0].resent) == (8, False)
     assert (traffic[1].bytes_down, traffic[1].resent) == (8 + 8 + 1605, True)
