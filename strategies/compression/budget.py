@@ -27,6 +27,7 @@ from strategies.compression.wire import Reader, raw, signed_varint
 from strategies.errors import InputError
 
 Payload = bytes
+"""Within `Budget`, `bytes` is an option."""
 _AS_THEY_ARE = 64
 """The base step that stands for plain floats. Those from it on are written one higher."""
 _MAX_BASE = 1200 * PER_OCTAVE
@@ -46,6 +47,7 @@ class _Factored(FloatCodec):
 
     flat: ClassVar[bool] = False
     head_start: ClassVar[float] = 0.6
+    """Above ½, so that what a node owes cannot grow to twice the way to its goal."""
 
     @abstractmethod
     def _rank(self, block: Block) -> int:
@@ -66,12 +68,8 @@ class _Factored(FloatCodec):
         rng = np.random.default_rng(seed % 2**64)
         # On one thread, as BLAS may add in another order on more.
         with _threads().limit(limits=1, user_api="blas"):
-            targets = [
-                Target(
-                    block.gather(vectors, exponent), min(self._rank(block), block.max_pieces), rng
-                )
-                for block in blocks
-            ]
+            ranks = {block: min(self._rank(block), block.max_pieces) for block in blocks}
+            targets = [Target(b.gather(vectors, exponent), rank, rng) for b, rank in ranks.items()]
             return self._stream(targets, empty, exponent)
 
     def read(self, reader: Reader, like: list[NDArray], seed: int) -> list[NDArray]:
@@ -129,7 +127,7 @@ class LowRank(_Factored):
 
 @dataclass(frozen=True, kw_only=True)
 class Budget(_Factored):
-    """`budget(bytes=N)` or `budget(ratio=R)`: the update of least squared error that it can fit.
+    """`budget(bytes=N)` or `budget(ratio=R)`: the closest update that it can fit.
 
     The budget is N bytes, or the raw model's over R. On a link it holds for the whole frame, with
     the arrays that bypass the codec; on its own, for the payload.

@@ -176,9 +176,7 @@ class Exchange:
             traffic.ideal_raw_bits, traffic.ideal_entropy_bits = rates.raw_bits, rates.entropy_bits
         if isinstance(link.uplink, Assisted):
             self._decoded += 1
-            share, pairs = (
-                1 / self._decoded,
-                zip(self._side or received.change, received.change, strict=True),
-            )
+            share = 1 / self._decoded
+            pairs = zip(self._side or received.change, received.change, strict=True)
             self._side = [(1 - share) * mean + share * change for mean, change in pairs]
         return model

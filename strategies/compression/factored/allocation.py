@@ -23,7 +23,9 @@ _FULL = 0.97
 _NEAR = 1.15
 """A trial will do if what it had to leave out would not pay at a step this much coarser."""
 _FIRST_GUESS = 0.68
+"""Real pieces take fewer bits than Gaussian ones, so the step can be this much finer."""
 _SPARE = 0.06
+"""More than this share of the room is not left unused."""
 _CANDIDATES = 3
 _SQUEEZES = 4
 _LEAST_USEFUL_BITS = 24
@@ -47,9 +49,8 @@ def allocate(targets: list[Target], empty: list[Chain], room: float) -> list[Cha
         bits = sum(addition.bits for own in additions for addition in own)
         chains, cut = _trimmed(targets, start, additions, size, room)
         best = max(best, chains, key=_gain)
-        if (cut is None and (bits >= _FULL * room or size <= FINEST)) or (
-            cut and cut <= _NEAR * size
-        ):
+        full = bits >= _FULL * room or size <= FINEST
+        if cut <= _NEAR * size if cut else full:
             return best
         tried.append((math.log(size), bits if complete else 3 * room))
         aim = (0.985 if _patched(additions, room) else 1.3) * room
