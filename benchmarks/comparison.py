@@ -18,8 +18,8 @@ from matplotlib.ticker import StrMethodFormatter
 from benchmarks.common import print_table
 from benchmarks.reference import Result, Task
 
-RATIOS = (500, 1000, 2000, 3000, 5000)
-STEP_SIZES = (-26, -23, -21, -19)
+RATIOS = (1000, 2000, 2500, 4000)
+STEP_SIZES = (-26, -23, -21)
 FEWER_ROUNDS = (12, 4, 1)
 ALL_STEPS = 20 * 60
 OTHERS = (
@@ -36,7 +36,6 @@ OTHERS = (
     "qcs",
     "topk(fraction=0.01, bits=4)",
     "ternary(fraction=0.01)",
-    "ternary(fraction=0.002)",
     "lowrank(rank=2)",
 )
 BUDGET, NNCODEC, RARE, OTHER = (

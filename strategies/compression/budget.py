@@ -35,6 +35,9 @@ _BASE_BYTES = 3
 _ONE_VALUE_BITS = 24
 """What a single value costs beside its position."""
 _SPARE_DIRECTIONS = 24
+_TIGHT, _AMPLE = 0.08, 0.25
+"""The bits for each value at which layers begin to be weighted, and are so in full."""
+_HEAVIEST = 32.0
 
 
 @functools.cache
@@ -60,6 +63,9 @@ class _Factored(FloatCodec):
     def _memory(self, blocks: tuple[Block, ...]) -> Memory:
         return read_memory(b"", blocks)
 
+    def _weights(self, blocks: tuple[Block, ...]) -> list[float]:
+        return [1.0] * len(blocks)
+
     def write(self, vectors: list[NDArray], seed: int) -> Payload:
         blocks, exponent = tuple(blocks_of(vectors)), exponent_of(vectors)
         empty = [Chain(*pair, 0) for pair in zip(blocks, self._memory(blocks), strict=True)]
@@ -68,8 +74,10 @@ class _Factored(FloatCodec):
         rng = np.random.default_rng(seed % 2**64)
         # On one thread, as BLAS may add in another order on more.
         with _threads().limit(limits=1, user_api="blas"):
-            ranks = {block: min(self._rank(block), block.max_pieces) for block in blocks}
-            targets = [Target(b.gather(vectors, exponent), rank, rng) for b, rank in ranks.items()]
+            targets = []
+            for block, weight in zip(blocks, self._weights(blocks), strict=True):
+                rank = min(self._rank(block), block.max_pieces)
+                targets.append(Target(block.gather(vectors, exponent), rank, weight, rng))
             return self._stream(targets, empty, exponent)
 
     def read(self, reader: Reader, like: list[NDArray], seed: int) -> list[NDArray]:
@@ -183,6 +191,18 @@ class Budget(_Factored):
 
     def _memory(self, blocks: tuple[Block, ...]) -> Memory:
         return read_memory(self.situation.memory, blocks)
+
+    def _weights(self, blocks: tuple[Block, ...]) -> list[float]:
+        """Favour the narrow layers, on a link that has the bytes for it.
+
+        An error harms a layer by its share of the layer's norm, and the usual initializers give
+        n × m weights a squared norm in proportion to nm/(n + m). Adam moves all weights alike, so
+        by squared error alone a wide layer's noise would keep the narrow ones waiting.
+        """
+        bits = 8 * self._room / sum(block.size for block in blocks)
+        power = math.log(bits / _TIGHT, _AMPLE / _TIGHT) if self.situation.on_link else 0
+        widths = [block.size / sum(block.shape) for block in blocks]
+        return [min(max(widths) / w, _HEAVIEST) ** min(max(power, 0), 1) for w in widths]
 
     def _stream(self, targets: list[Target], empty: list[Chain], octaves: int) -> Payload:
         room = 8.0 * (self._room - 2) - FLAG_BITS * len(empty)

@@ -166,7 +166,8 @@ class Channel:
 
     def _beside(self, head: bytes, model: Weights) -> "Channel":
         size = sum(array.nbytes for array in model.values())
-        return self.given(overhead=self.situation.overhead + len(head), model_bytes=size)
+        overhead = self.situation.overhead + len(head)
+        return self.given(overhead=overhead, model_bytes=size, on_link=True)
 
     def _split(self, model: Weights) -> tuple[list[str], list[str]]:
         """Return the names that go through the codec, and those that do not."""

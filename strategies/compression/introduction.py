@@ -30,6 +30,7 @@ class Introduction(BaseModel):
     downlink: str | None
     error_feedback: Literal["auto", "on", "off"] | Annotated[float, Field(ge=0, le=1)]
     exact: list[str]
+    frozen: list[str]
     seed: Annotated[int, Field(ge=0, lt=2**64)]
     rounds: _Whole
     record_rates: bool
@@ -44,6 +45,7 @@ class Introduction(BaseModel):
             downlink=spell(link.downlink),
             error_feedback=link.error_feedback,
             exact=sorted(link.exact),
+            frozen=sorted(link.frozen),
             seed=link.seed,
             rounds=link.rounds,
             record_rates=link.record_rates,
@@ -80,6 +82,7 @@ class Introduction(BaseModel):
             downlink=_codec("downlink", self.downlink, own),
             error_feedback=self.error_feedback,
             exact=frozenset(self.exact),
+            frozen=frozenset(self.frozen),
             seed=self.seed,
             rounds=self.rounds,
             record_rates=self.record_rates,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from strategies.compression.channel import Channel
 from strategies.compression.codec import Codec
-from strategies.compression.feedback import Feedback
+from strategies.compression.feedback import Feedback, Residual
 from strategies.compression.floats import Uncompressed
 from strategies.compression.frames import MAX_HEADER
 from strategies.errors import InputError
@@ -43,6 +43,13 @@ class Link:
     def up_after(self, memory: bytes) -> Channel:
         """From a node that holds the downlink's memory, which only a like codec can use."""
         return self.up.given(memory=memory) if type(self.uplink) is type(self.downlink) else self.up
+
+    def start_of_training(self, shared: Weights, residual: Residual) -> Weights:
+        """Return the model that a node trains: ahead of the shared one, unless it has batch norm.
+
+        Statistics that were gathered on a model that is ahead would not fit the shared one.
+        """
+        return shared if self.exact - self.frozen else self.up.ahead(shared, residual)
 
     def check_fits(self, model: Weights) -> None:
         """Raise `InputError` if either direction cannot carry changes of this model."""

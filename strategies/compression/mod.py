@@ -75,7 +75,7 @@ class CompressionMod:
             return Message(frames.with_frame(RecordDict(), stored), reply_to=message)
         training = message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
         residual = node_state.residual(state) if training else Residual()
-        base = terms.link.up.ahead(shared, residual)
+        base = terms.link.start_of_training(shared, residual)
         content = frames.with_model(message.content, records.to_record(base), key=terms.key)
         seconds = time.perf_counter() - start
 

@@ -26,6 +26,8 @@ class Situation:
     """The sender: the bytes of the frame that are not the codec's."""
     model_bytes: int = 0
     """The sender: the raw size of the whole model, or 0 if the arrays are all of it."""
+    on_link: bool = False
+    """The sender: whether the arrays are a change of a model in training."""
     assisted: bool = False
     """The sender: whether the receiver expects to have `side`."""
     curvature: Sequence[NDArray] | None = None

@@ -87,7 +87,7 @@ def _gaussian_step(targets: list[Target], bits: float) -> float:
     for target in targets:
         rest = max(target.energy - target.spectrum.sum(), 0)
         counts += [np.repeat(target.matrix.shape, target.rank), [target.matrix.size]]
-        energies += [target.spectrum, target.spectrum, [rest]]
+        energies.append(target.weight * np.array([*target.spectrum, *target.spectrum, rest]))
     count, energy = np.concatenate(counts), np.concatenate(energies)
     low, high = math.log(FINEST), math.log(2 * math.sqrt(energy.max()) + 1)
     for _ in range(16):
@@ -152,7 +152,8 @@ def _topped_up(targets: list[Target], chains: list[Chain], room: float) -> list[
         base = nearest_step(max(target.peak for target in targets))
         chains = [replace(chain, base=base) for chain in chains]
     while (spare := room - _bits(chains)) > _SPARE * room:
-        neediest = sorted(range(len(chains)), key=lambda n: chains[n].gain - targets[n].energy)
+        needs = [t.weight * t.energy - c.gain for t, c in zip(targets, chains, strict=True)]
+        neediest = sorted(range(len(chains)), key=needs.__getitem__, reverse=True)
         options = [
             [*chains[:place], grown, *chains[place + 1 :]]
             for place in [place for place in neediest if not chains[place].patch][:_CANDIDATES]

@@ -48,11 +48,13 @@ class Addition:
 class Target:
     """A matrix within ±1, and its `rank` leading singular directions.
 
-    Pieces are fitted to those alone, so that a trial costs no pass over the matrix.
+    Pieces are fitted to those alone, so that a trial costs no pass over the matrix. Its squared
+    error counts `weight` times in all gains, and a size of step is that of a matrix of weight 1.
     """
 
-    def __init__(self, matrix: NDArray, rank: int, rng: np.random.Generator) -> None:
+    def __init__(self, matrix: NDArray, rank: int, weight: float, rng: np.random.Generator) -> None:
         self.matrix = matrix
+        self.weight = weight
         self.peak = max(float(matrix.max()), -float(matrix.min()))
         self.energy = float(np.einsum("ij,ij->i", matrix, matrix).sum(dtype=np.float64))
         self.rank = rank
@@ -110,7 +112,8 @@ class Target:
             return None
         piece = Piece(nearest_step(best / norm), factors[0], factors[1])
         sent = power_of_two(piece.step) * norm
-        return chain.with_piece(piece, chain.piece_bits(piece), sent * (2 * best - sent))
+        gain = sent * (2 * best - sent)
+        return chain.with_piece(piece, chain.piece_bits(piece), self.weight * gain)
 
     def patch(self, chain: Chain, quantizer: Quantizer) -> Chain | None:
         """End a chain with a patch."""
@@ -120,27 +123,32 @@ class Target:
         if not run.level:
             return None
         patch = Patch(step, run)
-        return chain.with_patch(patch, chain.patch_bits(patch), run.gain * power_of_two(step) ** 2)
+        gain = run.gain * power_of_two(step) ** 2
+        return chain.with_patch(patch, chain.patch_bits(patch), self.weight * gain)
 
     def additions(self, chain: Chain, size: float) -> Iterator[Addition]:
         """Grow a chain by all that is worth its bits at a step of `size`: pieces, then a patch."""
         # Where a patch will follow, a piece only saves it bits, so it may be coarser.
-        misses, coarse = 0, max(size, math.sqrt(self._floor * 2 * math.log(2) / PRICE))
+        coarse = max(size, math.sqrt(self.weight * self._floor * 2 * math.log(2) / PRICE))
+        misses, finer = 0, math.sqrt(self.weight)
         for direction, energy in enumerate(self.spectrum):
-            if energy < PRICE * coarse**2 * _CHEAPEST_PIECE:
+            if self.weight * energy < PRICE * coarse**2 * _CHEAPEST_PIECE:
                 break
-            grown = self.piece(chain, direction, Priced(coarse))
+            grown = self.piece(chain, direction, Priced(coarse / finer))
             if grown and (addition := Addition(chain, grown, direction)).step > coarse:
                 chain, misses = grown, 0
                 yield addition
             elif (misses := misses + 1) == _PATIENCE:
                 break
-        patched = self.patch(chain, _for_patch(size)) if self.peak > size / 2 else None
+        if self.peak <= size / finer / 2:
+            return
+        patched = self.patch(chain, _for_patch(size / finer))
         if patched and (addition := Addition(chain, patched, None)).step > size:
             yield addition
 
     def redone(self, addition: Addition, size: float) -> Chain | None:
         """Return the chain with the same addition made at another size of step."""
+        size /= math.sqrt(self.weight)
         if addition.direction is None:
             return self.patch(addition.before, _for_patch(size))
         return self.piece(addition.before, addition.direction, Priced(size))

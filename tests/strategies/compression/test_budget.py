@@ -83,6 +83,15 @@ def test_the_bytes_go_where_the_error_is(rng):
     assert error(second, large) < 0.1
 
 
+@pytest.mark.parametrize(("ratio", "favoured"), [(60, True), (600, False)])
+def test_a_link_with_bytes_to_spare_favours_narrow_layers(ratio, favoured, rng):
+    arrays = [rng.normal(size=shape).astype(np.float32) for shape in ((400, 300), (30, 10))]
+    alone = parse(f"budget(ratio={ratio})")
+    payload = alone.given(Situation(on_link=True)).encode(arrays, 0)
+    assert (payload != alone.encode(arrays, 0)) == favoured
+    assert (error(alone.decode(payload, arrays, 0)[1], arrays[1]) < 0.1) == favoured
+
+
 @pytest.mark.parametrize("shape", [(3, 3, 8, 16), (16, 8, 3, 3)])
 def test_kernels_of_keras_and_of_pytorch_share_a_piece_with_their_bias(shape, rng):
     inputs, outputs = rng.normal(size=72), rng.normal(size=16)
@@ -168,6 +177,14 @@ def test_no_regular_frame_exceeds_the_budget(limit):
     contents = [m.content for _, *pair in federation.grid.log for m in pair]
     sizes = [len(frames.frame_of(content)) for content in contents if frames.LINK in content]
     assert 0.9 * limit < max(sizes) <= limit
+
+
+def test_a_model_with_batch_norm_is_trained_from_the_shared_one():
+    federation = budgeted("budget(bytes=100)")
+    federation.round()
+    shared = checksum(federation.weights)
+    federation.round()
+    assert checksum(federation.received[2, 0]) == shared
 
 
 def test_the_memory_stays_in_step_through_absence_lateness_amnesia_and_loss():
