@@ -19,7 +19,8 @@ from benchmarks.common import print_table
 from benchmarks.reference import Result, Task
 
 RATIOS = (1000, 2000, 2500, 4000)
-STEP_SIZES = (-26, -23, -21)
+STEP_SIZES = {"on": (-25, -22, -20), "auto": (-26, -23, -21)}
+"""NNCodec's `qp`, for each kind of error feedback."""
 FEWER_ROUNDS = (12, 4, 1)
 ALL_STEPS = 20 * 60
 OTHERS = (
@@ -40,11 +41,17 @@ OTHERS = (
 )
 BUDGET, NNCODEC, RARE, OTHER = (
     "thinwire's budget",
-    "NNCodec 2.1.3",
+    "NNCodec, error feedback {}",
     "no compression, fewer rounds",
     "thinwire's other codecs",
 )
-COLOURS = {BUDGET: "#0b62a4", NNCODEC: "#c4500b", RARE: "#3a8a4a", OTHER: "#707070"}
+COLOURS = {
+    BUDGET: "#0b62a4",
+    NNCODEC.format("on"): "#c4500b",
+    NNCODEC.format("auto"): "#e8a87c",
+    RARE: "#3a8a4a",
+    OTHER: "#707070",
+}
 
 
 @dataclass(frozen=True)
@@ -58,16 +65,21 @@ class Entry:
 def entries(task: Task, seeds: list[int]) -> Iterator[Entry]:
     codecs = [(BUDGET, f"budget(ratio={ratio})") for ratio in RATIOS]
     codecs += [(OTHER, codec) for codec in OTHERS]
-    codecs += [(NNCODEC, f"benchmarks.nncodec_rival:NNCodec(qp={qp})") for qp in STEP_SIZES]
     for family, codec in codecs:
         result = task.result(codec, seeds)
-        yield Entry(family, codec.rpartition(":")[2], result, result.accuracy)
+        yield Entry(family, f"`{codec}`", result, result.accuracy)
+    for feedback, sizes in STEP_SIZES.items():
+        settings = {} if feedback == "auto" else {"error_feedback": feedback}
+        for qp in sizes:
+            result = task.result(f"benchmarks.nncodec_rival:NNCodec(qp={qp})", seeds, **settings)
+            name = f"NNCodec, qp {qp}, feedback `{feedback}`"
+            yield Entry(NNCODEC.format(feedback), name, result, result.accuracy)
     for rounds in FEWER_ROUNDS:
         steps = ALL_STEPS // rounds
         result = task.result("none", seeds, num_server_rounds=rounds, local_steps=steps)
         # Its last five rounds would be most of the run, so it is judged by its last.
         last = 100 * sum(run.accuracy.iloc[-1] for run in result.runs) / len(seeds)
-        yield Entry(RARE, f"none, {rounds} × {steps} steps", result, last)
+        yield Entry(RARE, f"`none`, {rounds} × {steps} steps", result, last)
 
 
 def plot(table: pd.DataFrame, baseline: float, path: Path) -> None:
@@ -81,7 +93,7 @@ def plot(table: pd.DataFrame, baseline: float, path: Path) -> None:
         axes.plot(rows.ratio, rows.accuracy, marker="o", color=colour, label=family, **style)
     for row in table[table.family == OTHER].itertuples():
         axes.annotate(
-            row.name.partition("(")[0],
+            row.name.strip("`").partition("(")[0],
             (row.ratio, row.accuracy),
             xytext=(0, -5),
             textcoords="offset points",
@@ -108,11 +120,11 @@ def main() -> None:
     args = parser.parse_args()
     task = Task.of("reference-mnist", args)
     plain = task.result("none", args.seeds)
-    found = [Entry("", "none", plain, plain.accuracy), *entries(task, args.seeds)]
+    found = [Entry("", "`none`", plain, plain.accuracy), *entries(task, args.seeds)]
     print_table(
         [
             {
-                "both ways": f"`{entry.name}`",
+                "both ways": entry.name,
                 "accuracy %": f"{entry.accuracy:.2f}",
                 "payload MB": f"{entry.result.payload / 1e6:.3f}",
                 "payload ratio": f"{plain.payload / entry.result.payload:.1f}",
