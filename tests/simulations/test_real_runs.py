@@ -208,7 +208,7 @@ def test_plain_flwr_run_writes_the_same_run_folder(checkout):
 def test_a_separate_flower_app_is_compressed_by_two_lines_without_tensorflow(tmp_path):
     app = shutil.copytree(ROOT / "examples" / "flower_app", tmp_path / "app")
     for absent in ("tensorflow", "keras"):
-        (app / f"{absent}.py").write_text("raise SystemExit('this app must not need me')")
+        (app / f"{absent}.py").write_text("raise ModuleNotFoundError('not installed')")
     command = ["flwr", "run", ".", "--stream", "-c", "strategy='fedadam' rounds=12"]
     with private_superlink() as superlink:
         done = subprocess.run(
