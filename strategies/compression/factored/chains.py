@@ -130,9 +130,8 @@ class Chain:
         """Return the chain, ended by a patch."""
         return replace(self, patch=patch, bits=self.bits + bits, gain=self.gain + gain)
 
-    @cached_property
     def stacked(self) -> tuple[NDArray, NDArray]:
-        """The pieces' left and right vectors, as rows."""
+        """Return the pieces' left and right vectors, as rows."""
         left, right = (
             np.array([piece.vectors[axis] for piece in self.pieces]).reshape(-1, size)
             for axis, size in enumerate(self.block.shape)
@@ -141,7 +140,7 @@ class Chain:
 
     def matrix(self) -> NDArray:
         """Return what the chain stands for, in the same bits on any CPU."""
-        matrix = sum_of_products(*self.stacked) if self.pieces else np.zeros(self.block.shape)
+        matrix = sum_of_products(*self.stacked()) if self.pieces else np.zeros(self.block.shape)
         if self.patch:
             matrix += self.patch.run.symbols.reshape(matrix.shape) * power_of_two(self.patch.step)
         return matrix

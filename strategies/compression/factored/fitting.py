@@ -91,18 +91,18 @@ class Target:
         standing_out = self.spectrum > _STANDS_OUT * sum(self.matrix.shape) * rests[1:]
         return float(rests[np.argmin([*standing_out, False])])
 
-    def _times(self, chain: Chain, vector: NDArray, axis: int) -> NDArray:
-        """Multiply what the chain leaves by a vector, for a factor along `axis`."""
-        whole, sent = self._directions, chain.stacked
+    def _times(self, sent: tuple[NDArray, NDArray], vector: NDArray, axis: int) -> NDArray:
+        """Multiply what the `sent` pieces leave by a vector, for a factor along `axis`."""
+        whole = self._directions
         return np.asarray(
             whole[1 - axis] @ vector @ whole[axis] - sent[1 - axis] @ vector @ sent[axis]
         )
 
     def piece(self, chain: Chain, direction: int, quantizer: Quantizer) -> Chain | None:
         """Add a piece: from one singular direction, each factor in turn is fitted to the other."""
-        vector, factors = self._directions[1][direction], {}
+        vector, earlier, factors = self._directions[1][direction], chain.stacked(), {}
         for axis in (0, 1) * _TURNS:
-            wanted = self._times(chain, vector, axis)
+            wanted = self._times(earlier, vector, axis)
             factor = quantizer.factor(wanted, chain.sides[axis])
             if factor.norm < 0.5:
                 return None
@@ -117,7 +117,7 @@ class Target:
 
     def patch(self, chain: Chain, quantizer: Quantizer) -> Chain | None:
         """End a chain with a patch."""
-        left, right = (rows.astype(np.float32) for rows in chain.stacked)
+        left, right = (rows.astype(np.float32) for rows in chain.stacked())
         rest = self.matrix - left.T @ right if chain.pieces else self.matrix
         step, run = quantizer.run(rest.reshape(-1), chain.patch_prior)
         if not run.level:
