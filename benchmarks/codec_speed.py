@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from benchmarks.common import print_table
 from strategies.compression import CODECS, parse
 
-SIZES = {"1M": (577, 5), "25M": (2886, 2)}
+SIZES = {"1M": (577, 5), "25M": (2886, 1)}
 """The width of the layers, and the number of tries."""
 NEEDED = {"topk": "topk(fraction=0.01, bits=8)", "budget": "budget(ratio=1000)"}
 

@@ -19,7 +19,7 @@ from benchmarks.common import print_table
 from benchmarks.reference import Result, Task
 
 RATIOS = (1000, 2000, 2500, 4000)
-STEP_SIZES = {"on": (-25, -22, -20), "auto": (-26, -23, -21)}
+STEP_SIZES = {"on": (-25, -22, -20, -17), "auto": (-26, -23, -21)}
 """NNCodec's `qp`, for each kind of error feedback."""
 FEWER_ROUNDS = (12, 4, 1)
 ALL_STEPS = 20 * 60
@@ -91,19 +91,20 @@ def plot(table: pd.DataFrame, baseline: float, path: Path) -> None:
         rows = table[table.family == family]
         style = {"linestyle": "none", "markersize": 4} if family == OTHER else {"linewidth": 2}
         axes.plot(rows.ratio, rows.accuracy, marker="o", color=colour, label=family, **style)
-    for row in table[table.family == OTHER].itertuples():
+    for place, row in enumerate(table[table.family == OTHER].sort_values("ratio").itertuples()):
+        above = place % 2 == 0  # Neighbours' labels would overlap.
         axes.annotate(
             row.name.strip("`").partition("(")[0],
             (row.ratio, row.accuracy),
-            xytext=(0, -5),
+            xytext=(0, 5 if above else -5),
             textcoords="offset points",
             color=COLOURS[OTHER],
             fontsize=8,
             rotation=90,
             ha="center",
-            va="top",
+            va="bottom" if above else "top",
         )
-    axes.set(xscale="log", ylim=(baseline - 4, baseline + 0.6), ylabel="test accuracy, %")
+    axes.set(xscale="log", ylim=(baseline - 3, baseline + 0.8), ylabel="test accuracy, %")
     axes.set(xlabel="times fewer payload bytes, both directions, whole run")
     axes.set_title("MNIST on 10 nodes with uneven classes", loc="left")
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}×"))
