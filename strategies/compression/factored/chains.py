@@ -43,6 +43,11 @@ class Factor:
         return math.sqrt(dot(self.values, self.values))
 
     @property
+    def is_empty(self) -> bool:
+        """Whether it is too short for a piece, at either end of a link."""
+        return self.norm < 0.5
+
+    @property
     def runs(self) -> list[tuple[Run, NDArray]]:
         """The runs that are written, with their priors."""
         pairs = zip((self.coefficients, self.rest), self.side.priors, strict=True)
@@ -198,7 +203,7 @@ def _read_piece(coder: Coder, buffer: NDArray[np.uint8], chain: Chain) -> Piece:
         return _read_run(coder, buffer, next(levels), _LEVEL_CHANGE, prior.size, prior)
 
     left, right = (Factor(side, *map(read, side.priors)) for side in chain.sides)
-    if min(left.norm, right.norm) < 0.5:
+    if left.is_empty or right.is_empty:
         raise PayloadError("the payload holds an empty piece")
     return Piece(step, left, right)
 

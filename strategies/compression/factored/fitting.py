@@ -104,7 +104,7 @@ class Target:
         for axis in (0, 1) * _TURNS:
             wanted = self._times(earlier, vector, axis)
             factor = quantizer.factor(wanted, chain.sides[axis])
-            if factor.norm < 0.5:
+            if factor.is_empty:
                 return None
             factors[axis], vector = factor, factor.values / factor.norm
         best, norm = float(wanted @ vector), math.sqrt(factors[0].norm * factors[1].norm)
