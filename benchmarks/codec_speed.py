@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.common import print_table
-from strategies.compression import CODECS, parse
+from thinwire_link import CODECS, parse
 
 SIZES = {"1M": (577, 5), "25M": (2886, 1)}
 """The width of the layers, and the number of tries."""

@@ -8,7 +8,8 @@ import pandas as pd
 
 import simulations
 from fl_app.run_folder import RunFolder
-from simulations import launcher, settings
+from simulations import settings
+from simulations.engines import launcher
 
 EXPERIMENTS = Path(simulations.__file__).parent / "experiments"
 

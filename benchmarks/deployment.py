@@ -21,9 +21,10 @@ from benchmarks import speed as simulated_speed
 from benchmarks.common import EXPERIMENTS, print_table, simulate
 from benchmarks.testbed import SERVER, THINWIRE, Testbed, until
 from benchmarks.turns import take_turns
-from clients.index_files import write_shards
+from clients.shards.index_files import write_shards
 from fl_app.run_folder import RunFolder
-from simulations import bundle, settings
+from simulations import settings
+from simulations.engines import bundle
 
 NODES = 3
 CODEC = "budget(ratio=1000)"

@@ -11,7 +11,7 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from benchmarks.codec_speed import SIZES, update
 from benchmarks.common import print_table
-from tests.support import Federation, link_of
+from tests.federations import Federation, link_of
 
 
 def main() -> None:

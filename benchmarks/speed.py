@@ -19,9 +19,9 @@ import numpy as np
 from benchmarks.common import print_table
 from benchmarks.turns import take_turns, thinwire, wait_for_turn
 from clients import data
-from clients.index_files import write_shards
-from simulations.resources import Resources
-from simulations.superlink import private_superlink
+from clients.shards.index_files import write_shards
+from simulations.engines.resources import Resources
+from simulations.engines.superlink import private_superlink
 
 NODES, IMAGES, BATCH = 10, 500, 50
 PARTS = np.arange(NODES * IMAGES).reshape(NODES, IMAGES)
@@ -50,8 +50,8 @@ def tutorial(dataset: str, workers: int, folder: Path, turns: int) -> None:
 
 def _steps(dataset: str, images: np.ndarray, turns: int, barrier: Any) -> None:
     """Take bare compiled steps on batches that are already tensors, with none of our loop."""
-    from clients.architectures import cnn_small
     from clients.backend import keras, limit_threads, tf
+    from clients.models.architectures import cnn_small
 
     limit_threads(1)
     cifar, model = data.load(dataset), cnn_small((32, 32, 3), 10)

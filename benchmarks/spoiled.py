@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from fl_app.deployment import folders
 from fl_app.deployment.peer_links import PeerLinks
-from strategies.compression import parse
-from strategies.compression.frames import DownFrame, UpFrame
-from strategies.consensus.requests import Request
-from strategies.errors import FederationError
+from strategies.consensus.direct.requests import Request
+from thinwire_link import parse
+from thinwire_link.common.errors import FederationError
+from thinwire_link.protocol.frames import DownFrame, UpFrame
 
 _CUT_ROUND, _LONG_ROUND = 2, 3
 

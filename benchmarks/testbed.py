@@ -21,10 +21,10 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat,
 
 from fl_app.deployment import folders
 from fl_app.run_folder import RunFolder
-from simulations.deployment.attachment import PORT_FILE
-from simulations.deployment.device import supernode_command
-from simulations.environment import service_environment
-from simulations.superlink import name_connection
+from simulations.engines.attachment import PORT_FILE
+from simulations.engines.environment import service_environment
+from simulations.engines.superlink import name_connection
+from thinwire.deployment.device import supernode_command
 
 SERVER = "server"
 THINWIRE = [sys.executable, "-m", "simulations"]

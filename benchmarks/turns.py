@@ -16,7 +16,7 @@ import pandas as pd
 import psutil
 
 from benchmarks.common import simulate
-from strategies.schedules import Random, Schedule
+from strategies.scheduling.schedules import Random, Schedule
 
 WARM_UP = 2
 MEMORY = "memory"

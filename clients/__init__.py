@@ -8,6 +8,8 @@ TensorFlow itself, right after it has loaded the app, and its workers inherit th
 import os
 import platform
 
+from strategies import moved  # noqa: F401
+
 os.environ["KERAS_BACKEND"] = "tensorflow"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Left alone, the first process to touch a GPU takes all of its memory.

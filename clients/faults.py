@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from strategies.randomness import generator
-from strategies.records import Weights
+from thinwire_link.common.randomness import generator
+from thinwire_link.common.records import Weights
 
 
 def drops_out(rate: float, seed: int, server_round: int, shard: int) -> bool:

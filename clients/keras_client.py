@@ -10,34 +10,34 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 from numpy.typing import NDArray
 
-from clients.augmentation import Changes, augment, full_scale
 from clients.backend import keras
 from clients.data import Dataset
-from clients.evaluation import Evaluator, Score
-from clients.recipe import Recipe
 from clients.shards import Plan, rebalanced
-from clients.training import Trainer
-from strategies.randomness import generator
-from strategies.records import SERVER_ROUND
+from clients.training.augmentation import Changes, augment, full_scale
+from clients.training.config import TrainConfig
+from clients.training.evaluation import Evaluator, Score
+from clients.training.loop import Trainer
+from thinwire_link.common.randomness import generator
+from thinwire_link.common.records import SERVER_ROUND
 
 WHOLE_TEST_SET = "whole-test-set"
 """In the config of `evaluate`: take all test samples, and not the node's own."""
 
 
 @dataclass(frozen=True)
-class Workbench:
+class ModelCache:
     """What is slow to make and belongs to no node. A worker keeps one for all its nodes."""
 
     data: Dataset
     plan: Plan
     model: keras.Model
-    recipe: Recipe
+    train_config: TrainConfig
     seed: int = 0
 
     @cached_property
     def trainer(self) -> Trainer:
         """The compiled training loop."""
-        return Trainer(self.model, self.recipe)
+        return Trainer(self.model, self.train_config)
 
     @cached_property
     def evaluator(self) -> Evaluator:
@@ -59,63 +59,67 @@ class KerasClient(NumPyClient):
 
     def __init__(
         self,
-        bench: Workbench,
+        cache: ModelCache,
         shard: int,
         *,
         evaluations: Collection[str] = ("self", "shared", "classes"),
         optimizer_state: NDArrays | None = None,
     ) -> None:
-        self.bench = bench
+        self.cache = cache
         self.shard = shard
         self.evaluations = evaluations
         self.optimizer_state = optimizer_state
 
     def get_parameters(self, config: dict[str, Scalar]) -> NDArrays:
         """Return the weights that the model has now."""
-        return [np.asarray(array) for array in self.bench.model.get_weights()]
+        return [np.asarray(array) for array in self.cache.model.get_weights()]
 
     def fit(
         self, parameters: NDArrays, config: dict[str, Scalar]
     ) -> tuple[NDArrays, int, dict[str, Scalar]]:
         """Train for one round. The count returned is of the examples left after rebalancing."""
         start = time.perf_counter()
-        bench, recipe, shard = self.bench, self.bench.recipe, self.bench.plan.shards[self.shard]
+        cache, train_config, shard = (
+            self.cache,
+            self.cache.train_config,
+            self.cache.plan.shards[self.shard],
+        )
         server_round = int(config.get(SERVER_ROUND, 1))
 
         def rng(purpose: str) -> np.random.Generator:
-            return generator(bench.seed, purpose, server_round, self.shard)
+            return generator(cache.seed, purpose, server_round, self.shard)
 
         kept = np.arange(len(shard.train))
-        if recipe.rebalance:
-            kept = rebalanced(shard.labels, bench.data.num_classes, rng("rebalance"))
-        batches = [kept[batch] for batch in recipe.batches(len(kept), rng("batches"))]
+        if train_config.rebalance:
+            kept = rebalanced(shard.labels, cache.data.num_classes, rng("rebalance"))
+        batches = [kept[batch] for batch in train_config.batches(len(kept), rng("batches"))]
         changes = rng("augment")
 
         def fetch(positions: NDArray) -> tuple[NDArray, NDArray]:
-            samples = bench.data.x_train[shard.train[positions]]
-            if recipe.augment:
-                samples = augment(samples, Changes.draw(len(samples), changes), bench.full_scale)
+            samples = cache.data.x_train[shard.train[positions]]
+            if train_config.augment:
+                samples = augment(samples, Changes.draw(len(samples), changes), cache.full_scale)
             return samples, shard.labels[positions]
 
-        bench.trainer.start(parameters, self.optimizer_state, rng("dropout"))
-        loss = bench.trainer.train(fetch, batches, recipe.rates(server_round, len(batches)))
-        self.optimizer_state = bench.trainer.optimizer_state()
+        cache.trainer.start(parameters, self.optimizer_state, rng("dropout"))
+        loss = cache.trainer.train(fetch, batches, train_config.rates(server_round, len(batches)))
+        self.optimizer_state = cache.trainer.optimizer_state()
         weights = self.get_parameters({})
         return weights, len(kept), {"loss": loss, "train-s": time.perf_counter() - start}
 
     def gradient(self, parameters: NDArrays, server_round: int) -> NDArrays:
         """Return the gradient of the loss on one batch, for the trainable weights."""
-        bench, shard = self.bench, self.bench.plan.shards[self.shard]
-        rng = generator(bench.seed, "gradient", server_round, self.shard)
-        batch = rng.permutation(len(shard.train))[: bench.recipe.batch_size]
-        bench.trainer.start(parameters, None, rng)
-        return bench.trainer.gradient(bench.data.x_train[shard.train[batch]], shard.labels[batch])
+        cache, shard = self.cache, self.cache.plan.shards[self.shard]
+        rng = generator(cache.seed, "gradient", server_round, self.shard)
+        batch = rng.permutation(len(shard.train))[: cache.train_config.batch_size]
+        cache.trainer.start(parameters, None, rng)
+        return cache.trainer.gradient(cache.data.x_train[shard.train[batch]], shard.labels[batch])
 
     def validation(self, parameters: NDArrays) -> Score:
         """Score the weights on the validation samples, which all nodes share."""
-        bench, indices = self.bench, self.bench.plan.validation
-        bench.model.set_weights(parameters)
-        return bench.evaluator.score(bench.data.x_train, indices, bench.data.y_train[indices])
+        cache, indices = self.cache, self.cache.plan.validation
+        cache.model.set_weights(parameters)
+        return cache.evaluator.score(cache.data.x_train, indices, cache.data.y_train[indices])
 
     def evaluate(
         self, parameters: NDArrays, config: dict[str, Scalar]
@@ -125,9 +129,9 @@ class KerasClient(NumPyClient):
         The metrics are `self-` and `shared-` `loss` and `accuracy`, and `examples-C` and
         `correct-C` for each class C of the node's test samples.
         """
-        data, plan, score = self.bench.data, self.bench.plan, self.bench.evaluator.score
+        data, plan, score = self.cache.data, self.cache.plan, self.cache.evaluator.score
         shard = plan.shards[self.shard]
-        self.bench.model.set_weights(parameters)
+        self.cache.model.set_weights(parameters)
         metrics: dict[str, Scalar] = {}
         for name, x, indices, labels in (
             ("self", data.x_train, shard.train, shard.labels),

@@ -8,15 +8,15 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 
 from clients.faults import drops_out
-from fl_app import series
+from fl_app.client.worker import OPTIMIZER, identity, worker_for
 from fl_app.deployment import device_state
 from fl_app.deployment.folders import RESIDENT
-from fl_app.worker import OPTIMIZER, identity, worker_for
-from strategies import records
-from strategies.compensation import CompensationMod
-from strategies.consensus.mail import Orders, Stage
-from strategies.consensus.relayed import Relayed
-from strategies.errors import ThinwireError, describe
+from fl_app.server import series
+from strategies.asynchronous.compensation import CompensationMod
+from strategies.consensus.messages import Orders, Stage
+from strategies.consensus.relay.relayed import Relayed
+from thinwire_link.common import records
+from thinwire_link.common.errors import ThinwireError, describe
 
 __all__ = ["OPTIMIZER", "app"]
 
@@ -51,12 +51,12 @@ app = ClientApp(mods=[brief_errors, device_state.enveloped])
 
 
 @app.query()
-def hello(message: Message, context: Context) -> Message:
+def node_info(message: Message, context: Context) -> Message:
     """Say which shard this node holds. A device first gets ready, outside any round's deadline."""
     worker = worker_for(context)
     if context.node_config.get(RESIDENT):
         _ = worker.parts
-    return worker.experiment.hello(*identity(context)).reply_to(message)
+    return worker.experiment.node_info(*identity(context)).reply_to(message)
 
 
 @app.query("save")
@@ -87,7 +87,7 @@ def configure(message: Message, context: Context) -> Message:
 @app.train(mods=[compression, compensation])
 def train(message: Message, context: Context) -> Message:
     """Evaluate the shared model, then train."""
-    from fl_app.node import Node
+    from fl_app.client.node import Node
 
     worker, shard = worker_for(context), identity(context)[0]
     number = message.content.config_records[records.CONFIG][records.SERVER_ROUND]
@@ -101,7 +101,7 @@ def train(message: Message, context: Context) -> Message:
 @app.train("peer")
 def relay_stage(message: Message, context: Context) -> Message:
     """Do one stage of a consensus round."""
-    from fl_app.peer_node import PeerNode
+    from fl_app.client.peer_node import PeerNode
 
     orders = Orders.of(message.content)
     if orders.stage is Stage.TRAIN and (dropped := _drop_out(message, context, orders.round)):
@@ -115,7 +115,7 @@ def relay_stage(message: Message, context: Context) -> Message:
 @app.evaluate("model")
 def own_model(message: Message, context: Context) -> Message:
     """Score the model that this node keeps, or hand it in."""
-    from fl_app.peer_node import PeerNode
+    from fl_app.client.peer_node import PeerNode
 
     node = PeerNode(worker_for(context), identity(context)[0], context)
     return Message(node.shown(message.metadata.message_type), reply_to=message)
@@ -134,7 +134,7 @@ def direct(message: Message, context: Context) -> Message:
 def samples(message: Message, context: Context) -> Message:
     """Send the shard itself, if the run is a centralized one."""
     worker = worker_for(context)
-    if worker.config.strategy != "centralized":
+    if not worker.config.pools_samples:
         return records.failure("a node sends its samples only under strategy=centralized", message)
     shard = worker.plan.shards[identity(context)[0]]
     arrays = {"x": worker.experiment.data.x_train[shard.train], "y": shard.labels}

@@ -8,7 +8,7 @@ from flwr.serverapp import Grid
 
 from fl_app.config import Config
 from fl_app.experiment import DealtExperiment, Experiment
-from strategies.errors import FederationError
+from thinwire_link.common.errors import FederationError
 
 _NAME = "thinwire-data"
 _POLL_SECONDS = 0.1

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from clients import data, model_choice, optimizers, shards
+import thinwire_link
+from clients import data, shards
 from clients.data.scaling import Scaling, chosen_scaling
-from clients.recipe import Recipe
-from fl_app import conditions, peers
-from fl_app.config import Config
-from strategies import compression
-from strategies.errors import FederationError, InputError
-from strategies.roster import Hello
-from strategies.schedule_file import ScheduleFile
+from clients.models import choice
+from clients.training import optimizers
+from clients.training.config import TrainConfig
+from fl_app.config import Config, conditions, peers
+from strategies.registry import NodeInfo
+from strategies.scheduling.schedule_file import ScheduleFile
+from thinwire_link.common.errors import FederationError, InputError
 
 if TYPE_CHECKING:
     from clients.backend import keras
@@ -27,7 +28,7 @@ class Experiment:
     def __init__(self, config: Config, given: data.Dataset | None = None) -> None:
         self.config = config
         self.data = given or data.load(config.data_source)
-        self.model_name = model_choice.choose(config.model, self.data.sample_shape)
+        self.model_name = choice.choose(config.model, self.data.sample_shape)
         if config.augment and len(self.data.sample_shape) not in (2, 3):
             raise InputError(f"augment: samples of shape {self.data.sample_shape} are not images")
         self._plans: dict[int, shards.Plan] = {}
@@ -74,10 +75,10 @@ class Experiment:
             )
         return []
 
-    def hello(self, number: int, nodes: int) -> Hello:
+    def node_info(self, number: int, nodes: int) -> NodeInfo:
         """Return what a shard's node says of itself."""
         shard = self.plan(nodes).shards[number]
-        return Hello(
+        return NodeInfo(
             shard=number,
             nodes=nodes,
             examples=len(shard.train),
@@ -85,10 +86,10 @@ class Experiment:
             work=self.work(shard),
         )
 
-    def admit(self, hello: Hello) -> None:
+    def admit(self, info: NodeInfo) -> None:
         """Raise `FederationError` if a node does not belong to the run."""
-        if hello.digest != self.plan(hello.nodes).shards[hello.shard].digest(self.data):
-            raise FederationError(f"node {hello.shard} has other data or shards than the server")
+        if info.digest != self.plan(info.nodes).shards[info.shard].digest(self.data):
+            raise FederationError(f"node {info.shard} has other data or shards than the server")
 
     def training_samples(self, nodes: int) -> int:
         """Return how many there are."""
@@ -104,7 +105,7 @@ class Experiment:
         kept = np.arange(len(shard.train))
         if self.config.rebalance:
             kept = shards.rebalanced(shard.labels, self.data.num_classes, np.random.default_rng(0))
-        return self.recipe.work(len(kept))
+        return self.train_config.work(len(kept))
 
     def notes(self, nodes: int) -> list[str]:
         """Return what the user should know of the data and the shards."""
@@ -118,10 +119,10 @@ class Experiment:
         ]
 
     @cached_property
-    def recipe(self) -> Recipe:
+    def train_config(self) -> TrainConfig:
         """How a node trains."""
         config = self.config
-        return Recipe(
+        return TrainConfig(
             epochs=config.local_epochs,
             steps=config.local_steps,
             batch_size=config.batch_size,
@@ -137,7 +138,7 @@ class Experiment:
 
     def build_model(self) -> "keras.Model":
         """Return a new model with the run's initial weights. This imports TensorFlow."""
-        from clients.models import build_model
+        from clients.models.building import build_model
 
         dataset, scaling = self.data, self.scaling
         shape, classes, base = dataset.sample_shape, dataset.num_classes, self.config.base_dir
@@ -145,13 +146,13 @@ class Experiment:
         with contextlib.chdir(base if os.path.isdir(base) else os.curdir):
             return build_model(self.model_name, shape, classes, scaling, self.config.seed)
 
-    def link(self, model: "keras.Model", nodes: int = 1) -> compression.Link:
+    def link(self, model: "keras.Model", nodes: int = 1) -> thinwire_link.Link:
         """Return the links' settings. The model's non-trainable weights bypass the codecs."""
-        from clients.models import frozen, non_trainable
+        from clients.models.building import frozen, non_trainable
 
-        return compression.Link(
-            uplink=compression.parse(self.config.uplink),
-            downlink=compression.parse(self.config.downlink),
+        return thinwire_link.Link(
+            uplink=thinwire_link.parse(self.config.uplink),
+            downlink=thinwire_link.parse(self.config.downlink),
             error_feedback=self.config.error_feedback,
             exact=non_trainable(model),
             seed=self.config.seed,

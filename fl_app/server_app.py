@@ -11,18 +11,20 @@ from flwr.app import Context, Message
 from flwr.serverapp import Grid, ServerApp
 from flwr.superlink.grid import HttpGrid
 
-from fl_app import cluster, resumption, series
-from fl_app.checkpoint import Checkpoint
+from fl_app import cluster
+from fl_app.checkpoints import resumption
+from fl_app.checkpoints.checkpoint import Checkpoint
 from fl_app.config import Config, absolute, load_config
 from fl_app.deployment.envelope import KEY_BYTES
 from fl_app.deployment.experiment import ServerExperiment, experiment_of
 from fl_app.deployment.fleet_grid import FleetGrid
-from fl_app.interruption import Interrupted, watching
 from fl_app.run_folder import RunFolder
-from fl_app.steady_grid import SteadyGrid
-from strategies.errors import describe
-from strategies.metering import MeteredGrid
-from strategies.roster import Roster
+from fl_app.server import series
+from fl_app.server.interruption import Interrupted, watching
+from fl_app.server.metering import MeteredGrid
+from fl_app.server.steady_grid import SteadyGrid
+from strategies.registry import NodeRegistry
+from thinwire_link.common.errors import describe
 
 app = ServerApp()
 _DEAD_WORKER = ("<class 'ray.exceptions.Actor", "<class 'ray.exceptions.OutOfMemory")
@@ -75,7 +77,7 @@ def _run(
         checkpoint.update_start(config=config.as_run_config(), key=secrets.token_hex(KEY_BYTES))
     experiment = experiment_of(config)
     # This imports TensorFlow, which takes seconds: not before the quick checks have passed.
-    from fl_app.server_run import ServerRun
+    from fl_app.server.run import ServerRun
 
     with ExitStack() as stack:
         nodes, fleet = 0, None
@@ -90,14 +92,14 @@ def _run(
         steady = SteadyGrid(grid)
         metered = MeteredGrid(steady, check_for_stop, inspect)
         timeouts = {"timeout": config.round_timeout, "join_timeout": config.join_timeout}
-        roster = Roster(nodes, check=experiment.admit, **timeouts)
+        registry = NodeRegistry(nodes, check=experiment.admit, **timeouts)
         if fleet:
-            roster.on_absence = lambda shards: folder.update_info(awaited=shards)
-        roster.wait(metered, enough=config.quorum if saved and fleet else 0)
-        experiment.check(roster.nodes)
+            registry.on_absence = lambda shards: folder.update_info(awaited=shards)
+        registry.wait(metered, enough=config.quorum if saved and fleet else 0)
+        experiment.check(registry.nodes)
         if not saved:
-            checkpoint.update_start(nodes=roster.nodes)
-        ServerRun(experiment, roster, folder, steady, metered, fleet).run()
+            checkpoint.update_start(nodes=registry.nodes)
+        ServerRun(experiment, registry, folder, steady, metered, fleet).run()
 
 
 def _refuse_dead_worker(reply: Message) -> None:

@@ -1,1 +1,1 @@
-"""What a researcher runs: the command line and its experiment files."""
+"""Engines, sweeps, analysis, plots and reports."""

@@ -1,7 +1,5 @@
-"""`python -m simulations` is `thinwire`."""
+"""`python -m simulations` is an earlier name of `python -m thinwire`."""
 
-import sys
+import runpy
 
-from simulations.cli import main
-
-sys.exit(main())
+runpy.run_module("thinwire", run_name="__main__")

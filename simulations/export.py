@@ -11,9 +11,9 @@ import pandas as pd
 from scipy.io import savemat
 
 from fl_app.run_folder import RunFolder
-from strategies import notation
-from strategies.errors import InputError
-from strategies.schedules import active_count
+from strategies.scheduling.schedules import active_count
+from thinwire_link.common import notation
+from thinwire_link.common.errors import InputError
 
 Files = Iterator[tuple[str, bytes]]
 NO_SAMPLES = 200

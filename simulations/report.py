@@ -10,16 +10,16 @@ from pathlib import Path
 import jinja2
 from matplotlib.figure import Figure
 
-from fl_app import atomic
 from fl_app.config import Config
-from fl_app.config_types import shown
+from fl_app.config.types import shown
+from fl_app.run_folder import atomic
 from simulations import plots
 from simulations.analysis import Runs, summarize
 from simulations.analysis.summaries import ErrorBar
 from simulations.analysis.tables import caption, parts
 from simulations.plots.comparison import Against
 from simulations.plots.style import write as write_figure
-from strategies.errors import InputError
+from thinwire_link.common.errors import InputError
 
 _Drawing = Callable[[Runs], Figure]
 _INSIDE: dict[str, _Drawing] = {

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from clients.index_files import node_folders
-from fl_app import resumption
+from clients.shards.index_files import node_folders
+from fl_app.checkpoints import resumption
 from fl_app.config import Config, absolute, load_config
 from fl_app.deployment.folders import ServerSettings, server_folder
 from fl_app.run_folder import RunFolder
-from strategies.errors import InputError
-from strategies.roster import MAX_NODES
+from strategies.registry import MAX_NODES
 from strategies.text_file import read_toml as read_file
+from thinwire_link.common.errors import InputError
 
 __all__ = ["DEFAULT_NODES", "gather", "gather_resumed", "overlaid", "parse_overrides", "read_file"]
 DEFAULT_NODES = 10

@@ -6,16 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fl_app import resumption, run_folder
-from fl_app.checkpoint import Checkpoint
+from fl_app import run_folder
+from fl_app.checkpoints import resumption
+from fl_app.checkpoints.checkpoint import Checkpoint
 from fl_app.config import Config
 from fl_app.deployment.experiment import experiment_of
 from fl_app.experiment import Experiment
 from fl_app.run_folder import RunFolder
-from simulations import launcher, settings
-from simulations.display import SweepProgress
+from simulations import settings
+from simulations.engines import launcher
+from simulations.progress import SweepProgress
 from simulations.sweep_file import Planned, Sweep
-from strategies.errors import InputError
+from thinwire_link.common.errors import InputError
 
 RUNS_PER_START = 30
 """TensorFlow keeps some memory of each model that a worker has compiled."""

@@ -13,10 +13,10 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fl_app.config import KEYS
-from fl_app.config_types import Count, items, shown
+from fl_app.config.types import Count, items, shown
 from simulations.settings import overlaid, read_file
-from strategies import notation
-from strategies.errors import InputError
+from thinwire_link.common import notation
+from thinwire_link.common.errors import InputError
 
 MAX_RUNS = 10_000
 _LONGEST_NAME, _LONGEST_LABEL = 80, 200

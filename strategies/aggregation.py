@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
-from strategies import notation
-from strategies.averaging import WeightedMean
-from strategies.records import Weights
-from strategies.saving import Saved
+from thinwire_link.common import notation
+from thinwire_link.common.averaging import WeightedMean
+from thinwire_link.common.records import Weights
+from thinwire_link.common.saving import Saved
 
 
 class Total(Protocol):
@@ -69,7 +69,7 @@ class TrimmedMean:
 class _Ranking(Saved):
     """Keeps every model, and ignores what their nodes claim to weigh."""
 
-    SAVED = ("_models", "total_weight")
+    SAVED = {"_models": "_models", "total_weight": "total_weight"}
 
     def __init__(self, like: Weights, cut: Callable[[int], int]) -> None:
         self._like, self._cut = like, cut

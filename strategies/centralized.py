@@ -10,14 +10,14 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
-from strategies import records
-from strategies.clock import Clock
-from strategies.errors import FederationError, PayloadError
-from strategies.records import Weights
-from strategies.reports import Outcome, RoundMetrics, Status, Traffic
-from strategies.roster import Roster
-from strategies.saving import Saved, State
-from strategies.scheduled import Scheduled
+from strategies.base import ScheduledStrategy
+from strategies.registry import NodeRegistry
+from strategies.simulated.clock import Clock
+from thinwire_link.common import records
+from thinwire_link.common.errors import FederationError, PayloadError
+from thinwire_link.common.records import Weights
+from thinwire_link.common.reports import Outcome, RoundMetrics, Status, Traffic
+from thinwire_link.common.saving import Saved, State
 
 MESSAGE_TYPE = "query.samples"
 
@@ -30,18 +30,18 @@ class Training(Saved, ABC):
         """Return the trained model, and the examples that it trained on."""
 
 
-class Centralized(Scheduled):
+class Centralized(ScheduledStrategy):
     """In round 1 the nodes send their samples as they are stored. Then the server trains alone.
 
     `like` has a sample as `x` and a label as `y`. `prepare` gets the pooled ones, and returns the
     training of a round. The server is `speed` times as fast as a node of speed 1.
     """
 
-    SAVED = (*Scheduled.SAVED, "_samples", "_training")
+    SAVED = {**ScheduledStrategy.SAVED, "_samples": "_samples", "_training": "_training"}
 
     def __init__(
         self,
-        roster: Roster,
+        registry: NodeRegistry,
         clock: Clock,
         like: Weights,
         prepare: Callable[[NDArray, NDArray], Training],
@@ -49,7 +49,7 @@ class Centralized(Scheduled):
         speed: float = 1.0,
         **options: Any,
     ) -> None:
-        super().__init__(roster, **options)
+        super().__init__(registry, **options)
         self.clock, self.like, self.prepare, self.speed = clock, like, prepare, speed
         self._training: Training | None = None
         self._samples: list[NDArray] = []
@@ -70,7 +70,7 @@ class Centralized(Scheduled):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Ask for the samples, once."""
-        self._model, nodes = records.from_record(arrays), self.roster.node_ids
+        self._model, nodes = records.from_record(arrays), self.registry.node_ids
         shards = [] if self._training else self._ready()
         self._sent = {n: Message(RecordDict(), nodes[n], MESSAGE_TYPE) for n in shards}
         return list(self._sent.values())
@@ -79,7 +79,7 @@ class Centralized(Scheduled):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, RoundMetrics]:
         """Train for one round."""
-        metrics = RoundMetrics({}, [Outcome(n, self._rest(n)) for n in range(self.roster.nodes)])
+        metrics = RoundMetrics({}, [Outcome(n, self._rest(n)) for n in range(self.registry.nodes)])
         metrics.simulated_seconds = 0.0
         self._training = self._training or self._pooled(replies, metrics)
         model, work = self._training(self._model, server_round)
@@ -95,7 +95,7 @@ class Centralized(Scheduled):
         parts = []
         pairs = records.paired(self._sent.values(), replies)
         for shard, (message, reply) in zip(self._sent, pairs, strict=True):
-            node, count = message.metadata.dst_node_id, self.roster.hellos[shard].examples
+            node, count = message.metadata.dst_node_id, self.registry.infos[shard].examples
             like = {k: np.broadcast_to(a, (count, *a.shape)) for k, a in self.like.items()}
             try:
                 if reply.has_error():

@@ -9,34 +9,34 @@ from typing import Any
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from strategies import records
 from strategies.aggregation import Aggregation, Mean
-from strategies.reports import Outcome, RoundMetrics, Status
-from strategies.roster import Roster
-from strategies.scheduled import Scheduled
+from strategies.base import ScheduledStrategy
+from strategies.registry import NodeRegistry
 from strategies.updates import MAX_EXAMPLES, Update, read_update
+from thinwire_link.common import records
+from thinwire_link.common.reports import Outcome, RoundMetrics, Status
 
 __all__ = ["MAX_EXAMPLES", "FedAvg"]
 
 
-class FedAvg(Scheduled):
+class FedAvg(ScheduledStrategy):
     """FedAvg (McMahan et al., 2017): w ← Σ nᵢwᵢ / Σ nᵢ over the nodes that replied well.
 
     Replies are summed in shard order, so the result does not depend on who answers first. One that
     is unusable is left out, and reported in the round's `RoundMetrics`. `aggregation` may put a
     median in the place of the mean. A round with fewer usable replies than the `quorum` changes
-    nothing. The other options are those of `Scheduled`.
+    nothing. The other options are those of `ScheduledStrategy`.
     """
 
     def __init__(
         self,
-        roster: Roster,
+        registry: NodeRegistry,
         *,
         aggregation: Aggregation | None = None,
         quorum: int = 1,
         **options: Any,
     ) -> None:
-        super().__init__(roster, **options)
+        super().__init__(registry, **options)
         self.aggregation = aggregation or Mean()
         self.quorum = quorum
         self._model: records.Weights = {}
@@ -51,13 +51,13 @@ class FedAvg(Scheduled):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Address the model to the shards that the schedule picks, in shard order."""
-        self.roster.refresh(grid)
+        self.registry.refresh(grid)
         self._model = records.from_record(arrays)
         config = ConfigRecord({**config, records.SERVER_ROUND: server_round})
         self._sent = {
             shard: Message(
                 RecordDict({records.ARRAYS: arrays, records.CONFIG: config}),
-                self.roster.node_ids[shard],
+                self.registry.node_ids[shard],
                 MessageType.TRAIN,
             )
             for shard in self._cohort(server_round)
@@ -87,10 +87,12 @@ class FedAvg(Scheduled):
                 total.add(update.model, update.outcome.examples)
             del update  # Or it would stay in memory while the next one is decoded.
         heard = {outcome.shard for outcome in outcomes}
-        outcomes += [Outcome(n, self._rest(n)) for n in range(self.roster.nodes) if n not in heard]
+        outcomes += [
+            Outcome(n, self._rest(n)) for n in range(self.registry.nodes) if n not in heard
+        ]
         outcomes.sort(key=lambda outcome: outcome.shard)
         usable = sum(outcome.status is Status.TRAINED for outcome in outcomes)
-        if 0 < usable < (quorum := min(self.quorum, self.roster.nodes - len(self.finished))):
+        if 0 < usable < (quorum := min(self.quorum, self.registry.nodes - len(self.finished))):
             unused = partial(
                 replace,
                 status=Status.UNUSED,

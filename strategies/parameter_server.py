@@ -6,12 +6,12 @@ from typing import Any
 
 from flwr.app import ArrayRecord, Message
 
-from strategies import records
 from strategies.fedavg import FedAvg
-from strategies.reports import Outcome, RoundMetrics, Status
-from strategies.roster import Roster
-from strategies.stepping import stepped
+from strategies.registry import NodeRegistry
 from strategies.updates import Update
+from thinwire_link.common import records
+from thinwire_link.common.reports import Outcome, RoundMetrics, Status
+from thinwire_link.common.stepping import stepped
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,11 @@ class ParameterServer(FedAvg):
     the first such node's model alone. `statistics` names the arrays that are no trained weights.
     """
 
-    SAVED = (*FedAvg.SAVED, "_late")
+    SAVED = {**FedAvg.SAVED, "_late": "_late"}
 
     def __init__(
         self,
-        roster: Roster,
+        registry: NodeRegistry,
         *,
         step: float = 1.0,
         hand_over: bool = False,
@@ -45,7 +45,7 @@ class ParameterServer(FedAvg):
         statistics: Collection[str] = (),
         **options: Any,
     ) -> None:
-        super().__init__(roster, **options)
+        super().__init__(registry, **options)
         self.step = step
         self.hand_over = hand_over
         self.delay = delay or Delay()

@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from strategies.errors import InputError
+from thinwire_link.common.errors import InputError
 
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")
 """A spreadsheet's error, such as #REF!, is no comment: it would hide the rest of its line."""

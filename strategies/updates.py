@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 from flwr.app import ArrayRecord, Message, MetricRecord
 
-from strategies import records
-from strategies.errors import PayloadError
-from strategies.records import Weights
-from strategies.reports import Outcome, Status
-from strategies.saving import savable
+from thinwire_link.common import records
+from thinwire_link.common.errors import PayloadError
+from thinwire_link.common.records import Weights
+from thinwire_link.common.reports import Outcome, Status
+from thinwire_link.common.saving import savable
 
 MAX_EXAMPLES = 10**9
 
 
-@savable
+@savable("Update")
 @dataclass(frozen=True)
 class Update:
     """What became of a request, and the node's model if that is usable."""

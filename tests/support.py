@@ -1,28 +1,16 @@
-"""An in-process Grid, and small federations to run on it."""
+"""An in-process Grid, the real apps on it, and what compares their run folders."""
 
 import copy
 import itertools
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
-from flwr.clientapp import ClientApp
+from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
 from clients.data.dataset import Source, prepare
-from strategies import records
-from strategies.asynchronous import AsynchronousServer
-from strategies.buffering import Buffering
-from strategies.clock import Clock, Connection
-from strategies.compensation import CompensationMod
-from strategies.compression import Compressed, CompressionMod, Link, parse
-from strategies.compression.mirrors import Mirrors
-from strategies.dispatch import Dispatcher
-from strategies.fedavg import FedAvg
-from strategies.roster import Hello, Roster
 
 ROOT = Path(__file__).parent.parent
 _ids = itertools.count(1000)
@@ -96,95 +84,6 @@ class LocalGrid(Grid):
 
 def _copied(content):
     return RecordDict({key: copy.copy(record) for key, record in content.items()})
-
-
-def link_of(uplink="none", downlink="none", **options):
-    return Link(uplink=parse(uplink), downlink=parse(downlink), **options)
-
-
-class Federation:
-    """FedAvg over nodes that run `train(shard, round, weights)`, compressed if given a link.
-
-    A node finishes when `finishes(shard, round)` says so. `kind` is another strategy's class.
-    """
-
-    def __init__(
-        self, initial, train, nodes, link=None, examples=None, absent=(), finishes=None, **options
-    ):
-        examples = examples or [1] * nodes
-        app = ClientApp(mods=[CompressionMod(link, initial), CompensationMod()] if link else [])
-        self.received = {}
-
-        @app.query()
-        def hello(message, context):
-            shard = context.node_config["partition-id"]
-            return Hello(shard=shard, nodes=nodes, examples=examples[shard], work=1).reply_to(
-                message
-            )
-
-        @app.train()
-        def fit(message, context):
-            shard = context.node_config["partition-id"]
-            number = message.content["config"]["server-round"]
-            weights = self.received[number, shard] = records.from_record(message.content["arrays"])
-            arrays = records.to_record(train(shard, number, dict(weights)))
-            metrics = MetricRecord({"num-examples": examples[shard]})
-            content = RecordDict({"arrays": arrays, "metrics": metrics})
-            if finishes and finishes(shard, number):
-                metrics["finished"], content["exact"] = 1, ConfigRecord()
-            return Message(content, reply_to=message)
-
-        self.grid = LocalGrid(app, nodes, absent=absent)
-        self.strategy = self._strategy(Roster(nodes), link, **options)
-        self.arrays, self.number = records.to_record(initial), 0
-
-    def _strategy(self, roster, link, kind=FedAvg, **options):
-        return Compressed(kind(roster, **options), link) if link else kind(roster, **options)
-
-    @property
-    def weights(self):
-        return records.from_record(self.arrays)
-
-    def round(self):
-        self.number += 1
-        messages = self.strategy.configure_train(
-            self.number, self.arrays, ConfigRecord(), self.grid
-        )
-        replies = self.grid.send_and_receive(messages)
-        arrays, metrics = self.strategy.aggregate_train(self.number, replies)
-        self.arrays = self.arrays if arrays is None else arrays
-        return metrics
-
-    def aggregation_peak(self):
-        """Make a first round. Return the most memory that aggregating it took, and its metrics."""
-        messages = self.strategy.configure_train(1, self.arrays, ConfigRecord(), self.grid)
-        replies = self.grid.send_and_receive(messages)
-        self.received.clear()
-        tracemalloc.start()
-        try:
-            _, metrics = self.strategy.aggregate_train(1, replies)
-            return tracemalloc.get_traced_memory()[1], metrics
-        finally:
-            tracemalloc.stop()
-
-
-class Asynchronous(Federation):
-    """The same under an asynchronous server. Node i trains for `seconds[i]`; links take `rate`."""
-
-    def __init__(self, initial, train, seconds, link=None, **options):
-        self.seconds = seconds
-        super().__init__(initial, train, len(seconds), link or Link(), **options)
-
-    def _strategy(self, roster, link, rate=np.inf, arrivals=None, strength=None, **options):
-        line = Connection(uplink_rate=rate, downlink_rate=rate, latency=0)
-        speeds = [1 / seconds for seconds in self.seconds]
-        clock = Clock(speeds=speeds, connections=[line] * roster.nodes, seconds_per_example=1)
-        self.mirrors = Mirrors(link, **options.pop("store", {}))
-        dispatcher = Dispatcher(
-            roster, clock, mirrors=self.mirrors, arrivals=arrivals, delay_compensation=strength
-        )
-        buffering = {key: options.pop(key) for key in Buffering.__annotations__ if key in options}
-        return AsynchronousServer(roster, dispatcher, Buffering(**buffering), **options)
 
 
 def run_app(out, nodes=4, prepare_grid=None, **settings):

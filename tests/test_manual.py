@@ -11,10 +11,10 @@ from clients import data
 from clients.data.dataset import Source
 from clients.data.named import NAMED
 from fl_app.run_folder import RunFolder
-from simulations import launcher
-from simulations.arguments import make_parser
-from simulations.cli import main
+from simulations.engines import launcher
 from tests.support import ROOT, run_app
+from thinwire.cli import main
+from thinwire.cli.arguments import make_parser
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from clients.data.dataset import Dataset, Source, prepare
 from clients.data.sources import locate
-from strategies.errors import InputError, one_line
+from thinwire_link.common.errors import InputError, one_line
 
 
 def load_like(dataset: str, task: Dataset) -> Dataset:

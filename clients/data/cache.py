@@ -14,7 +14,7 @@ from clients.data.dataset import Dataset, prepare
 from clients.data.named import canonical_name
 from clients.data.scaling import Scaling
 from clients.data.sources import locate
-from strategies.errors import InputError
+from thinwire_link.common.errors import InputError
 
 _FORMAT = 1
 """Raise this when preparing gives another result, so that older entries are made again."""

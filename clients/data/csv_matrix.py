@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from strategies.errors import InputError
+from thinwire_link.common.errors import InputError
 
 
 def read_matrix(path: Path) -> NDArray[np.float32]:

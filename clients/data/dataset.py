@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from clients.data.labels import number_labels
 from clients.data.scaling import Scaling, default_scaling
-from strategies.errors import InputError
+from thinwire_link.common.errors import InputError
 
 TEST_FRACTION = 0.2
 

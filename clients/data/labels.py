@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clients.natural import natural_key
-from strategies.errors import InputError
+from thinwire_link.common.errors import InputError
 
 MAX_CLASSES = 10_000
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from clients.data.dataset import Source
 from clients.data.scaling import Scaling
-from strategies.errors import InputError, describe
+from thinwire_link.common.errors import InputError, describe
 
 VARIABLES = ("mmwave_data_train", "label_train", "mmwave_data_test", "label_test")
 

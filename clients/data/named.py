@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from clients.data.dataset import Source
-from strategies.errors import InputError, describe
+from thinwire_link.common.errors import InputError, describe
 
 _CLASS_NAMES = {
     "cifar10": "airplane automobile bird cat deer dog frog horse ship truck",

@@ -8,7 +8,7 @@ from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
 from clients.data.dataset import Source
-from strategies.errors import InputError, describe
+from thinwire_link.common.errors import InputError, describe
 
 _LAYOUTS = [
     ("x_train", "y_train", "x_test", "y_test"),

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from clients.data.csv_matrix import read_matrix
 from clients.data.dataset import TEST_FRACTION, Source
 from clients.natural import files, subfolders
-from strategies.errors import InputError
+from thinwire_link.common.errors import InputError
 
 
 def find_frames(root: Path) -> dict[Path, list[Path]]:

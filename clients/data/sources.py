@@ -10,7 +10,7 @@ from clients.data.named import NAMED, canonical_name
 from clients.data.npz import read_npz
 from clients.data.raddar import find_frames, read_raddar
 from clients.natural import files
-from strategies.errors import InputError
+from thinwire_link.common.errors import InputError
 
 
 def locate(dataset: str) -> tuple[Callable[[], Source], list[Path]]:

@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import FedAdam, FedAvg, FedProx
 from numpy.typing import NDArray
 from sklearn.datasets import load_digits
 
-from strategies.compression import Compressed, CompressionMod
+from thinwire_link import Compressed, CompressionMod
 
 STRATEGIES = {
     "fedavg": FedAvg,

@@ -8,12 +8,12 @@ from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.app.message.message import make_message
 from flwr.clientapp.typing import ClientAppCallable
 
-from fl_app import atomic
+from fl_app.checkpoints import state_file
+from fl_app.checkpoints.timer import CheckpointTimer
 from fl_app.deployment import envelope
-from fl_app.deployment.folders import STATE, Seat
-from fl_app.pace import Pace
-from strategies import state_file
-from strategies.errors import InputError, describe
+from fl_app.deployment.folders import STATE, DeviceFolder
+from fl_app.run_folder import atomic
+from thinwire_link.common.errors import InputError, describe
 
 KEPT_RUNS = 5
 _RUN = "run"
@@ -41,8 +41,8 @@ def run_key(context: Context) -> bytes:
 
 
 def _path(context: Context, key: bytes) -> Path | None:
-    seat = Seat.of(context.node_config)
-    return seat.folder / STATE / f"run-{key.hex()}.zip" if seat else None
+    device = DeviceFolder.of(context.node_config)
+    return device.folder / STATE / f"run-{key.hex()}.zip" if device else None
 
 
 def _loaded(context: Context, key: bytes) -> RecordDict:
@@ -56,18 +56,18 @@ def _loaded(context: Context, key: bytes) -> RecordDict:
 
 
 @cache
-def _pace(share: float) -> Pace:
-    return Pace(share)
+def _timer(share: float) -> CheckpointTimer:
+    return CheckpointTimer(share)
 
 
 def save(context: Context, *, regardless: bool = False) -> None:
     """Write the state if that is affordable. A full disk must not cost the round."""
-    pace = _pace(float(context.run_config.get("checkpoint-share", 0.1)))
+    timer = _timer(float(context.run_config.get("checkpoint-share", 0.1)))
     path = _path(context, run_key(context))
-    if not path or not (pace.is_due() or (regardless and pace.share)):
+    if not path or not (timer.is_due() or (regardless and timer.share)):
         return
     try:
-        with pace.timing():
+        with timer.timing():
             path.parent.mkdir(exist_ok=True)
             with atomic.replacing(path) as draft:
                 state_file.write(draft, context.state)

@@ -2,7 +2,7 @@
 
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
-from strategies import records
+from thinwire_link.common import records
 
 KEY_BYTES = 8
 _ENVELOPE, _KEY, _BODY = "tw", "k", "b"

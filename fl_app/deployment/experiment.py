@@ -14,15 +14,21 @@ from numpy.typing import NDArray
 
 from clients.data.brought import load_like
 from clients.data.scaling import Scaling
-from clients.portions import Portion
 from clients.shards import Plan
+from clients.shards.local_data import LocalData
 from fl_app.config import Config, absolute, load_config
-from fl_app.deployment.folders import STATE, DeviceSettings, Seat, ServerSettings, server_folder
+from fl_app.deployment.folders import (
+    STATE,
+    DeviceFolder,
+    DeviceSettings,
+    ServerSettings,
+    server_folder,
+)
 from fl_app.experiment import DealtExperiment, Experiment
-from strategies.errors import FederationError, InputError
-from strategies.roster import Hello
+from strategies.registry import NodeInfo
+from thinwire_link.common.errors import FederationError, InputError
 
-PACKAGES = ("strategies", "clients", "fl_app")
+PACKAGES = ("thinwire_link", "strategies", "clients", "fl_app")
 DEALING = (
     *("dataset", "input-scaling", "partition", "shards", "shared-indices", "shared-per-class"),
     *("noisy-nodes", "validation-fraction"),
@@ -48,23 +54,23 @@ def experiment_of(config: Config) -> Experiment:
 class DeviceExperiment(DealtExperiment):
     """A device's. Its samples come from its folder, or from a file of its own."""
 
-    def __init__(self, config: Config, seat: Seat) -> None:
-        self.settings = settings = DeviceSettings.read(seat.folder)
-        portion = Portion.read(seat.folder)
-        if own := seat.data or settings.data:
-            portion = portion.with_own(
-                load_like(str(absolute(own, str(seat.folder))), portion.data)
+    def __init__(self, config: Config, device: DeviceFolder) -> None:
+        self.settings = settings = DeviceSettings.read(device.folder)
+        local_data = LocalData.read(device.folder)
+        if own := device.data or settings.data:
+            local_data = local_data.with_own(
+                load_like(str(absolute(own, str(device.folder))), local_data.data)
             )
         if not 0 <= settings.shard < settings.nodes:
-            raise InputError(f"{seat.folder / settings.FILE}: shard: it must be below nodes")
-        super().__init__(config, portion.data, portion.plan(settings.shard, settings.nodes))
+            raise InputError(f"{device.folder / settings.FILE}: shard: it must be below nodes")
+        super().__init__(config, local_data.data, local_data.plan(settings.shard, settings.nodes))
 
     @property
     def scaling(self) -> Scaling:
         """The scaling of the whole federation."""
         return self.data.scaling
 
-    def hello(self, number: int, nodes: int) -> Hello:
+    def node_info(self, number: int, nodes: int) -> NodeInfo:
         """Also name the federation, the code and the label counts."""
         if (number, nodes) != (own := (self.settings.shard, self.settings.nodes)):
             raise InputError(f"its folder is shard {own[0]} of {own[1]}, not {number} of {nodes}")
@@ -72,7 +78,7 @@ class DeviceExperiment(DealtExperiment):
             self.plan(nodes).shards[number].labels, minlength=self.data.num_classes
         )
         said = {"digest": self.settings.id, "code": code_digest(), "labels": labels.tolist()}
-        return super().hello(number, nodes).model_copy(update=said)
+        return super().node_info(number, nodes).model_copy(update=said)
 
 
 @dataclass(frozen=True)
@@ -91,10 +97,10 @@ class ServerExperiment(DealtExperiment):
         self.settings = ServerSettings.read(self.folder)
         self.nodes = self.settings.nodes
         self._prepared = load_config({**self.settings.settings, "base-dir": config.base_dir})
-        portion = Portion.read(self.folder)
-        self._counts = np.zeros((self.nodes, portion.data.num_classes), np.int64)
-        plan = _ReportedPlan(**vars(portion.plan(None, self.nodes)), counts=self._counts)
-        super().__init__(config, portion.data, plan)
+        local_data = LocalData.read(self.folder)
+        self._counts = np.zeros((self.nodes, local_data.data.num_classes), np.int64)
+        plan = _ReportedPlan(**vars(local_data.plan(None, self.nodes)), counts=self._counts)
+        super().__init__(config, local_data.data, plan)
 
     @property
     def scaling(self) -> Scaling:
@@ -119,23 +125,23 @@ class ServerExperiment(DealtExperiment):
     def peer_addresses(self) -> list[str]:
         """Return the addresses in the server's folder, unless packets are to be relayed."""
         addresses, config = self.settings.devices, self.config
-        if config.strategy != "consensus" or config.peer_links == "relay":
+        if not config.has_peers or config.peer_links == "relay":
             return []
         if addresses and len(addresses) != self.nodes:
             path = self.folder / self.settings.FILE
             raise InputError(f"{path}: devices: it has {len(addresses)} for {self.nodes} nodes")
         return addresses or super().peer_addresses()
 
-    def admit(self, hello: Hello) -> None:
+    def admit(self, info: NodeInfo) -> None:
         """Refuse a device of another federation or version, and note its label counts."""
-        if hello.digest != self.settings.id or len(hello.labels) != self.data.num_classes:
-            raise FederationError(f"node {hello.shard} has the folder of another federation")
-        if hello.code != code_digest():
+        if info.digest != self.settings.id or len(info.labels) != self.data.num_classes:
+            raise FederationError(f"node {info.shard} has the folder of another federation")
+        if info.code != code_digest():
             raise FederationError(
-                f"node {hello.shard} has another version of thinwire than the server; "
+                f"node {info.shard} has another version of thinwire than the server; "
                 "install the same one, or run with --send-code"
             )
-        self._counts[hello.shard] = hello.labels
+        self._counts[info.shard] = info.labels
 
     def training_samples(self, nodes: int) -> int:
         """Return the sum over the devices."""

@@ -14,10 +14,10 @@ from flwr.superlink.grid import HttpGrid
 
 from fl_app.config import Config
 from fl_app.deployment import envelope
-from strategies import records
-from strategies.errors import PayloadError, describe
-from strategies.grids import WrappingGrid
-from strategies.records import Weights
+from fl_app.server.grids import WrappingGrid
+from thinwire_link.common import records
+from thinwire_link.common.errors import PayloadError, describe
+from thinwire_link.common.records import Weights
 
 _WITHOUT_MODEL = 1 << 23
 _SAMPLES = 1 << 31
@@ -28,9 +28,9 @@ _GRACE_SECONDS = 10
 
 def largest_reply(config: Config, model: Weights, nodes: int) -> int:
     """Return the most bytes that a reply may have."""
-    if config.strategy == "centralized":
+    if config.pools_samples:
         return _SAMPLES
-    packets = 2 * nodes if config.strategy == "consensus" else 1
+    packets = 2 * nodes if config.has_peers else 1
     return _WITHOUT_MODEL + packets * sum(2 * a.nbytes + 8 * a.size for a in model.values())
 
 

@@ -9,10 +9,10 @@ from typing import Annotated, Any, ClassVar, Self
 import tomli_w
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from strategies import notation
-from strategies.errors import InputError
-from strategies.roster import MAX_NODES
+from strategies.registry import MAX_NODES
 from strategies.text_file import read_toml
+from thinwire_link.common import notation
+from thinwire_link.common.errors import InputError
 
 FORMAT = 1
 AUTHORITY, CERTIFICATE, TLS_KEY = "ca.pem", "certificate.pem", "tls.key"
@@ -98,14 +98,14 @@ def node_name(shard: int) -> str:
 
 
 @dataclass(frozen=True)
-class Seat:
+class DeviceFolder:
     """A device's folder, and the data that takes the place of the one named there."""
 
     folder: Path
     data: str = ""
 
     @classmethod
-    def of(cls, node_config: Mapping[str, Any]) -> "Seat | None":
+    def of(cls, node_config: Mapping[str, Any]) -> "DeviceFolder | None":
         """Return what a SuperNode's config names as `device` and `data`."""
         folder = node_config.get("device")
         return cls(Path(str(folder)), str(node_config.get("data", ""))) if folder else None

@@ -9,10 +9,10 @@ from typing import Any
 import grpc
 
 from fl_app.deployment.folders import AUTHORITY, CERTIFICATE, TLS_KEY, DeviceSettings, node_name
-from strategies.compression.wire import Reader, varint
-from strategies.consensus.board import Board
-from strategies.consensus.requests import Request
-from strategies.errors import FederationError, PayloadError
+from strategies.consensus.direct.outbox import Outbox
+from strategies.consensus.direct.requests import Request
+from thinwire_link.common.errors import FederationError, PayloadError
+from thinwire_link.entropy.wire import Reader, varint
 
 SERVICE, METHOD = "thinwire.Peer", "Fetch"
 MAX_REQUEST = 128
@@ -73,7 +73,7 @@ class PeerLinks:
                 raise PayloadError(f"it has more than {self._max_answer} bytes") from None
             raise FederationError(f"node {shard}: {error.details()}") from None
 
-    def serve(self, board: Board, listeners: Collection[int]) -> None:
+    def serve(self, outbox: Outbox, listeners: Collection[int]) -> None:
         """Answer the `listeners` from the board, and nobody else."""
 
         def fetch(data: bytes, call: Any) -> bytes:
@@ -82,7 +82,7 @@ class PeerLinks:
             except PayloadError as error:
                 logging.getLogger("flwr").warning("Refused %s: %s", call.peer(), error)
                 call.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
-            return board.answer(shard, request).to_bytes()
+            return outbox.answer(shard, request).to_bytes()
 
         methods = {METHOD: grpc.unary_unary_rpc_method_handler(fetch)}
         self._server = server = grpc.server(

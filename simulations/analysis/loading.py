@@ -13,9 +13,9 @@ import pandas as pd
 
 from clients.natural import natural_key
 from fl_app.config import KEYS, Config
-from fl_app.config_types import shown
+from fl_app.config.types import shown
 from fl_app.run_folder import INFO, TABLES, RunFolder
-from strategies.errors import InputError, one_line
+from thinwire_link.common.errors import InputError, one_line
 
 _INCIDENTAL = (
     *("seed", "label", "output-dir", "base-dir", "resume", "series", "checkpoint-share"),

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import stats
 
 from simulations.analysis.loading import Runs
-from strategies.errors import InputError
+from thinwire_link.common.errors import InputError
 
 ErrorBar = Literal["sd", "sem", "ci95"]
 ERROR_BARS = {

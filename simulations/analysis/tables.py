@@ -9,7 +9,7 @@ import pandas as pd
 
 from fl_app.run_folder import cell
 from simulations.analysis.summaries import ERROR_BARS
-from strategies.errors import InputError
+from thinwire_link.common.errors import InputError
 
 NOT_REACHED, TO_TARGET = "not reached", " to target"
 _LATEX = {

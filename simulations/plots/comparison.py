@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter
 from simulations.analysis import Runs, summarize
 from simulations.analysis.summaries import ERROR_BARS, ErrorBar, spread
 from simulations.plots.style import COLOURS, GREY, NothingToShow, Plot, literal, tidy, whole_numbers
-from strategies.errors import InputError
+from thinwire_link.common.errors import InputError
 
 Against = Literal["rounds", "bytes", "simulated_seconds", "joules"]
 _AXES = {

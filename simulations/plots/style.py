@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from strategies.errors import InputError, one_line
+from thinwire_link.common.errors import InputError, one_line
 
 # fmt: off
 COLOURS = (

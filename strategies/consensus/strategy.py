@@ -10,17 +10,17 @@ import networkx as nx
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
-from strategies import records
-from strategies.clock import Clock
-from strategies.consensus import mail
+from strategies.consensus import messages
+from strategies.consensus.graphs.network import Network
 from strategies.consensus.leaderless import Leaderless, blame
-from strategies.consensus.links import Links
-from strategies.consensus.mail import Item, Orders, Report, Stage
-from strategies.consensus.network import Network
-from strategies.consensus.stages import form_of, stages_of
-from strategies.errors import PayloadError, one_line
-from strategies.reports import Outcome, RoundMetrics, Status, Traffic
-from strategies.roster import Roster
+from strategies.consensus.messages import Item, Orders, Report, Stage
+from strategies.consensus.peer.stages import form_of, stages_of
+from strategies.consensus.relay.links import Links
+from strategies.registry import NodeRegistry
+from strategies.simulated.clock import Clock
+from thinwire_link.common import records
+from thinwire_link.common.errors import PayloadError, one_line
+from thinwire_link.common.reports import Outcome, RoundMetrics, Status, Traffic
 
 GradientExchange = Literal["off", "on", "four-stage", "two-stage"]
 
@@ -33,11 +33,17 @@ class Consensus(Leaderless):
     a node mixes what has arrived by the `clock`, and waits only for what would be too old.
     """
 
-    SAVED = (*Leaderless.SAVED, "links", "_now", "_active", "_final")
+    SAVED = {
+        **Leaderless.SAVED,
+        "links": "links",
+        "_now": "_now",
+        "_active": "_active",
+        "_final": "_final",
+    }
 
     def __init__(
         self,
-        roster: Roster,
+        registry: NodeRegistry,
         network: Network,
         clock: Clock,
         *,
@@ -46,7 +52,7 @@ class Consensus(Leaderless):
         timeout: float = 3600,
         **options: Any,
     ) -> None:
-        super().__init__(roster, **options)
+        super().__init__(registry, **options)
         self.network, self.clock = network, clock
         self.max_lag = max_lag
         self.gradient_exchange = gradient_exchange
@@ -73,7 +79,7 @@ class Consensus(Leaderless):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Ask the active nodes to train, and finished ones for a model that a neighbour lacks."""
-        self.roster.refresh(grid)
+        self.registry.refresh(grid)
         active = self._sample(server_round, self._ready())
         times = self.links.times
         start = min((times[shard] for shard in self._active), default=0.0)
@@ -81,7 +87,7 @@ class Consensus(Leaderless):
         self._grid, self._number, self._active = grid, server_round, set(active)
         self._graph = self.network.graph(server_round, active)
         self._outcomes, self._traffic = {}, defaultdict(Traffic)
-        serving = [n for n in self.finished if n in self.roster.node_ids and self._listeners(n)]
+        serving = [n for n in self.finished if n in self.registry.node_ids and self._listeners(n)]
         return self._messages(Stage.TRAIN, sorted([*active, *serving]), {})
 
     def _listeners(self, shard: int) -> list[int]:
@@ -102,8 +108,8 @@ class Consensus(Leaderless):
                 held=[self.links.held(shard, listener) for listener in listeners],
                 gradients=self._form == "two-stage",
             )
-            content = mail.with_items(orders.into(RecordDict()), inboxes.get(shard, []))
-            message = Message(content, self.roster.node_ids[shard], mail.MESSAGE_TYPE)
+            content = messages.with_items(orders.into(RecordDict()), inboxes.get(shard, []))
+            message = Message(content, self.registry.node_ids[shard], messages.MESSAGE_TYPE)
             self._sent[shard] = orders, message
         return [message for _, message in self._sent.values()]
 
@@ -120,8 +126,8 @@ class Consensus(Leaderless):
                 n: self.links.deliver(n, self._graph.pred[n], since, wait=not self.max_lag)
                 for n in shards
             }
-            messages = self._messages(stage, shards, inboxes)
-            self._take(self._grid.send_and_receive(messages, timeout=self.timeout))
+            sent = self._messages(stage, shards, inboxes)
+            self._take(self._grid.send_and_receive(sent, timeout=self.timeout))
         self._sent = {}
         return None, self._metrics()
 
@@ -136,7 +142,9 @@ class Consensus(Leaderless):
                     continue
                 report = Report.of(reply.content)
                 self._note(shard, node, orders, report, reply.content)
-                self._carry(shard, orders, report, mail.items_of(reply.content, self.roster.nodes))
+                self._carry(
+                    shard, orders, report, messages.items_of(reply.content, self.registry.nodes)
+                )
                 refusals += [
                     (shard, *pair) for pair in zip(report.refused, report.reasons, strict=False)
                 ]
@@ -154,7 +162,7 @@ class Consensus(Leaderless):
         outcome = self._outcomes.get(shard) or Outcome(shard, self._rest(shard), node_id=node)
         metrics = dict(records.part(content, records.METRICS, MetricRecord))
         if orders.stage is Stage.TRAIN and isinstance(n := metrics.get(records.NUM_EXAMPLES), int):
-            work = self.roster.hellos[shard].work
+            work = self.registry.infos[shard].work
             self.links.times[shard] += self.clock.training(shard, work, self._number)
             outcome = replace(outcome, status=Status.TRAINED, examples=n)
         if report.problem:
@@ -172,7 +180,7 @@ class Consensus(Leaderless):
         described = len(items) == len(report.brings) == len(report.uncompressed)
         if not (described and set(receivers) <= set(asked) and len(receivers) <= 2 * len(asked)):
             raise PayloadError("it sent packets that were not asked for")
-        traffic = self._traffic[self.roster.node_ids[shard]]
+        traffic = self._traffic[self.registry.node_ids[shard]]
         for (shards, packet), version, plain in zip(
             items, report.brings, report.uncompressed, strict=True
         ):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from clients.augmentation import Changes, augment, full_scale
+from clients.training.augmentation import Changes, augment, full_scale
 
 
 def changed(image, scale=(0, 255), left_right=False, up_down=False, **amounts):

@@ -2,21 +2,21 @@ import numpy as np
 import pytest
 from flwr.client import NumPyClient
 
-from clients.architectures import ARCHITECTURES
 from clients.backend import keras
 from clients.data.dataset import Source, prepare
 from clients.data.scaling import Scaling
-from clients.keras_client import KerasClient, Workbench
-from clients.models import build_model
-from clients.optimizers import Adam
-from clients.recipe import Recipe
+from clients.keras_client import KerasClient, ModelCache
+from clients.models.architectures import ARCHITECTURES
+from clients.models.building import build_model
 from clients.shards import Plan, Shard, Sharding
+from clients.training.config import TrainConfig
+from clients.training.optimizers import Adam
 from tests.support import toy_dataset
 
 
 def bench_of(data, plan, model="tests.own:small", **options):
     built = build_model(model, data.sample_shape, data.num_classes, Scaling(), 0)
-    return Workbench(data, plan, built, Recipe(**options))
+    return ModelCache(data, plan, built, TrainConfig(**options))
 
 
 def test_evaluation_by_hand():
@@ -66,15 +66,15 @@ def test_a_cached_model_carries_nothing_over_from_another_node(rng):
     data = prepare(Source(x, y, x, y))
     model = "tests.own:small(dropout=0.5, batch_norm=true)"
     options = {"optimizer": Adam(), "augment": True, "batch_size": 8, "learning_rate": 0.01}
-    bench = bench_of(data, Sharding().plan(data, 3), model, **options)
-    start = bench.model.get_weights()
+    cache = bench_of(data, Sharding().plan(data, 3), model, **options)
+    start = cache.model.get_weights()
 
     def fit(shard, number):
-        weights, _, _ = KerasClient(bench, shard).fit(start, {"server-round": number})
+        weights, _, _ = KerasClient(cache, shard).fit(start, {"server-round": number})
         return b"".join(array.tobytes() for array in weights)
 
     def scores():
-        return KerasClient(bench, 2).evaluate(start, {})
+        return KerasClient(cache, 2).evaluate(start, {})
 
     alone, judged = fit(2, 4), scores()
     assert len({alone, fit(0, 4), fit(2, 1)}) == 3

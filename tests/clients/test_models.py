@@ -6,12 +6,12 @@ import sys
 import numpy as np
 import pytest
 
-from clients import model_choice
-from clients.architectures import ARCHITECTURES
 from clients.backend import keras
 from clients.data.scaling import Scaling
-from clients.models import build_model, get_weights, non_trainable
-from strategies.errors import InputError
+from clients.models import choice
+from clients.models.architectures import ARCHITECTURES
+from clients.models.building import build_model, get_weights, non_trainable
+from thinwire_link.common.errors import InputError
 
 
 def build(name, shape=(4,), classes=3, scaling=None, seed=0):
@@ -38,19 +38,19 @@ def test_sizes_are_the_published_ones(name, shape, classes, trainable, total):
 
 @pytest.mark.parametrize("name", ["cnn-small", "cifar-cnn", "radar-cnn", "resnet"])
 def test_the_smallest_side_is_the_true_one(name):
-    side = model_choice.SMALLEST_SIDE[name]
+    side = choice.SMALLEST_SIDE[name]
     assert ARCHITECTURES[name]((side, side, 1), 2)(np.zeros((1, side, side, 1))).shape == (1, 2)
     with pytest.raises(Exception, match=r"(?i)negative|dimension|shape|size"):
         ARCHITECTURES[name]((side - 1, side - 1, 1), 2)(np.zeros((1, side - 1, side - 1, 1)))
     with pytest.raises(InputError, match=f"model: {name} needs images of at least {side}×"):
-        model_choice.choose(name, (side - 1, 99))
+        choice.choose(name, (side - 1, 99))
 
 
 def test_auto_fits_the_samples():
-    assert set(model_choice.SMALLEST_SIDE) == set(ARCHITECTURES)
+    assert set(choice.SMALLEST_SIDE) == set(ARCHITECTURES)
     shapes = [(30,), (8, 8), (11, 61), (3, 32, 32), (256, 63), (4, 4, 4, 4)]
     expected = ["mlp", "mlp", "cnn-small", "cnn-small", "radar-cnn", "mlp"]
-    assert [model_choice.choose("auto", shape) for shape in shapes] == expected
+    assert [choice.choose("auto", shape) for shape in shapes] == expected
 
 
 def test_the_seed_alone_decides_the_weights_and_global_generators_are_left_alone():
@@ -103,7 +103,9 @@ def test_an_unusable_model_is_named(monkeypatch, function, message):
         build("mlp")
 
 
-@pytest.mark.parametrize("app", ["fl_app.server_app", "fl_app.client_app", "simulations.launcher"])
+@pytest.mark.parametrize(
+    "app", ["fl_app.server_app", "fl_app.client_app", "simulations.engines.launcher"]
+)
 def test_no_process_claims_a_whole_gpu(app):
     """Memory growth is on before anything, Flower included, can have imported TensorFlow."""
     script = f"""

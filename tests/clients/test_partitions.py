@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clients.partitions import split
-from strategies.errors import InputError
+from clients.shards.partitions import split
 from tests.support import toy_dataset
+from thinwire_link.common.errors import InputError
 
 DATA = toy_dataset(np.arange(1000) % 10, groups={"recording": np.arange(1000) // 25})
 KINDS = ["iid", "blocks", "dirichlet(alpha=0.3)", "classes(per_node=4)", "groups(key=recording)"]

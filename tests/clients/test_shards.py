@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clients.shards import Sharding, rebalanced, remarks
-from strategies.errors import InputError
 from tests.support import toy_dataset
+from thinwire_link.common.errors import InputError
 
 DATA = toy_dataset(np.arange(5000) % 10, np.arange(200) % 10)
 

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from clients import optimizers, training
 from clients.backend import keras
-from clients.recipe import Recipe
-from clients.training import Trainer
+from clients.training import loop as training
+from clients.training import optimizers
+from clients.training.config import TrainConfig
+from clients.training.loop import Trainer
 
 # At zero weights both classes have probability ½, so the gradients of the one sample are
 # [[-1.5, 1.5], [-2, 2]] for the kernel (norm √12.5) and [-0.5, 0.5] for the bias (norm √0.5).
@@ -15,7 +16,7 @@ ZEROS = [np.zeros((2, 2), np.float32), np.zeros(2, np.float32)]
 
 def trainer_of(dense=None, **options):
     dense = keras.layers.Dense(2, activation="softmax", **(dense or {}))
-    return Trainer(keras.Sequential([keras.Input((2,)), dense]), Recipe(**options))
+    return Trainer(keras.Sequential([keras.Input((2,)), dense]), TrainConfig(**options))
 
 
 def train(trainer, rates, weights=ZEROS, state=None):

@@ -6,11 +6,12 @@ import pytest
 from clients import data
 from fl_app import client_app
 from fl_app.run_folder import RunFolder
-from simulations.display import summarize
-from strategies import records
-from strategies.compression import frames, mod
-from strategies.errors import FederationError, InputError
+from simulations.progress import summarize
 from tests.support import run_app, same_weights, saved_model, table
+from thinwire_link import mod
+from thinwire_link.common import records
+from thinwire_link.common.errors import FederationError, InputError
+from thinwire_link.protocol import frames
 
 SMALL = "tests.own:small"
 

@@ -2,12 +2,11 @@ import numpy as np
 import pytest
 
 from clients.faults import drops_out, untrained
-from fl_app import conditions
-from fl_app.config import load_config
+from fl_app.config import conditions, load_config
 from fl_app.experiment import Experiment
-from strategies.clock import PROFILES
-from strategies.errors import InputError
+from strategies.simulated.clock import PROFILES
 from tests.support import ROOT
+from thinwire_link.common.errors import InputError
 
 SERVER = {"strategy": "parameter-server"}
 ASYNCHRONOUS = {**SERVER, "asynchronous": True}
@@ -102,7 +101,9 @@ def test_a_noisy_node_has_a_tenth_of_its_labels_right_and_the_others_keep_their_
 def test_the_work_is_what_the_batches_hold(settings, rng):
     experiment = Experiment(load_config(settings))
     shard = experiment.plan(10).shards[0]
-    assert experiment.work(shard) == sum(map(len, experiment.recipe.batches(len(shard.train), rng)))
+    assert experiment.work(shard) == sum(
+        map(len, experiment.train_config.batches(len(shard.train), rng))
+    )
 
 
 def test_drop_outs_come_at_their_rate():

@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 from fl_app.config import KEYS, Config, load_config
-from simulations import bundle, settings_page
-from strategies.errors import InputError
+from simulations.engines import bundle
 from tests.support import ROOT
+from thinwire.cli import settings_page
+from thinwire_link.common.errors import InputError
 
 
 def test_pyproject_has_every_default_and_the_same_components():

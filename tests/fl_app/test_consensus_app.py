@@ -6,9 +6,9 @@ from scipy.io import loadmat, whosmat
 
 from clients import data
 from fl_app.run_folder import RunFolder
-from simulations.cli import main
-from strategies.errors import InputError
 from tests.support import run_app, saved_model, shared_data, table
+from thinwire.cli import main
+from thinwire_link.common.errors import InputError
 
 TASK = {"model": "tests.own:small", "learning_rate": 0.5, "partition": "classes(per_node=5)"}
 TASK |= {"num_server_rounds": 4, "shared_per_class": 1}

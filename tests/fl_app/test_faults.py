@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from flwr.app import RecordDict
 
-from strategies import roster as roster_module
-from strategies.errors import FederationError
-from strategies.reports import Status
-from strategies.roster import Roster
-from tests.support import Federation, link_of, run_app, table
+from strategies import registry as roster_module
+from strategies.registry import NodeRegistry
+from tests.federations import Federation, link_of
+from tests.support import run_app, table
+from thinwire_link.common.errors import FederationError
+from thinwire_link.common.reports import Status
 
 MODES = {
     "fedavg": {"downlink": "qsgd"},
@@ -31,7 +32,7 @@ def federation(**options):
 
 def test_a_round_is_weighted_over_those_who_replied_and_a_late_reply_never_counts():
     run, late = federation(quorum=2), []
-    run.strategy.strategy.roster.wait(run.grid)
+    run.strategy.strategy.registry.wait(run.grid)
     run.grid.tamper = lambda shard, message, reply: reply if shard < 2 else late.append(reply)
     statuses = [outcome.status for outcome in run.round().outcomes]
     assert statuses == [Status.TRAINED, Status.TRAINED, Status.MISSING, Status.MISSING]
@@ -44,7 +45,7 @@ def test_a_round_is_weighted_over_those_who_replied_and_a_late_reply_never_count
 
 def test_a_round_below_the_quorum_changes_nothing():
     run = federation(quorum=2)
-    run.strategy.strategy.roster.wait(run.grid)
+    run.strategy.strategy.registry.wait(run.grid)
     run.grid.tamper = lambda shard, message, reply: None if shard else reply
     first = run.round().outcomes[0]
     assert (first.status, first.reason) == (Status.UNUSED, "only 1 of a quorum of 2 replied")
@@ -54,43 +55,43 @@ def test_a_round_below_the_quorum_changes_nothing():
 def test_a_missing_shard_is_named_in_time_and_late_ones_train_in_round_1(monkeypatch):
     run = federation(absent=[2])
     with pytest.raises(FederationError, match=r"no node connected for shards \[2\] within 0.01 s"):
-        Roster(4, join_timeout=0.01).wait(run.grid)
+        NodeRegistry(4, join_timeout=0.01).wait(run.grid)
     run, waiting = federation(absent=[1, 2, 3]), [1, 2, 3]
     monkeypatch.setattr(roster_module.time, "sleep", lambda _: run.grid.join(waiting.pop()))
-    run.strategy.strategy.roster.wait(run.grid)
+    run.strategy.strategy.registry.wait(run.grid)
     assert {outcome.status for outcome in run.round().outcomes} == {Status.TRAINED}
 
 
 def test_a_run_waits_for_its_quorum_but_not_forever():
-    grid, roster = federation(absent=[1, 2]).grid, Roster(4, join_timeout=0.01)
-    roster.wait(grid, enough=2)
+    grid, registry = federation(absent=[1, 2]).grid, NodeRegistry(4, join_timeout=0.01)
+    registry.wait(grid, enough=2)
     with pytest.raises(
         FederationError, match=r"no quorum of 3: no node connected for shards \[1, 2\]"
     ):
-        roster.wait_for_quorum(grid, 3)
+        registry.wait_for_quorum(grid, 3)
 
 
 def test_a_node_that_missed_its_greeting_is_asked_again_and_holds_nobody_up():
-    grid, roster, late = federation().grid, Roster(4), []
+    grid, registry, late = federation().grid, NodeRegistry(4), []
     grid.tamper = lambda shard, message, reply: reply if shard else late.append(reply)
     for _ in range(3):
-        roster.refresh(grid)
-    assert (sorted(roster.node_ids), len(late)) == ([1, 2, 3], 2)
+        registry.refresh(grid)
+    assert (sorted(registry.node_ids), len(late)) == ([1, 2, 3], 2)
     grid._replies[late[1].metadata.reply_to_message_id] = late[1]
-    roster.refresh(grid)
-    assert 0 in roster.node_ids
+    registry.refresh(grid)
+    assert 0 in registry.node_ids
 
 
 def test_a_double_gets_the_shard_only_once_the_first_has_gone():
-    grid, roster = federation().grid, Roster(4)
-    roster.wait(grid)
-    first = roster.node_ids[3]
+    grid, registry = federation().grid, NodeRegistry(4)
+    registry.wait(grid)
+    first = registry.node_ids[3]
     grid.join(3)
-    roster.refresh(grid)
-    assert roster.node_ids[3] == first
+    registry.refresh(grid)
+    assert registry.node_ids[3] == first
     grid.leave(3)
-    roster.refresh(grid)
-    assert roster.node_ids[3] == grid.context(3).node_id != first
+    registry.refresh(grid)
+    assert registry.node_ids[3] == grid.context(3).node_id != first
 
 
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)

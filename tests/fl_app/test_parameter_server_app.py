@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from fl_app.run_folder import RunFolder
-from strategies.errors import FederationError, InputError
 from tests.support import run_app, same_weights, saved_model, table
+from thinwire_link.common.errors import FederationError, InputError
 
 SERVER = {"strategy": "parameter-server", "model": "tests.own:small", "node_evaluation": "none"}
 SERVER |= {"learning_rate": 0.5, "evaluate_every": 0}

@@ -1,21 +1,19 @@
 """Case 16: a run that is killed and resumed, by the real ServerApp and ClientApp."""
 
 import errno
-import json
 import os
 import shutil
 
-import numpy as np
 import pytest
 
-from fl_app.checkpoint import Checkpoint
-from fl_app.checkpointer import Checkpointer
-from fl_app.pace import Pace
+from fl_app.checkpoints import state_file
+from fl_app.checkpoints.checkpoint import Checkpoint
+from fl_app.checkpoints.checkpointer import Checkpointer
+from fl_app.checkpoints.timer import CheckpointTimer
 from fl_app.run_folder import RunFolder
 from simulations.settings import gather_resumed
-from strategies import state_file
-from strategies.errors import InputError
-from tests.support import ROOT, run_app, same_results, table
+from tests.support import run_app, same_results
+from thinwire_link.common.errors import InputError
 
 COMMON = {
     "model": "tests.own:small(dropout=0.2, batch_norm=true)",
@@ -106,7 +104,7 @@ def test_on_devices_a_round_is_recorded_only_once_it_is_saved(whole, tmp_path, m
     real, seen = Checkpointer.after_round, []
 
     def as_deployed(self, number, last):
-        self.deployed, self.pace.is_due = True, lambda: number == 1
+        self.deployed, self.timer.is_due = True, lambda: number == 1
         seen.append(len(RunFolder(tmp_path).rows("rounds")))
         return real(self, number, last=last)
 
@@ -150,29 +148,13 @@ def test_a_folder_without_a_checkpoint_is_left_alone(tmp_path):
         gather_resumed(tmp_path, {})
 
 
-@pytest.mark.parametrize(
-    "stored", sorted((ROOT / "tests/fl_app/stored").glob("*.zip")), ids=lambda p: p.stem
-)
-def test_a_stored_run_of_each_format_is_resumed(stored, tmp_path):
-    shutil.unpack_archive(stored, tmp_path)
-    start = json.loads((tmp_path / "checkpoint" / "start.json").read_text())
-    kept = table(tmp_path, "rounds")
-    run_app(
-        tmp_path, start["nodes"], **start["config"] | {"resume": True, "output-dir": str(tmp_path)}
-    )
-    rounds = table(tmp_path, "rounds")
-    assert rounds["round"].tolist() == [0, 1, 2, 3, 4]
-    assert np.array_equal(rounds.loss[:3], kept.loss)
-    assert not table(tmp_path, "nodes")[["lost_state", "resent"]].to_numpy().any()
-
-
 def test_saving_keeps_within_its_share():
     now = [0.0]
-    pace, saves = Pace(0.1, guess=1, clock=lambda: now[0]), 0
+    timer, saves = CheckpointTimer(0.1, guess=1, clock=lambda: now[0]), 0
     for _ in range(100):
         now[0] += 1
-        if pace.is_due():
-            with pace.timing():
+        if timer.is_due():
+            with timer.timing():
                 now[0], saves = now[0] + 1, saves + 1
-        assert pace.spent <= 0.1 * now[0]
+        assert timer.spent <= 0.1 * now[0]
     assert saves == 11

@@ -1,7 +1,7 @@
 import pytest
 
 from fl_app.run_folder import LOG, RunFolder
-from strategies.errors import InputError
+from thinwire_link.common.errors import InputError
 
 
 def test_a_folder_is_claimed_once(tmp_path):

@@ -59,6 +59,7 @@ class Killed(BaseException):
 
 def half_done_run(name, settings):
     from fl_app.checkpoint import Checkpoint
+
     from tests.support import run_app, saved_model
 
     run_app(Path(name, "whole").absolute(), 3, **COMMON | settings)
@@ -87,16 +88,16 @@ def half_done_run(name, settings):
 def device_state():
     """A federation, the state of its device 0 after two rounds, and the messages of round 3."""
     from flwr.app import ConfigRecord, Context, Message, RecordDict
+    from simulations.cli import main
+    from strategies.compression.broadcast import Broadcast
 
     from clients.models import get_weights
     from fl_app import client_app
     from fl_app.config import load_config
     from fl_app.deployment import envelope
     from fl_app.deployment.experiment import ServerExperiment
-    from simulations.cli import main
     from strategies import records
     from strategies.compression import frames
-    from strategies.compression.broadcast import Broadcast
 
     rng = np.random.default_rng(0)
     np.savez("toy.npz", x=rng.normal(size=(60, 40)).astype("f4"), y=np.arange(60) % 3)
@@ -117,7 +118,9 @@ def device_state():
         content = envelope.sealed(frames.with_frame(config, frame), b"released")
         context.run_config = settings | {"checkpoint-share": float(number < 3)}
         reply = client_app.app(Message(content, 7, "train"), context)
-        shared.advance({k: w + rng.normal(0, 0.01, w.shape).astype("f4") for k, w in shared.model.items()})
+        shared.advance(
+            {k: w + rng.normal(0, 0.01, w.shape).astype("f4") for k, w in shared.model.items()}
+        )
     update = frames.frame_of(envelope.opened(reply.content))
     exchange = {"settings": settings, "message": records.to_bytes(content).hex()}
     Path("device/round3.json").write_text(json.dumps(exchange | {"update": update.hex()}))
@@ -126,12 +129,13 @@ def device_state():
 
 def frames_and_packets():
     """Frames 1 to 3 and a packet, each of which brings a node from zeros to the stored model."""
-    from strategies.compression import Link, frames, parse
     from strategies.compression.broadcast import Broadcast
     from strategies.compression.introduction import Introduction
     from strategies.compression.mirrors import Mirrors
     from strategies.consensus.mixing import Standing
     from strategies.consensus.packets import Kind, Packet
+
+    from strategies.compression import Link, frames, parse
 
     link = Link(uplink=parse("budget(bytes=80)"), downlink=parse("budget(bytes=80)"), seed=5)
     zeros, rng = {"w": np.zeros((12, 9), "f4"), "b": np.zeros(9, "f4")}, np.random.default_rng(1)
@@ -144,7 +148,10 @@ def frames_and_packets():
     steps, told = shared.catch_up(3, 0), Introduction.of(link, zeros, "arrays").to_bytes()
     found = {
         "format 1": (steps.to_bytes(), shared.model),
-        "format 2": (frames.DownFrame(**vars(steps) | {"introduction": told}).to_bytes(), shared.model),
+        "format 2": (
+            frames.DownFrame(**vars(steps) | {"introduction": told}).to_bytes(),
+            shared.model,
+        ),
         "format 3": (private, mirrors.store.get(7).model),
         "packet": (Packet(Kind.MODEL, Standing(40, 2), steps.to_bytes()).to_bytes(), shared.model),
     }
@@ -156,8 +163,9 @@ def frames_and_packets():
 
 
 def settings_and_commands():
-    from fl_app.config import Config
     from simulations.arguments import make_parser
+
+    from fl_app.config import Config
 
     [commands] = make_parser()._subparsers._group_actions
     flags = {name: sorted(p._option_string_actions) for name, p in commands.choices.items()}

@@ -7,9 +7,9 @@ import pytest
 
 from simulations import analysis
 from simulations.analysis.tables import as_latex
-from simulations.cli import main
-from strategies.errors import InputError
 from tests.simulations.folders import made_up
+from thinwire.cli import main
+from thinwire_link.common.errors import InputError
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from simulations.environment import QUIET, private_environment
+from simulations.engines.environment import QUIET, private_environment
 
 
 def test_nothing_calls_out_unless_the_user_asked(tmp_path, monkeypatch):

@@ -10,10 +10,10 @@ import pytest
 
 from clients import data
 from fl_app.run_folder import RunFolder
-from simulations import keeper
-from simulations.environment import service_environment
-from simulations.superlink import free_ports
-from tests.simulations.commands import settings
+from simulations.engines import supervisor
+from simulations.engines.environment import service_environment
+from simulations.engines.superlink import free_ports
+from tests.commands import settings
 from tests.support import run_app, same_results
 
 SETTINGS = {
@@ -44,7 +44,7 @@ def cluster(tmp_path):
     def start():
         stack.append(
             subprocess.Popen(
-                [sys.executable, "-P", keeper.__file__, scratch, "sh", "-ec", script],
+                [sys.executable, "-P", supervisor.__file__, scratch, "sh", "-ec", script],
                 env=service_environment(tmp_path) | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"},
                 cwd=scratch,
                 stdin=subprocess.PIPE,

@@ -13,9 +13,9 @@ import pytest
 from flwr.cli.build import build_fab_from_disk
 
 from fl_app.run_folder import RunFolder
-from simulations import bundle
-from simulations.superlink import private_superlink
-from tests.simulations.commands import PATIENCE, settings
+from simulations.engines import bundle
+from simulations.engines.superlink import private_superlink
+from tests.commands import PATIENCE, settings
 from tests.support import ROOT, table
 
 

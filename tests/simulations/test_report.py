@@ -7,8 +7,8 @@ import shutil
 
 import pytest
 
-from simulations.cli import main
 from tests.simulations.folders import made_up
+from thinwire.cli import main
 
 SCRIPT = "<script>document.title='ran'</script><img src=x>"
 FORMULA = r"$\frac{ & =1+1$"

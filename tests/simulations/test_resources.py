@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from simulations import resources
-from simulations.resources import Resources, count_gpus
+from simulations.engines import resources
+from simulations.engines.resources import Resources, count_gpus
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 import pytest
 
 from simulations.settings import gather, parse_overrides, read_file
-from strategies.errors import InputError
 from tests.support import ROOT
+from thinwire_link.common.errors import InputError
 
 
 def test_the_command_line_wins_over_a_file_as_windows_saves_it(tmp_path):

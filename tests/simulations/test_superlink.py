@@ -2,8 +2,8 @@ import socket
 
 import pytest
 
-from simulations import superlink
-from strategies.errors import FederationError
+from simulations.engines import superlink
+from thinwire_link.common.errors import FederationError
 
 
 def test_a_free_port_is_none_that_the_system_hands_out():

@@ -2,13 +2,13 @@ import shutil
 
 import pytest
 
-from fl_app.checkpoint import Checkpoint
+from fl_app.checkpoints.checkpoint import Checkpoint
 from fl_app.run_folder import RunFolder
-from simulations.cli import main
 from simulations.settings import gather
 from simulations.sweep_file import Sweep
-from strategies.errors import InputError
 from tests.support import ROOT, run_app, same_results
+from thinwire.cli import main
+from thinwire_link.common.errors import InputError
 
 SWEEPS = sorted((ROOT / "simulations" / "sweeps").rglob("*.toml"))
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from strategies.aggregation import parse
-from strategies.stepping import stepped
+from thinwire_link.common.stepping import stepped
 
 
 def aggregate(text, values, weights=None, dtype=np.float32):

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 
-from strategies import records, staleness
 from strategies.aggregation import Median
-from strategies.arrivals import RealOrder, VirtualOrder
-from strategies.errors import InputError
-from strategies.schedules import RoundRobin
-from tests.support import Asynchronous, Federation, link_of
+from strategies.asynchronous import staleness
+from strategies.asynchronous.arrivals import RealOrder, VirtualOrder
+from strategies.scheduling.schedules import RoundRobin
+from tests.federations import Asynchronous, Federation, link_of
+from thinwire_link.common import records
+from thinwire_link.common.errors import InputError
 
 PLAIN = {"step": 1.0, "discount": staleness.Constant(), "balance": False}
 
@@ -172,8 +173,8 @@ def test_all_nodes_are_at_work_while_the_server_waits_for_one():
 
 def test_in_real_order_the_first_to_answer_counts_first():
     federation = adding([1, 100], arrivals=RealOrder(), **PLAIN)
-    federation.strategy.roster.wait(grid := federation.grid)
-    pull, slow = grid.pull_messages, federation.strategy.roster.node_ids[0]
+    federation.strategy.registry.wait(grid := federation.grid)
+    pull, slow = grid.pull_messages, federation.strategy.registry.node_ids[0]
     grid.pull_messages = lambda ids: pull(
         [n for n in ids if grid._replies[n].metadata.src_node_id != slow]
     )
@@ -192,7 +193,7 @@ def test_a_lost_reply_is_given_up_and_the_node_goes_on(order):
 
 def test_in_real_order_a_silent_node_is_given_up_while_others_keep_answering():
     federation = adding([1, 1], arrivals=RealOrder(timeout=0), **PLAIN)
-    federation.strategy.roster.wait(federation.grid)
+    federation.strategy.registry.wait(federation.grid)
     federation.grid.tamper = lambda shard, message, reply: reply if shard else None
     assert (0, "missing", 0) in [e for _, events, _ in history(federation, 2) for e in events]
 

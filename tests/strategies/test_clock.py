@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strategies.clock import Clock, Connection
-from strategies.energy import Energy
-from strategies.reports import Outcome, RoundMetrics, Status, Traffic
-from strategies.roster import Hello, Roster
+from strategies.registry import NodeInfo, NodeRegistry
+from strategies.simulated.clock import Clock, Connection
+from strategies.simulated.energy import Energy
+from thinwire_link.common.reports import Outcome, RoundMetrics, Status, Traffic
 
 LINK = Connection(uplink_rate=800, downlink_rate=8000, latency=0.5)
 CLOCK = Clock(speeds=[1, 0.1, 0.01], connections=[LINK] * 3, seconds_per_example=0.5)
@@ -30,10 +30,10 @@ def metrics_of(*statuses, resent=False):
     ],
 )
 def test_a_round_lasts_as_long_as_the_slowest_node_that_it_waits_for(statuses, resent, seconds):
-    roster = Roster(3)
-    roster.hellos = {n: Hello(shard=n, nodes=3, examples=2, work=4) for n in range(3)}
+    registry = NodeRegistry(3)
+    registry.infos = {n: NodeInfo(shard=n, nodes=3, examples=2, work=4) for n in range(3)}
     metrics = metrics_of(*map(Status, statuses), resent=resent)
-    assert CLOCK.round(1, metrics, roster) == pytest.approx(seconds)
+    assert CLOCK.round(1, metrics, registry) == pytest.approx(seconds)
 
 
 def test_jitter_is_log_normal_and_derives_from_seed_round_and_shard():

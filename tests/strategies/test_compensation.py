@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from strategies import records
-from strategies.compression import frames
-from strategies.staleness import Constant
-from tests.strategies.compression.test_mirrors import assert_mirrored, noisy
-from tests.support import Asynchronous, link_of
+from strategies.asynchronous.staleness import Constant
+from tests.federations import Asynchronous, link_of
+from tests.link.test_mirrors import assert_mirrored, noisy
+from thinwire_link.common import records
+from thinwire_link.protocol import frames
 
 PLAIN = {"step": 1.0, "discount": Constant(), "balance": False}
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from flwr.app import Array
 
-from strategies.errors import InputError
+from tests.federations import Federation, link_of
 from tests.own import fixed
-from tests.support import Federation, link_of
+from thinwire_link.common.errors import InputError
 
 ZEROS = {"w": np.zeros(3, np.float32)}
 

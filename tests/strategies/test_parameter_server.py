@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from strategies.parameter_server import Delay, ParameterServer
-from strategies.schedules import RoundRobin
-from tests.support import Federation, link_of
+from strategies.scheduling.schedules import RoundRobin
+from tests.federations import Federation, link_of
 
 
 def server(train, nodes, link=None, size=1, **options):

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from fl_app.steady_grid import SteadyGrid
-from strategies import aggregation, state_file
+from fl_app.checkpoints import state_file
+from fl_app.server.steady_grid import SteadyGrid
+from strategies import aggregation
 from strategies.parameter_server import Delay, ParameterServer
+from tests.federations import Asynchronous, Federation, link_of
 from tests.strategies.consensus.swarm import Swarm
-from tests.support import Asynchronous, Federation, link_of
 
 GOALS = np.random.default_rng(0).normal(size=(4, 20, 12)).astype(np.float32)
 INITIAL = {"w": np.zeros((20, 12), np.float32), "count": np.array(0)}
@@ -63,10 +64,10 @@ def history(make, path=None):
         if path:
             if dispatcher := getattr(run.strategy, "dispatcher", None):
                 steady.collect_early(dispatcher.arrivals.awaited, 1)
-            parts = (run.strategy, getattr(run.strategy, "strategy", run.strategy).roster, steady)
+            parts = (run.strategy, getattr(run.strategy, "strategy", run.strategy).registry, steady)
             state_file.write(path, [part.snapshot() for part in parts])
             run.strategy, run.grid = make().strategy, (steady := steadied(local))
-            parts = (run.strategy, getattr(run.strategy, "strategy", run.strategy).roster, steady)
+            parts = (run.strategy, getattr(run.strategy, "strategy", run.strategy).registry, steady)
             with state_file.reading(path) as states:
                 for part, state in zip(parts, states, strict=True):
                     part.restore(state)

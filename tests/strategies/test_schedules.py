@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from strategies import schedules
-from strategies.errors import InputError
-from tests.support import Federation
+from strategies.scheduling import schedules
+from tests.federations import Federation
+from thinwire_link.common.errors import InputError
 
 sizes = st.integers(1, 12).flatmap(lambda k: st.tuples(st.just(k), st.integers(1, k)))
 

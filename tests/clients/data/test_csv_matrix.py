@@ -1,7 +1,7 @@
 import pytest
 
 from clients.data.csv_matrix import read_matrix
-from strategies.errors import InputError
+from thinwire_link.common.errors import InputError
 
 
 def read(tmp_path, text, encoding="utf-8"):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from clients.data.labels import number_labels
-from strategies.errors import InputError
+from thinwire_link.common.errors import InputError
 
 CLASSES = np.array([2, 0, 1, 2])
 

@@ -5,7 +5,7 @@ from scipy.io import savemat
 
 from clients import data
 from clients.data.scaling import Scaling
-from strategies.errors import InputError
+from thinwire_link.common.errors import InputError
 
 MAPS = np.arange(6 * 8 * 5.0).reshape(6, 8, 5) - 20
 LABELS = np.array([[1.0], [2], [3], [1], [2], [3]])

@@ -3,7 +3,7 @@ import pytest
 
 from clients import data
 from clients.backend import keras
-from strategies.errors import InputError
+from thinwire_link.common.errors import InputError
 
 
 @pytest.fixture(autouse=True)

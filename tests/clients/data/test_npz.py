@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from clients import data
-from strategies.errors import InputError
 from tests.support import shared_data
+from thinwire_link.common.errors import InputError
 
 X, Y = np.arange(120.0).reshape(20, 2, 3), np.arange(20) % 2
 CLEAN = {"x_train": X, "y_train": Y, "x_test": X[:4], "y_test": Y[:4]}

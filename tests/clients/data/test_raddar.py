@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from clients import data
-from strategies.errors import InputError
+from thinwire_link.common.errors import InputError
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, 
 
 from fl_app.deployment import envelope
 from fl_app.deployment.fleet_grid import FleetGrid
-from strategies import records
+from thinwire_link.common import records
 
 KEY = b"run-key!"
 CONTENT = RecordDict({"link": ConfigRecord({"f": b"frame"}), "metrics": MetricRecord({"n": 3})})

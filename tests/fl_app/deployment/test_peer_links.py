@@ -7,13 +7,13 @@ import pytest
 
 from fl_app.deployment.folders import DeviceSettings, node_name
 from fl_app.deployment.peer_links import METHOD, SERVICE, PeerLinks
-from simulations.deployment.credentials import Authority
-from simulations.superlink import free_ports
-from strategies.consensus.board import Board
-from strategies.consensus.device import Parcel
-from strategies.consensus.requests import Answer, Request
-from strategies.consensus.stages import Outbox
-from strategies.errors import FederationError, PayloadError
+from simulations.engines.superlink import free_ports
+from strategies.consensus.direct.outbox import Outbox
+from strategies.consensus.direct.requests import Answer, Request
+from strategies.consensus.peer.device import Parcel
+from strategies.consensus.peer.stages import StageOutput
+from thinwire.deployment.credentials import Authority
+from thinwire_link.common.errors import FederationError, PayloadError
 
 KEY, REQUEST = b"run-key!", Request(4, 4).to_bytes()
 
@@ -21,8 +21,8 @@ KEY, REQUEST = b"run-key!", Request(4, 4).to_bytes()
 @pytest.fixture
 def member(tmp_path):
     """Device 0 serves device 1. Gives a function that makes the links of one that asks it."""
-    ours, [port], board = Authority("ours"), free_ports(1), Board(1)
-    board.post(4, [1], Outbox(None, [Parcel([1], b"x" * 2000, 9)]))
+    ours, [port], outbox = Authority("ours"), free_ports(1), Outbox(1)
+    outbox.post(4, [1], StageOutput(None, [Parcel([1], b"x" * 2000, 9)]))
 
     def make(shard, *, name=None, authority=ours, key=KEY, limit=10_000, asked=0):
         (folder := tmp_path / str(len(list(tmp_path.iterdir())))).mkdir()
@@ -34,7 +34,7 @@ def member(tmp_path):
         return stack.enter_context(contextlib.closing(links))
 
     with contextlib.ExitStack() as stack:
-        make(0).serve(board, [1])
+        make(0).serve(outbox, [1])
         make.port, make.authority = port, (tmp_path / "0" / "ca.pem").read_bytes()
         yield make
 
@@ -82,4 +82,4 @@ def test_what_is_too_long_or_senseless_is_refused(member):
 
 def test_a_port_in_use_is_named(member):
     with pytest.raises(FederationError, match=f"peer-port {member.port} is in use"):
-        member(1).serve(Board(1), [])
+        member(1).serve(Outbox(1), [])

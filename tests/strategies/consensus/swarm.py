@@ -4,17 +4,18 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.clientapp import ClientApp
 
-from strategies.clock import Clock, Connection
-from strategies.consensus import topologies
-from strategies.consensus.device import Device
-from strategies.consensus.mail import Orders
-from strategies.consensus.mixing import Standing
-from strategies.consensus.network import Network
-from strategies.consensus.relayed import Relayed
-from strategies.consensus.rules import Rules
+from strategies.consensus.graphs import topologies
+from strategies.consensus.graphs.network import Network
+from strategies.consensus.messages import Orders
+from strategies.consensus.peer.device import Device
+from strategies.consensus.peer.mixing import PeerInfo
+from strategies.consensus.peer.rules import Rules
+from strategies.consensus.relay.relayed import Relayed
 from strategies.consensus.strategy import Consensus
-from strategies.roster import Hello, Roster
-from tests.support import LocalGrid, link_of
+from strategies.registry import NodeInfo, NodeRegistry
+from strategies.simulated.clock import Clock, Connection
+from tests.federations import link_of
+from tests.support import LocalGrid
 
 
 class Swarm:
@@ -46,9 +47,9 @@ class Swarm:
         self.learner = Learner
 
         @app.query()
-        def hello(message, context):
+        def info(message, context):
             shard = context.node_config["partition-id"]
-            answer = Hello(shard=shard, nodes=nodes, examples=self.examples[shard], work=1)
+            answer = NodeInfo(shard=shard, nodes=nodes, examples=self.examples[shard], work=1)
             return answer.reply_to(message)
 
         @app.train("peer")
@@ -65,12 +66,12 @@ class Swarm:
         network = Network(topology, nodes, **losses)
         self.grid, self.nodes, self.number = LocalGrid(app, nodes), nodes, 0
         self.strategy = Consensus(
-            Roster(nodes), network, clock, max_lag=self.rules.max_lag, **options
+            NodeRegistry(nodes), network, clock, max_lag=self.rules.max_lag, **options
         )
 
     def device(self, shard, degree=0):
-        standing, state = Standing(self.examples[shard], degree), self.grid.context(shard).state
-        return Device(shard, standing, self.rules, self.initial, state)
+        peer_info, state = PeerInfo(self.examples[shard], degree), self.grid.context(shard).state
+        return Device(shard, peer_info, self.rules, self.initial, state)
 
     @property
     def models(self):

@@ -3,14 +3,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from strategies.compression import frames
-from strategies.consensus import mail
-from strategies.consensus.disagreement import disagreement, sketch
-from strategies.consensus.mail import Orders
-from strategies.consensus.mixing import MIXINGS
-from strategies.schedules import Window
+from strategies.consensus import messages
+from strategies.consensus.messages import Orders
+from strategies.consensus.peer.disagreement import disagreement, sketch
+from strategies.consensus.peer.mixing import MIXINGS
+from strategies.scheduling.schedules import Window
+from tests.federations import Federation
 from tests.strategies.consensus.swarm import Swarm, holding, peer_bytes
-from tests.support import Federation
+from thinwire_link.protocol import frames
 
 
 def test_a_ring_of_four():
@@ -113,8 +113,8 @@ def test_a_neighbour_refuses_a_damaged_packet_and_names_its_sender(forged):
 
     def tamper(shard, message, reply):
         if shard == 2 and frames.LINK in reply.content:
-            items = [(to, forged) for to, _ in mail.items_of(reply.content, 3)]
-            reply.content = mail.with_items(reply.content, items)
+            items = [(to, forged) for to, _ in messages.items_of(reply.content, 3)]
+            reply.content = messages.with_items(reply.content, items)
         return reply
 
     swarm.grid.tamper = tamper
@@ -126,8 +126,10 @@ def test_the_relay_carries_the_bytes_as_they_are_and_counts_each_link():
     swarm = holding(np.eye(4), "star")
     metrics = swarm.round()
     log = [(s, m, reply) for s, m, reply in swarm.grid.log if Orders.key in m.content]
-    sent = {(s, n): data for s, _, r in log for to, data in mail.items_of(r.content, 4) for n in to}
-    got = {(j, s): data for s, m, _ in log for (j,), data in mail.items_of(m.content, 4)}
+    sent = {
+        (s, n): data for s, _, r in log for to, data in messages.items_of(r.content, 4) for n in to
+    }
+    got = {(j, s): data for s, m, _ in log for (j,), data in messages.items_of(m.content, 4)}
     assert sent == got
     assert sorted(got) == [(0, 1), (0, 2), (0, 3), (1, 0), (2, 0), (3, 0)]
     assert peer_bytes(metrics) == sum(map(len, got.values()))

@@ -2,25 +2,25 @@ import numpy as np
 import pytest
 from flwr.app import RecordDict
 
-from strategies.compression import CODECS
-from strategies.consensus.device import Device
-from strategies.consensus.mixing import Standing
-from strategies.consensus.packets import Kind, Packet
-from strategies.consensus.rules import Rules
-from tests.strategies.compression.test_contract import awkward
-from tests.strategies.compression.test_feedback import NEEDED
+from strategies.consensus.peer.device import Device
+from strategies.consensus.peer.mixing import PeerInfo
+from strategies.consensus.peer.packets import Kind, Packet
+from strategies.consensus.peer.rules import Rules
+from tests.federations import link_of
+from tests.link.test_contract import awkward
+from tests.link.test_feedback import NEEDED
 from tests.strategies.consensus.swarm import Swarm, peer_bytes
-from tests.support import link_of
+from thinwire_link import CODECS
 
 
-def descending(codec, nodes=4, topology="ring", pace=0.15, **options):
-    """Nodes that go `pace` of the way to goals which are 1 from the start, and 0.3 apart."""
+def descending(codec, nodes=4, topology="ring", timer=0.15, **options):
+    """Nodes that go `timer` of the way to goals which are 1 from the start, and 0.3 apart."""
     rng = np.random.default_rng(0)
     goals = rng.normal(size=(40, 25)) + 0.3 * rng.normal(size=(nodes, 40, 25))
     goals = goals.astype(np.float32)
     swarm = Swarm(
         nodes,
-        lambda s, n, w: w + pace * (goals[s] - w),
+        lambda s, n, w: w + timer * (goals[s] - w),
         topology,
         codec,
         initial=0 * goals[0],
@@ -53,7 +53,7 @@ def test_the_default_converges_with_every_codec(text):
 
 @pytest.mark.parametrize("text", ["topk(fraction=0.05)", "qsgd"])
 def test_it_is_stable_where_plain_choco_is_not(text):
-    plain, ours = (descending(text, pace=0.5, feedback=mode) for mode in ("on", "auto"))
+    plain, ours = (descending(text, timer=0.5, feedback=mode) for mode in ("on", "auto"))
     plain.run(40), ours.run(40)
     assert plain.error() > 5 > 0.8 > ours.error()
 
@@ -110,7 +110,7 @@ def test_a_node_keeps_a_bounded_number_of_copies(codec, most):
 def test_shapes_and_dtypes_survive_and_integers_stay_a_nodes_own(codec):
     initial = {str(place): array for place, array in enumerate(awkward())}
     rules = Rules(link=link_of(codec))
-    first, second = (Device(n, Standing(), rules, initial, RecordDict()) for n in range(2))
+    first, second = (Device(n, PeerInfo(), rules, initial, RecordDict()) for n in range(2))
     trained = {k: np.asarray(a + 1, a.dtype) for k, a in initial.items()}
     first.adopt(initial, trained, 1, publish=True)
     second.receive(0, first.parcels(1, {1: 0})[0].packet)
@@ -122,7 +122,7 @@ def test_shapes_and_dtypes_survive_and_integers_stay_a_nodes_own(codec):
 
 def test_a_packet_is_pinned():
     packet, data = (
-        Packet(Kind.FINAL_MODEL, Standing(300, 2), b"ab"),
+        Packet(Kind.FINAL_MODEL, PeerInfo(300, 2), b"ab"),
         bytes.fromhex("0101ac02026162"),
     )
     assert (packet.to_bytes(), Packet.from_bytes(data)) == (data, packet)

@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 from flwr.app import RecordDict
 
-from strategies.consensus.board import KEPT, Board
-from strategies.consensus.device import Device
-from strategies.consensus.direct import DirectConsensus
-from strategies.consensus.itinerary import Itinerary, Turn
-from strategies.consensus.journey import Account, Conditions, Journey
-from strategies.consensus.mixing import Standing
-from strategies.consensus.requests import Answer, Request
-from strategies.consensus.stages import Outbox
-from strategies.errors import FederationError, PayloadError
-from strategies.roster import Roster
+from strategies.consensus.direct.loop import Conditions, PeerLoop, RoundReport
+from strategies.consensus.direct.outbox import KEPT, Outbox
+from strategies.consensus.direct.requests import Answer, Request
+from strategies.consensus.direct.schedule import PeerSchedule, Turn
+from strategies.consensus.direct.server import DirectConsensus
+from strategies.consensus.peer.device import Device
+from strategies.consensus.peer.mixing import PeerInfo
+from strategies.consensus.peer.stages import StageOutput
+from strategies.registry import NodeRegistry
 from tests.strategies.consensus.swarm import Swarm, peer_bytes
+from thinwire_link.common.errors import FederationError, PayloadError
 
 GOALS = np.random.default_rng(0).normal(size=(5, 16, 10)).astype(np.float32)
 
@@ -36,24 +36,26 @@ class Direct:
     def __init__(self, like, rounds, timeout=20):
         self.like, self.rounds, self.timeout, relay = like, rounds, timeout, like.strategy
         options = {"addresses": ["a:1"] * 5, "rounds": rounds, "active_nodes": relay.active_nodes}
-        self.plans = DirectConsensus(Roster(5), relay.network, relay.clock, **options)._itineraries
+        self.plans = DirectConsensus(
+            NodeRegistry(5), relay.network, relay.clock, **options
+        )._schedules
         self.states = [RecordDict() for _ in range(5)]
-        self.journeys = [self.journey(shard) for shard in range(5)]
+        self.journeys = [self.loop(shard) for shard in range(5)]
         self.accounts = [{} for _ in range(5)]
         self.tamper = lambda asker, asked, answer: answer
 
     def device(self, shard, degree=0):
         like = self.like
-        return Device(shard, Standing(1, degree), like.rules, like.initial, self.states[shard])
+        return Device(shard, PeerInfo(1, degree), like.rules, like.initial, self.states[shard])
 
-    def journey(self, shard):
+    def loop(self, shard):
         relay, direct = self.like.strategy, self
 
         class Wire:
             def ask(self, asked, request, timeout):
-                if (journey := direct.journeys[asked]) is None:
+                if (loop := direct.journeys[asked]) is None:
                     raise FederationError("down")
-                answer = journey.board.answer(shard, Request.from_bytes(request))
+                answer = loop.outbox.answer(shard, Request.from_bytes(request))
                 return direct.tamper(shard, asked, answer.to_bytes())
 
         conditions = Conditions(
@@ -61,14 +63,14 @@ class Direct:
             timeout=self.timeout,
             loses=lambda number, sender, why: relay.network.loses(number, sender, shard, why),
         )
-        plan = Itinerary.from_bytes(self.plans[shard].to_bytes())
+        plan = PeerSchedule.from_bytes(self.plans[shard].to_bytes())
         parts = lambda degree: (self.device(shard, degree), self.like.learner(shard))  # noqa: E731
-        return Journey(parts, plan, Wire(), conditions)
+        return PeerLoop(parts, plan, Wire(), conditions)
 
     def travel(self, shard, number=1, last=None):
         while number <= (last or self.rounds):
             report, following = self.journeys[shard].round(number)
-            self.accounts[shard][number], number = Account.of(report), following
+            self.accounts[shard][number], number = RoundReport.of(report), following
 
     def run(self, shards=range(5), **bounds):
         with ThreadPoolExecutor(5) as pool:
@@ -122,7 +124,7 @@ def test_the_others_go_on_without_a_dead_device_and_it_skips_to_their_round():
     direct.journeys[2], direct.states[2] = None, RecordDict()
     direct.run([0, 1, 3, 4], number=3, last=12)
     assert [own[12].absent for own in direct.accounts if 12 in own] == [[], [2], [2], []]
-    direct.journeys[2] = direct.journey(2)
+    direct.journeys[2] = direct.loop(2)
     direct.travel(2, number=3, last=12)
     assert list(direct.accounts[2]) == [1, 2, 3, 12]
     direct.run(number=13)
@@ -143,15 +145,15 @@ def test_a_corrupt_answer_is_refused_and_the_copy_is_mended(damage):
 
 
 def test_a_device_runs_only_so_far_ahead_of_a_listener():
-    board = Board(timeout=20)
+    outbox = Outbox(timeout=20)
     poster = threading.Thread(
-        target=lambda: [board.post(n, [1], Outbox()) for n in range(1, KEPT + 3)]
+        target=lambda: [outbox.post(n, [1], StageOutput()) for n in range(1, KEPT + 3)]
     )
     poster.start()
-    assert board.answer(2, Request(KEPT + 2, KEPT + 2, wait=1)) == Answer(latest=KEPT + 1)
-    assert board.answer(1, Request(2, 2)).step == 2
+    assert outbox.answer(2, Request(KEPT + 2, KEPT + 2, wait=1)) == Answer(latest=KEPT + 1)
+    assert outbox.answer(1, Request(2, 2)).step == 2
     poster.join()
-    assert board.answer(1, Request(1, 1)) == Answer(latest=KEPT + 2)
+    assert outbox.answer(1, Request(1, 1)) == Answer(latest=KEPT + 2)
 
 
 def test_the_bytes_of_a_request_and_an_answer():
@@ -163,4 +165,4 @@ def test_the_bytes_of_a_request_and_an_answer():
 
 def test_the_itinerary_of_a_long_static_run_is_short():
     turn = Turn(active=True, hears=(1, 2), senders=(1, 2), listeners=(1, 2))
-    assert len(Itinerary.of([turn] * 10_000, ["a:1"] * 3).to_bytes()) < 200
+    assert len(PeerSchedule.of([turn] * 10_000, ["a:1"] * 3).to_bytes()) < 200

@@ -4,10 +4,10 @@ import pandas as pd
 import pytest
 from scipy import io, sparse
 
-from strategies.consensus import topologies
-from strategies.consensus.network import Network
-from strategies.errors import InputError
+from strategies.consensus.graphs import topologies
+from strategies.consensus.graphs.network import Network
 from tests.support import shared_data
+from thinwire_link.common.errors import InputError
 
 LINE = np.array([[0, 1, 0, 0], [1, 0, 1, 0], [0, 1, 0, 1], [0, 0, 1, 0]])
 HEARD = [[1], [0, 2], [1, 3], [2]]

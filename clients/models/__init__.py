@@ -1,0 +1,1 @@
+"""The Keras models: the built-in ones, and the user's own."""

@@ -1,0 +1,117 @@
+"""The part of a data set that one machine of a federation holds, and its two files."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clients.data import Dataset
+from clients.data.scaling import Scaling
+from clients.shards import Plan, Shard
+from thinwire_link.common.errors import InputError, describe
+
+TASK, SAMPLES = "task.json", "samples.npz"
+_SAMPLES = ("x_train", "y_train", "x_test", "y_test")
+_NONE = np.zeros(0, np.int64)
+
+
+@dataclass(frozen=True)
+class LocalData:
+    """The training samples are the machine's own, and after them those for `validation`."""
+
+    data: Dataset
+    validation: int
+    evaluation: NDArray
+    shared_evaluation: NDArray
+    whole_test_set: bool
+
+    @classmethod
+    def cut(
+        cls, data: Dataset, plan: Plan, shard: int | None, *, validation: bool, whole_test_set: bool
+    ) -> "LocalData":
+        """Return a shard's portion, in its order, or one without training samples."""
+        own = Shard(_NONE, data.y_train[:0], _NONE) if shard is None else plan.shards[shard]
+        held = plan.validation if validation else _NONE
+        alike = _NONE if shard is None else plan.shared_evaluation
+        tested = (
+            np.arange(len(data.y_test)) if whole_test_set else np.union1d(own.evaluation, alike)
+        )
+        part = replace(
+            data,
+            x_train=data.x_train[np.concatenate([own.train, held])],
+            y_train=np.concatenate([own.labels, data.y_train[held]]),
+            x_test=data.x_test[tested],
+            y_test=data.y_test[tested],
+        )
+        places = [np.searchsorted(tested, indices) for indices in (own.evaluation, alike)]
+        return cls(part, len(held), places[0], places[1], whole_test_set)
+
+    @property
+    def own(self) -> int:
+        """The number of samples to train on."""
+        return len(self.data.y_train) - self.validation
+
+    def with_own(self, brought: Dataset) -> "LocalData":
+        """Return the portion with a device's own data in the place of what it was dealt."""
+        data = self.data
+        tested = data if self.whole_test_set else brought
+        joined = replace(
+            data,
+            x_train=np.concatenate([brought.x_train, data.x_train[self.own :]]),
+            y_train=np.concatenate([brought.y_train, data.y_train[self.own :]]),
+            x_test=tested.x_test,
+            y_test=tested.y_test,
+            notes=brought.notes,
+        )
+        evaluation = np.arange(len(tested.y_test))
+        return replace(self, data=joined, evaluation=evaluation, shared_evaluation=_NONE)
+
+    def plan(self, shard: int | None, nodes: int) -> Plan:
+        """Return a plan in which the other shards are empty."""
+        shards = [Shard(_NONE, _NONE, _NONE)] * nodes
+        if shard is not None:
+            shards[shard] = Shard(
+                np.arange(self.own), self.data.y_train[: self.own], self.evaluation
+            )
+        held = np.arange(self.own, len(self.data.y_train))
+        return Plan(shards, _NONE, self.shared_evaluation, held)
+
+    def write(self, folder: Path) -> None:
+        """Write the samples, and beside them what all machines must agree on."""
+        data = self.data
+        task = {
+            "class_names": data.class_names,
+            "scaling": asdict(data.scaling),
+            "full_scale": data.full_scale,
+            "digest": data.digest,
+            "validation": self.validation,
+            "whole_test_set": self.whole_test_set,
+        }
+        (folder / TASK).write_text(json.dumps(task, indent=2) + "\n", encoding="utf-8")
+        arrays = {name: getattr(data, name) for name in _SAMPLES}
+        indices = {"evaluation": self.evaluation, "shared_evaluation": self.shared_evaluation}
+        np.savez(folder / SAMPLES, allow_pickle=False, **arrays, **indices)
+
+    @classmethod
+    def read(cls, folder: Path) -> "LocalData":
+        """Read them."""
+        try:
+            task = json.loads((folder / TASK).read_bytes())
+            with np.load(folder / SAMPLES, allow_pickle=False) as file:
+                arrays = dict(file)
+            data = Dataset(
+                **{name: arrays[name] for name in _SAMPLES},
+                class_names=task["class_names"],
+                groups={},
+                scaling=Scaling(**task["scaling"]),
+                digest=task["digest"],
+                notes=[],
+                full_scale=tuple(task["full_scale"]),
+            )
+            indices = arrays["evaluation"], arrays["shared_evaluation"]
+            return cls(data, task["validation"], *indices, task["whole_test_set"])
+        except Exception as error:
+            problem = f"{TASK} or {SAMPLES} is missing or damaged; copy the folder again"
+            raise InputError(f"{folder}: {problem} ({describe(error)})") from error

@@ -1,0 +1,1 @@
+"""Local training and evaluation, as compiled TensorFlow functions."""

@@ -1,0 +1,56 @@
+"""Random changes to images that leave their labels alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clients.backend import tf
+from clients.data.scaling import full_scale
+from clients.models.choice import channels_first, network_shape
+
+__all__ = ["Changes", "augment", "full_scale"]
+
+
+@dataclass(frozen=True)
+class Changes:
+    """One draw for each image."""
+
+    flip_left_right: NDArray
+    flip_up_down: NDArray
+    brightness: NDArray
+    """A shift, as a share of the full scale."""
+    hue: NDArray
+    """A rotation, in turns."""
+    contrast: NDArray
+
+    @classmethod
+    def draw(cls, count: int, rng: np.random.Generator) -> "Changes":
+        """Draw even flips, brightness in ±0.2, hue in ±0.1 and contrast from 0.5 to 2."""
+        return cls(
+            rng.random(count) < 0.5,
+            rng.random(count) < 0.5,
+            rng.uniform(-0.2, 0.2, count).astype(np.float32),
+            rng.uniform(-0.1, 0.1, count).astype(np.float32),
+            rng.uniform(0.5, 2.0, count).astype(np.float32),
+        )
+
+
+def augment(samples: NDArray, changes: Changes, scale: tuple[float, float]) -> NDArray:
+    """Apply the changes in their order, saturating after each. Hue needs three channels."""
+    low, span = scale[0], (scale[1] - scale[0]) or 1.0
+    planar = channels_first(samples.shape[1:])
+    images = np.moveaxis(samples, 1, -1) if planar else samples
+    images = images.reshape(len(samples), *network_shape(samples.shape[1:]))
+    images = (images.astype(np.float32) - low) / span
+    images[changes.flip_left_right] = images[changes.flip_left_right, :, ::-1]
+    images[changes.flip_up_down] = images[changes.flip_up_down, ::-1]
+    images = np.clip(images + changes.brightness[:, None, None, None], 0, 1)
+    if images.shape[-1] == 3:
+        hsv = np.array(tf.image.rgb_to_hsv(images))
+        hsv[..., 0] = (hsv[..., 0] + changes.hue[:, None, None]) % 1
+        images = np.asarray(tf.image.hsv_to_rgb(hsv))
+    mean = images.mean(axis=(1, 2), keepdims=True)
+    images = np.clip(mean + (images - mean) * changes.contrast[:, None, None, None], 0, 1)
+    images = images * span + low
+    return np.asarray(np.moveaxis(images, -1, 1) if planar else images.reshape(samples.shape))

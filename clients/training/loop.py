@@ -1,0 +1,110 @@
+"""One compiled training loop, which a worker keeps and uses for any node."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clients.backend import keras, tf
+from clients.training.config import TrainConfig
+
+_CHUNK_VALUES = 1 << 22
+"""Batches go to the compiled loop in chunks of about this many values, which bounds memory."""
+
+
+class Trainer:
+    """Trains `model` by a recipe. After `start`, nothing is left of any earlier node."""
+
+    def __init__(self, model: keras.Model, train_config: TrainConfig) -> None:
+        self.model = model
+        clipping = {"tensor": "clipnorm", "global": "global_clipnorm"}[train_config.clip_mode]
+        options = {
+            "learning_rate": train_config.learning_rate,
+            clipping: train_config.clip_norm or None,
+        }
+        self._optimizer = keras.optimizers.get(train_config.optimizer.keras_config(**options))
+        self._optimizer.build(model.trainable_variables)
+        self._fresh_optimizer = self.optimizer_state()
+        weights = {id(weight) for weight in model.weights}
+        self._random_states = [v for v in model.variables if id(v) not in weights]
+        sample_shape = tuple(model.input_shape[1:])
+        self._chunk_steps = max(
+            1, _CHUNK_VALUES // (train_config.batch_size * math.prod(sample_shape))
+        )
+        x, y = tf.TensorSpec((None, *sample_shape), tf.float32), tf.TensorSpec((None,), tf.int32)
+        bounds, rates = tf.TensorSpec((None,), tf.int32), tf.TensorSpec((None,), tf.float32)
+        self._loop = tf.function(self._steps, input_signature=[x, y, bounds, rates])
+        self._slopes = tf.function(self._gradient, input_signature=[x, y])
+
+    def optimizer_state(self) -> list[NDArray]:
+        """Return the optimizer's step count and slots."""
+        return [np.asarray(variable.numpy()) for variable in self._optimizer.variables]
+
+    def start(
+        self,
+        weights: Sequence[NDArray],
+        optimizer_state: Sequence[NDArray] | None,
+        rng: np.random.Generator,
+    ) -> None:
+        """Set the weights and the optimizer (fresh, without a state), and reseed dropout."""
+        self.model.set_weights(weights)
+        values = optimizer_state or self._fresh_optimizer
+        for variable, value in zip(self._optimizer.variables, values, strict=True):
+            variable.assign(value)
+        for state in self._random_states:
+            state.assign(np.array([rng.integers(2**31), 0], state.dtype))
+
+    def train(
+        self,
+        fetch: Callable[[NDArray], tuple[NDArray, NDArray]],
+        batches: Sequence[NDArray],
+        rates: NDArray,
+    ) -> float:
+        """Take a step on each batch of positions, which `fetch` turns into samples and labels.
+
+        Return the mean loss of the examples, each before its own step.
+        """
+        total = 0.0
+        for first in range(0, len(batches), self._chunk_steps):
+            chunk = slice(first, first + self._chunk_steps)
+            samples, labels = fetch(np.concatenate(batches[chunk]))
+            bounds = np.cumsum([0, *map(len, batches[chunk])], dtype=np.int32)
+            total += float(
+                self._loop(np.asarray(samples, np.float32), labels, bounds, rates[chunk])
+            )
+        return total / max(sum(map(len, batches)), 1)
+
+    def gradient(self, samples: NDArray, labels: NDArray) -> list[NDArray]:
+        """Return the gradient of one batch's loss, for the trainable weights in their order."""
+        return [np.asarray(part) for part in self._slopes(np.asarray(samples, np.float32), labels)]
+
+    def _gradient(self, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
+        trainable = {id(weight) for weight in self.model.trainable_weights}
+        weights = [weight for weight in self.model.weights if id(weight) in trainable]
+        with tf.GradientTape() as tape:
+            loss, _ = self._loss(x, y)
+        pairs = zip(tape.gradient(loss, weights), weights, strict=True)
+        return [tf.zeros_like(w) if g is None else tf.convert_to_tensor(g) for g, w in pairs]
+
+    def _loss(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Return what is minimized, and each example's cross-entropy."""
+        losses = keras.losses.sparse_categorical_crossentropy(y, self.model(x, training=True))
+        losses = tf.cast(losses, tf.float32)
+        penalties = [tf.cast(tf.reduce_sum(p), tf.float32) for p in self.model.losses]
+        return tf.add_n([tf.reduce_mean(losses), *penalties]), losses
+
+    def _steps(self, x: tf.Tensor, y: tf.Tensor, bounds: tf.Tensor, rates: tf.Tensor) -> tf.Tensor:
+        def step(index: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            batch = slice(bounds[index], bounds[index + 1])
+            self._optimizer.learning_rate.assign(rates[index])
+            with tf.GradientTape() as tape:
+                loss, losses = self._loss(x[batch], y[batch])
+            variables = self.model.trainable_variables
+            self._optimizer.apply(tape.gradient(loss, variables), variables)
+            return index + 1, total + tf.reduce_sum(losses)
+
+        def more(index: tf.Tensor, _total: tf.Tensor) -> tf.Tensor:
+            return index < tf.size(rates)
+
+        return tf.while_loop(more, step, (0, 0.0), parallel_iterations=1)[1]

@@ -1,0 +1,1 @@
+"""Saving a run between two rounds, and resuming it."""

@@ -1,0 +1,1 @@
+"""What the ClientApp does with a message."""

@@ -1,0 +1,66 @@
+"""What a config says of the devices of a consensus, and of the network between them."""
+
+from dataclasses import replace
+
+from clients.shards import listed
+from fl_app.config import Config, per_node
+from strategies.consensus.graphs import topologies
+from strategies.consensus.graphs.network import Network
+from strategies.consensus.peer import packets
+from strategies.consensus.peer.mixing import MIXINGS
+from strategies.consensus.peer.rules import Rules
+from thinwire_link import Link
+from thinwire_link.common.errors import InputError
+from thinwire_link.common.records import Weights
+from thinwire_link.protocol.frames import MAX_HEADER
+
+
+def network(config: Config, nodes: int) -> Network:
+    """Return the network. A `local` run has no links."""
+    if config.strategy != "consensus":
+        return Network(topologies.Isolated(), nodes)
+    try:
+        topology = topologies.parse(config.topology, config.path(""))
+    except InputError as error:
+        raise InputError(f"topology: {error}") from None
+    return Network(topology, nodes, config.seed, config.link_loss, config.message_loss)
+
+
+def remarks(config: Config, nodes: int) -> list[str]:
+    """Return what the user should know of the graph. Refuse one that the settings cannot use."""
+    if config.strategy != "consensus":
+        return []
+    survey = network(config, nodes).survey(config.num_server_rounds)
+    for key, needs in (
+        ("gradient-exchange", config.gradient_exchange != "off"),
+        ("mixing", config.mixing == "metropolis"),
+    ):
+        if needs and not survey.mutual:
+            raise InputError(f"{key}: it needs all links to go both ways, unlike {config.topology}")
+    parts, smallest = len(survey.groups), listed(min(survey.groups, key=len))
+    note = f"the graph never connects: it has {parts} parts, and the smallest is {smallest}"
+    return [note] if parts > 1 else []
+
+
+def rules(config: Config, link: Link, initial: Weights) -> Rules:
+    """Return the devices' rules, or refuse a codec or steps that do not fit the model."""
+    link = replace(link, downlink=link.uplink)
+    link.check_fits(initial, MAX_HEADER + packets.MAX_HEADER)
+    trained = [name for name in initial if name not in link.exact]
+    steps = per_node.fixed_numbers(config.gradient_step)
+    if len(steps) not in (1, len(trained)):
+        raise InputError(
+            f"gradient-step: it has {len(steps)} values; give one, or one for each of the "
+            f"model's {len(trained)} trainable arrays"
+        )
+    by_name = dict(zip(trained, steps * (len(trained) // len(steps)), strict=True))
+    return Rules(
+        link=link,
+        mixing=MIXINGS[config.mixing],
+        step=config.consensus_step,
+        max_lag=config.max_lag,
+        max_copies=config.max_copies,
+        hand_over=config.hand_over,
+        gradient_steps={} if config.gradient_exchange == "off" else by_name,
+        smoothing=config.gradient_smoothing,
+    )

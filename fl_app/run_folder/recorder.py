@@ -1,0 +1,168 @@
+"""Writes a run into its folder as it goes."""
+
+import logging
+import platform
+import time
+from collections.abc import Callable, Iterable, Mapping
+from importlib import metadata
+
+import numpy as np
+
+from clients.backend import keras
+from fl_app import run_folder
+from fl_app.config import peers
+from fl_app.experiment import Experiment
+from fl_app.run_folder import RunFolder, rows
+from fl_app.server.stopping import Stop
+from strategies.registry import NodeInfo
+from thinwire_link.common.records import NEW, Weights
+from thinwire_link.common.saving import Saved
+
+_SAVE_SECONDS = 60
+_MOST_LINKS = 20_000
+_PACKAGES = ("thinwire", "flwr", "ray", "tensorflow", "keras", "numpy")
+_log = logging.getLogger("flwr")
+
+
+class Recorder(Saved):
+    """Adds each round to the tables, and keeps `model.keras` at most a minute behind."""
+
+    SAVED = {"_bytes": "_bytes", "_round": "_round", "_rows": "_rows", "_heard": "_heard"}
+
+    def __init__(self, folder: RunFolder, experiment: Experiment, model: keras.Model) -> None:
+        self.folder = folder
+        self.experiment = experiment
+        self.model = model
+        self._unsaved: tuple[int, Weights] | None = None
+        self._next_save = 0.0
+        self._bytes = self._round = 0
+        self._rows: dict[str, list[rows.Row]] = {}
+        self._heard: set[int] = set()
+
+    def begin(self, nodes: int) -> None:
+        """Describe the run, before its first round."""
+        data, plan = self.experiment.data, self.experiment.plan(nodes)
+        config, notes = self.experiment.config, self.experiment.notes(nodes)
+        self.folder.update_info(
+            config=self.experiment.resolved_config(),
+            nodes=nodes,
+            parameters=self.model.count_params(),
+            versions=_versions(),
+            data={
+                "hash": data.digest,
+                "sample_shape": data.sample_shape,
+                "classes": data.class_names,
+                "train": self.experiment.training_samples(nodes),
+                "validation": len(plan.validation),
+                "test": len(data.y_test),
+            },
+            notes=notes,
+            active_nodes=config.active(nodes),
+        )
+        if config.own_models:
+            survey = peers.network(config, nodes).survey(config.num_server_rounds)
+            self.folder.update_info(mean_neighbors=survey.mean_neighbors)
+            if 0 < len(survey.links) <= _MOST_LINKS:
+                links = (
+                    {"sender": j, "receiver": i, "share": s} for (j, i), s in survey.links.items()
+                )
+                self.folder.append("links", links)
+        for note in notes:
+            _log.warning(note)
+        counts = np.ndenumerate(plan.label_counts(data.num_classes))
+        self.folder.append(
+            "shards",
+            (
+                {"node": node, "class": label, "examples": count, "name": data.class_names[label]}
+                for (node, label), count in counts
+            ),
+        )
+
+    def record(
+        self, current: rows.Round, weights: Weights, first: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Write a round. Its row in `rounds.csv` comes last, and marks it complete.
+
+        `first` may save this recorder with the rows in it. If it returns false, they are held back
+        until a later round.
+        """
+        names, outcomes = self.experiment.data.class_names, current.metrics.outcomes
+        lost = {o.shard for o in outcomes if o.metrics.get(NEW) == 1} & self._heard
+        self._heard.update(outcome.shard for outcome in outcomes if outcome.examples)
+        row = rows.round_row(current)
+        new = {
+            "classes": list(rows.class_rows(current, names)),
+            "nodes": [
+                node | {"lost_state": int(node["node"] in lost)}
+                for node in rows.node_rows(current, len(names))
+            ],
+            "rounds": [row],
+        }
+        self._rows = {table: self._rows.get(table, []) + more for table, more in new.items()}
+        sent = row["bytes_up"] + row["bytes_down"] + row["bytes_peer"]
+        self._bytes += sent
+        self._round = current.number
+        if first():
+            self.write_round(weights)
+        for shard in sorted(lost):
+            _log.warning("Node %d has lost its state, and starts afresh", shard)
+        score = f"accuracy {row['accuracy']:.4f}, " if "accuracy" in row else ""
+        _log.info("Round %d: %s%d bytes", current.number, score, sent)
+        for outcome in current.metrics.outcomes:
+            if outcome.reason:
+                _log.warning("Node %d %s: %s", outcome.shard, outcome.status, outcome.reason)
+
+    def write_round(self, weights: Weights) -> None:
+        """Write the rows that are held back, as those of a restored recorder are."""
+        for table, new in self._rows.items():
+            self.folder.append(table, new)
+        self._rows = {}
+        self._unsaved = None if self.experiment.config.own_models else (self._round, weights)
+        if time.monotonic() >= self._next_save:
+            self.save_model()
+
+    def save_model(self) -> None:
+        """Bring `model.keras` up to the last recorded round."""
+        if self._unsaved is None:
+            return
+        (number, weights), self._unsaved = self._unsaved, None
+        self._save(weights, run_folder.MODEL)
+        self.folder.update_info(model_round=number)
+        self._next_save = time.monotonic() + _SAVE_SECONDS
+
+    def save_node_models(
+        self, models: Iterable[tuple[int, Weights]], infos: Mapping[int, NodeInfo]
+    ) -> None:
+        """Save each node's own model. That of the first one with data is `model.keras` too."""
+        (self.folder.path / run_folder.NODE_MODELS).mkdir(exist_ok=True)
+        first = True
+        for shard, weights in models:
+            self._save(weights, f"{run_folder.NODE_MODELS}/node{shard}.keras")
+            if first and infos[shard].examples:
+                self._save(weights, run_folder.MODEL)
+                self.folder.update_info(model_round=self._round, model_node=shard)
+                first = False
+
+    def _save(self, weights: Weights, name: str) -> None:
+        self.model.set_weights(list(weights.values()))
+        with self.folder.replacing(name) as draft:
+            self.model.save(draft)
+
+    def end(self, stop: Stop, last_round: int) -> None:
+        """Say why the run ended, and what a target took. One that was missed has no figures."""
+        config, target = self.experiment.config, None
+        if config.target_accuracy or config.target_loss:
+            reached = stop is Stop.TARGET
+            target = {
+                "reached": reached,
+                "rounds": last_round if reached else None,
+                "bytes": self._bytes if reached else None,
+            }
+        self.folder.update_info(stopped_by=stop, target=target)
+
+
+def _versions() -> dict[str, str | None]:
+    versions: dict[str, str | None] = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        versions[package] = next((d.version for d in metadata.distributions(name=package)), None)
+    return versions

@@ -1,0 +1,1 @@
+"""What the ServerApp does: the round loop, and the strategy that it is given."""

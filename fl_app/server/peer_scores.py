@@ -1,0 +1,108 @@
+"""The measures of a run without a global model: the nodes score their own, and hand them in."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from numpy.typing import NDArray
+
+from fl_app.run_folder.rows import Round, node_accuracy
+from strategies.consensus.peer.disagreement import SKETCH_SIZE, THIN_SKETCH_SIZE, disagreement
+from strategies.registry import NodeRegistry
+from thinwire_link.common import records
+from thinwire_link.common.errors import FederationError, PayloadError, one_line
+from thinwire_link.common.records import Weights
+
+TEST, VALIDATE, MODEL = "evaluate.test", "evaluate.validation", "evaluate.model"
+SKETCH = "sketch"
+_MODELS_AT_ONCE = 8
+_log = logging.getLogger("flwr")
+
+
+class PeerScores:
+    """Stands in for the server's own evaluation. Nodes that do not answer are left out."""
+
+    def __init__(self, grid: Grid, registry: NodeRegistry, classes: int, timeout: float) -> None:
+        self._grid, self._registry, self._classes, self._timeout = grid, registry, classes, timeout
+        self._evaluations: dict[int, dict[str, Any]] = {}
+        self._scores: dict[str, float] = {}
+        self.reports: Callable[[str], dict[int, RecordDict] | None] = lambda kind: None
+        """Returns the scores of a kind that the nodes have sent unasked, if they do so."""
+
+    def _ask(self, kind: str, shards: Sequence[int] | None = None) -> dict[int, RecordDict]:
+        if (reported := self.reports(kind)) is not None:
+            return reported
+        nodes = self._registry.node_ids
+        messages = {n: Message(RecordDict(), nodes[n], kind) for n in shards or sorted(nodes)}
+        replies = self._grid.send_and_receive(messages.values(), timeout=self._timeout)
+        found = dict(zip(messages, records.paired(messages.values(), replies), strict=True))
+        errors = [(n, reply.error) for n, (_, reply) in found.items() if reply.has_error()]
+        failed = [(n, error.reason) for n, error in errors if error.code not in records.UNANSWERED]
+        if failed and len(errors) == len(found) and shards is None:
+            cause = f"node {failed[0][0]}: {one_line(failed[0][1] or '')}"
+            raise FederationError(f"no node could score its model; {cause}")
+        return {n: reply.content for n, (_, reply) in found.items() if not reply.has_error()}
+
+    def test(self, _: Weights) -> tuple[float, float]:
+        """Return the means of the nodes' accuracies and losses on the test set."""
+        replies = self._ask(TEST)
+        self._evaluations = {shard: _evaluation(content) for shard, content in replies.items()}
+        scored = [node_accuracy(found, self._classes) for found in self._evaluations.values()]
+        accuracies = [accuracy for accuracy in scored if accuracy is not None] or [math.nan]
+        sketches = [
+            found for content in replies.values() if (found := _sketch(content)) is not None
+        ]
+        self._scores = {
+            "worst_accuracy": min(accuracies),
+            "disagreement": disagreement(sketches) if sketches else math.nan,
+        }
+        return fmean(accuracies), _mean(list(self._evaluations.values()), "loss")
+
+    def validate(self, _: Weights) -> tuple[float, float]:
+        """Return the same on the validation samples."""
+        evaluations = list(map(_evaluation, self._ask(VALIDATE).values()))
+        return _mean(evaluations, "accuracy"), _mean(evaluations, "loss")
+
+    def added_to(self, current: Round) -> Round:
+        """Return a round with what the nodes have said since the last call."""
+        evaluations, scores = self._evaluations, self._scores
+        self._evaluations, self._scores = {}, {}
+        current.metrics.outcomes = [
+            replace(outcome, evaluation=evaluations.get(outcome.shard, {}))
+            for outcome in current.metrics.outcomes
+        ]
+        return replace(current, scores={**current.scores, **scores})
+
+    def models(self, like: Weights) -> Iterator[tuple[int, Weights]]:
+        """Yield each shard's model, asking for a few at a time."""
+        shards = sorted(self._registry.node_ids)
+        for first in range(0, len(shards), _MODELS_AT_ONCE):
+            replies = self._ask(MODEL, asked := shards[first : first + _MODELS_AT_ONCE])
+            for shard in asked:
+                arrays = records.part(replies.get(shard, RecordDict()), records.ARRAYS, ArrayRecord)
+                try:
+                    yield shard, records.screened(arrays, like)
+                except PayloadError as error:
+                    _log.warning("Node %d did not hand in its model: %s", shard, error)
+
+
+def _evaluation(content: RecordDict) -> dict[str, Any]:
+    return dict(records.part(content, records.EVALUATION, MetricRecord))
+
+
+def _mean(evaluations: list[dict[str, Any]], key: str) -> float:
+    values = [value for found in evaluations if isinstance(value := found.get(key), float)]
+    return float(np.mean(values)) if values else math.nan
+
+
+def _sketch(content: RecordDict) -> NDArray | None:
+    data = content.get(SKETCH, ConfigRecord()).get(SKETCH)
+    if isinstance(data, bytes) and len(data) in (4 * SKETCH_SIZE, 4 * THIN_SKETCH_SIZE):
+        return np.frombuffer(data, "<f4")
+    return None

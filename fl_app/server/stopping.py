@@ -1,0 +1,46 @@
+"""When to end a run early."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from thinwire_link.common.saving import savable
+
+
+@savable("Stop")
+class Stop(StrEnum):
+    """Why a run ended."""
+
+    ROUNDS = "rounds"
+    TARGET = "target"
+    PATIENCE = "patience"
+
+
+@savable("Stopping")
+@dataclass
+class Stopping:
+    """Stop at either target, or after more than `patience` rounds with no new best accuracy.
+
+    A rule that is 0 is off.
+
+    >>> rule = Stopping(patience=1)
+    >>> [rule.judge(n, accuracy, loss=1.0) for n, accuracy in enumerate([0.5, 0.5, 0.4])]
+    [None, None, <Stop.PATIENCE: 'patience'>]
+    """
+
+    target_accuracy: float = 0.0
+    target_loss: float = 0.0
+    patience: int = 0
+    best_accuracy: float = -1.0
+    best_round: int = 0
+
+    def judge(self, server_round: int, accuracy: float, loss: float) -> Stop | None:
+        """Take a round's scores on the validation data, and say whether to stop."""
+        if self.target_accuracy and accuracy >= self.target_accuracy:
+            return Stop.TARGET
+        if self.target_loss and loss <= self.target_loss:
+            return Stop.TARGET
+        if accuracy > self.best_accuracy:
+            self.best_accuracy, self.best_round = accuracy, server_round
+        if self.patience and server_round - self.best_round > self.patience:
+            return Stop.PATIENCE
+        return None

@@ -1,0 +1,1 @@
+"""The engines, which start a run and see it to its end."""

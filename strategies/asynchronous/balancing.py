@@ -1,0 +1,74 @@
+"""Has each node of an asynchronous server count by its data, and not by how often it comes."""
+
+from collections.abc import Callable, Collection
+
+import numpy as np
+
+from thinwire_link.codecs.codec import saturate
+from thinwire_link.common.records import Weights
+from thinwire_link.common.saving import Saved
+from thinwire_link.server.mirror_store import Mirror, MirrorStore
+
+_LEEWAY = 1.25
+"""A node that comes within this factor of once a turn is left as it is."""
+
+
+class Balancer(Saved):
+    """A turn is as many arrivals as there are nodes, and each node should count once in each.
+
+    The update of a node that comes more often is scaled down. That of a node that took r turns
+    counts once at once, and r − 1 times more in even parts while the node trains again. Those
+    stand-ins lie in the `store`, under its limit, and leave out the `statistics` and integers.
+    """
+
+    SAVED = {"_sum": "_sum", "_versions": "_versions"}
+
+    def __init__(self, store: MirrorStore, like: Weights, statistics: Collection[str]) -> None:
+        self._store = store
+        self._zeros = {name: np.zeros_like(array) for name, array in like.items()}
+        names = [n for n, array in like.items() if array.dtype.kind == "f" and n not in statistics]
+        self._sum = {name: np.zeros(like[name].shape) for name in names}
+        self._versions: dict[int, int] = {}
+
+    @staticmethod
+    def share(turns: float) -> float:
+        """Return what an update counts at once, if its node took so many turns.
+
+        >>> Balancer.share(0.4), Balancer.share(0.9), Balancer.share(7)
+        (0.5, 1.0, 1.0)
+        """
+        return min(turns * _LEEWAY, 1.0)
+
+    def keep_while(self, counts: Callable[[int, int], bool]) -> None:
+        """Drop each stand-in for which `counts(shard, version)` no longer holds."""
+        for shard in [n for n, version in self._versions.items() if not counts(n, version)]:
+            self.drop(shard)
+
+    def balanced(
+        self, shard: int, model: Weights, proposal: Weights, *, gap: int, nodes: int, version: int
+    ) -> Weights:
+        """Return the `proposal` plus the stand-ins. `gap` counts arrivals since the node's last."""
+        result = dict(proposal)
+        for name, total in self._sum.items() if self._versions else ():
+            result[name] = saturate(proposal[name] + total, model[name].dtype)
+        if gap > _LEEWAY * nodes:
+            part, stand_in = (gap / nodes - 1) / (gap - 1), dict(self._zeros)
+            for name, total in self._sum.items():
+                update = proposal[name].astype(np.float64) - model[name]
+                stand_in[name] = saturate(part * update, model[name].dtype)
+                total += stand_in[name]
+            self._store.put(_key(shard), Mirror(stand_in))
+            self._versions[shard] = version
+        return result
+
+    def drop(self, shard: int) -> None:
+        """End a node's stand-in. Its every arrival must, usable or not."""
+        if self._versions.pop(shard, None) is not None:
+            stand_in = self._store.get(_key(shard)).model
+            self._store.drop(_key(shard))
+            for name, total in self._sum.items():
+                total -= stand_in[name]
+
+
+def _key(shard: int) -> str:
+    return f"stand-in-{shard}"

@@ -1,0 +1,1 @@
+"""Packets that go straight from device to device."""

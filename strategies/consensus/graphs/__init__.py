@@ -1,0 +1,1 @@
+"""The graphs that say which nodes are neighbours."""

@@ -1,0 +1,30 @@
+"""The settings that all devices of a run share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from strategies.consensus.peer.mixing import Mixing, plain_mean
+from thinwire_link import Link
+from thinwire_link.common.randomness import derive_seed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """Peer links use the `link`'s uplink codec. `step` scales the weights that `mixing` gives.
+
+    `gradient_steps` is μ_g of CFA-GE for each array, and `smoothing` its ρ.
+    """
+
+    link: Link = field(default_factory=Link)
+    mixing: Mixing = plain_mean
+    step: float = 1.0
+    max_lag: int = 0
+    max_copies: int = 16
+    hand_over: bool = False
+    gradient_steps: Mapping[str, float] = field(default_factory=dict)
+    smoothing: float = 0.99
+
+    def link_of(self, shard: int) -> Link:
+        """Return the link on which a shard publishes: a downlink, with noise of its own."""
+        seed = derive_seed(self.link.seed, "peer", shard=shard)
+        return replace(self.link, downlink=self.link.uplink, seed=seed)

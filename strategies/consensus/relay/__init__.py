@@ -1,0 +1,1 @@
+"""Packets that the server carries from node to node."""

@@ -1,0 +1,1 @@
+"""Which nodes train in a round."""

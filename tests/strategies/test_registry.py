@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+
+from strategies.registry import NodeRegistry
+from tests.federations import Federation
+from thinwire_link.common.errors import FederationError
+
+
+def grid_of(nodes, absent=()):
+    return Federation({"w": np.zeros(1)}, None, nodes, absent=absent).grid
+
+
+def test_nodes_are_known_by_shard_and_asked_once():
+    grid, registry = grid_of(3), NodeRegistry()
+    registry.wait(grid)
+    registry.refresh(grid)
+    assert registry.node_ids == {shard: grid.context(shard).node_id for shard in range(3)}
+    assert len(grid.log) == 3
+
+
+def test_a_missing_shard_is_named():
+    with pytest.raises(FederationError, match=r"shards \[2\]"):
+        NodeRegistry(timeout=0).wait(grid_of(4, absent=[2]))
+
+
+def test_a_second_claim_to_a_shard_is_refused():
+    grid, registry = grid_of(2), NodeRegistry()
+    registry.wait(grid)
+    before = dict(registry.node_ids)
+    grid.join(1)
+    registry.refresh(grid)
+    assert registry.node_ids == before
+    with pytest.raises(FederationError, match="two nodes claim shard 1"):
+        NodeRegistry().wait(grid)
+
+
+def test_a_senseless_hello_is_refused():
+    def huge(shard, message, reply):
+        reply.content["hello"]["nodes"] = 10**12
+        return reply
+
+    grid = grid_of(1)
+    grid.tamper = huge
+    with pytest.raises(FederationError, match="did not name a valid shard"):
+        NodeRegistry().wait(grid)

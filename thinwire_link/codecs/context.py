@@ -1,0 +1,74 @@
+"""What a link can tell a codec beside the arrays, and the optional parts of a codec that use it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self, runtime_checkable
+
+from numpy.typing import NDArray
+
+from thinwire_link.common.errors import PayloadError
+
+MAX_MEMORY = 1 << 24
+"""The longest that a codec's memory may be, in bytes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodecContext:
+    """The circumstances of one message. The defaults are those of a codec used on its own."""
+
+    memory: bytes = b""
+    """Both ends: what the downlink's codec has kept of the steps up to the shared model."""
+    server_round: int = 1
+    """The sender: this round, from 1."""
+    rounds: int = 0
+    """The sender: the rounds of the run, or 0 if the link was not told."""
+    overhead: int = 0
+    """The sender: the bytes of the frame that are not the codec's."""
+    model_bytes: int = 0
+    """The sender: the raw size of the whole model, or 0 if the arrays are all of it."""
+    on_link: bool = False
+    """The sender: whether the arrays are a change of a model in training."""
+    assisted: bool = False
+    """The sender: whether the receiver expects to have `side`."""
+    curvature: Sequence[NDArray] | None = None
+    """The sender, if the codec `uses_curvature`: how much an error in each value matters."""
+    side: Sequence[NDArray] | None = None
+    """The receiver, if the codec is `Assisted`: its guess of the arrays."""
+
+
+@runtime_checkable
+class ContextAware(Protocol):
+    """A codec that depends on its situation."""
+
+    def given(self, context: CodecContext) -> Self:
+        """Return the codec for one message."""
+
+
+@runtime_checkable
+class Remembering(Protocol):
+    """A codec that describes a step by earlier ones. The link carries its memory."""
+
+    def decode_and_remember(
+        self, payload: bytes, like: Sequence[NDArray], seed: int
+    ) -> tuple[list[NDArray], bytes]:
+        """Return what `decode` does, and the memory that follows this payload."""
+
+
+@runtime_checkable
+class Bounded(Protocol):
+    """A codec that may be unable to carry a model at all."""
+
+    def check_fits(self, like: Sequence[NDArray]) -> None:
+        """Raise `InputError`, with the setting that would work, if no payload can be made."""
+
+
+@runtime_checkable
+class Assisted(Protocol):
+    """A codec whose receiver uses side information: the mean of the updates decoded before."""
+
+    def unassisted_senders(self, senders: int) -> int:
+        """Return how many of a round's senders, the first ones, get no assistance. At least 1."""
+
+
+class WrongDecodeError(PayloadError):
+    """The side information was missing or too far off. An unassisted payload would decode."""

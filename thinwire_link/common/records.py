@@ -1,0 +1,150 @@
+"""The records that messages carry, and checked ways in and out of them."""
+
+import io
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeVar, cast
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord, RecordDict
+from flwr.common.constant import ErrorCode
+from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
+from flwr.proto.recorddict_pb2 import RecordDict as ProtoRecordDict
+from numpy.typing import NDArray
+
+from thinwire_link.common.errors import PayloadError
+
+Weights = dict[str, NDArray]
+"""A model's arrays by name, in the model's order."""
+
+ARRAYS = "arrays"
+CONFIG = "config"
+METRICS = "metrics"
+EVALUATION = "evaluation"
+SERVER_ROUND = "server-round"
+NUM_EXAMPLES = "num-examples"
+FINISHED = "finished"
+"""A metric that is 1 once the node has reached its target."""
+NEW = "new"
+"""A metric that is 1 if the node remembers no earlier training of this run."""
+NO_UPDATE = "no-update"
+"""A record in a reply that has no model on purpose."""
+EXACT = "exact"
+"""A record in a reply whose model must arrive bit for bit, whatever that costs."""
+
+REJECTED = 100
+"""The code of an error reply that stands for an unusable update. Flower's own are far lower."""
+DROPPED = 103
+"""The code of the error reply of a node that plays a drop-out."""
+UNANSWERED = (
+    ErrorCode.NODE_UNAVAILABLE,
+    ErrorCode.MESSAGE_UNAVAILABLE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
+)
+"""The codes of error replies that stand for silence."""
+
+_Record = TypeVar("_Record", ArrayRecord, MetricRecord)
+_NPY_HEADER_READERS = {
+    (1, 0): np.lib.format.read_array_header_1_0,
+    (2, 0): np.lib.format.read_array_header_2_0,
+}
+
+
+def to_record(weights: Mapping[str, NDArray]) -> ArrayRecord:
+    """Wrap arrays for a message or for a node's state."""
+    return ArrayRecord({name: Array(np.asarray(array)) for name, array in weights.items()})
+
+
+def from_record(record: ArrayRecord) -> Weights:
+    """Unwrap arrays that this process, or its own saved state, wrapped."""
+    return {name: array.numpy() for name, array in record.items()}
+
+
+def to_bytes(content: RecordDict) -> bytes:
+    """Return records as one piece, in Flower's own protobuf form."""
+    return bytes(recorddict_to_proto(content).SerializeToString())
+
+
+def from_bytes(data: object) -> RecordDict:
+    """Read such an untrusted piece."""
+    try:
+        return recorddict_from_proto(ProtoRecordDict.FromString(cast(bytes, data)))
+    except Exception:
+        raise PayloadError("its records cannot be read") from None
+
+
+def part(content: RecordDict, key: str, kind: type[_Record]) -> _Record:
+    """Return a record, or an empty one if none of that kind has the key.
+
+    Flower's views, such as `array_records`, form reference cycles. They would keep each decoded
+    model in memory until the next garbage collection.
+    """
+    record = content.get(key)
+    return record if isinstance(record, kind) else kind()
+
+
+def screened(record: ArrayRecord | None, like: Weights) -> Weights:
+    """Unwrap untrusted arrays, which must be finite and match `like` in name, shape and dtype."""
+    if record is None or set(record) != set(like):
+        found = 0 if record is None else len(record)
+        raise PayloadError(f"its {found} arrays are not the model's {len(like)}")
+    return {name: _read(name, record[name].data, expected) for name, expected in like.items()}
+
+
+def _read(name: str, data: bytes, like: NDArray) -> NDArray:
+    # `np.load` would allocate whatever shape the header claims.
+    stream = io.BytesIO(data)
+    try:
+        shape, fortran, dtype = _NPY_HEADER_READERS[np.lib.format.read_magic(stream)](stream)
+    except Exception:
+        raise PayloadError(f"array {name} is not a NumPy array") from None
+    check_layout(name, shape, dtype, like)
+    if len(data) - stream.tell() != like.nbytes:
+        raise PayloadError(f"array {name} has the wrong number of bytes")
+    array = np.frombuffer(data, dtype, offset=stream.tell())
+    check_finite(name, array)
+    return array.reshape(shape, order="F" if fortran else "C")
+
+
+def check_layout(name: object, shape: tuple[int, ...], dtype: np.dtype, like: NDArray) -> None:
+    """Refuse a shape or dtype other than that of `like`."""
+    if shape != like.shape:
+        raise PayloadError(f"array {name} has shape {shape}, not {like.shape}")
+    if dtype != like.dtype:
+        raise PayloadError(f"array {name} has dtype {dtype}, not {like.dtype}")
+
+
+def check_finite(name: object, array: NDArray) -> None:
+    """Refuse NaN and infinity."""
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise PayloadError(f"array {name} holds NaN or infinity")
+
+
+def rejection(reason: object, reply_to: Message) -> Message:
+    """Return the reply that stands in for an unusable update."""
+    return Message(Error(REJECTED, str(reason)), reply_to=reply_to)
+
+
+def failure(reason: str, reply_to: Message) -> Message:
+    """Return the reply of a node that could not do what was asked."""
+    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=reply_to)
+
+
+def no_reply(reply_to: Message) -> Message:
+    """Return the reply that stands in for one that never came."""
+    return Message(Error(ErrorCode.REPLY_MESSAGE_UNAVAILABLE, "no reply"), reply_to=reply_to)
+
+
+def paired(
+    messages: Iterable[Message], replies: Iterable[Message]
+) -> Iterator[tuple[Message, Message]]:
+    """Pair each message with its node's first reply, in the order of the messages.
+
+    Replies are drawn only as they are needed, so lazy ones in that order are never all in memory.
+    """
+    source = iter(replies)
+    early: dict[int, Message] = {}
+    for message in messages:
+        node = message.metadata.dst_node_id
+        while node not in early and (reply := next(source, None)) is not None:
+            early.setdefault(reply.metadata.src_node_id, reply)
+        yield message, early.pop(node) if node in early else no_reply(message)

@@ -1,0 +1,68 @@
+"""How an object declares its state, which `fl_app/checkpoints/state_file.py` writes to a file.
+
+State is stored under explicit keys. A key is part of the checkpoint's format and never changes,
+so classes and attributes can be renamed freely.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+State = dict[str, Any]
+
+_Class = TypeVar("_Class", bound=type)
+
+
+@dataclass(frozen=True)
+class StoredClass:
+    """A class that a state may hold, with the present name of each field that was renamed."""
+
+    kind: type
+    fields: Mapping[str, str]
+
+
+STORED_CLASSES: dict[str, StoredClass] = {}
+"""The only classes that reading a state ever makes, by their keys."""
+
+
+def savable(key: str, /, **fields: str) -> Callable[[_Class], _Class]:
+    """Allow a dataclass, a pydantic model or an enum within a state, under `key`.
+
+    A field is stored under its name. For one that is renamed, pass `stored_key="present_name"`.
+    """
+
+    def register(kind: _Class) -> _Class:
+        if STORED_CLASSES.setdefault(key, StoredClass(kind, fields)).kind is not kind:
+            raise TypeError(f"two savable classes have the key {key}")
+        return kind
+
+    return register
+
+
+class Saved:
+    """An object with state. `SAVED` maps each stored key to an attribute that changes in a run.
+
+    An attribute that is `Saved` itself is restored in place.
+
+    >>> class Counter(Saved):
+    ...     SAVED, count = {"n": "count"}, 0
+    >>> counter = Counter()
+    >>> counter.restore({"n": 3})
+    >>> counter.count, counter.snapshot()
+    (3, {'n': 3})
+    """
+
+    SAVED: ClassVar[Mapping[str, str]] = {}
+
+    def snapshot(self) -> State:
+        """Return the state. It shares memory with the object, so write it before going on."""
+        values = {key: getattr(self, name) for key, name in self.SAVED.items()}
+        return {k: v.snapshot() if isinstance(v, Saved) else v for k, v in values.items()}
+
+    def restore(self, state: State) -> None:
+        """Take on a state, on an object that was built with the same settings."""
+        for key, name in self.SAVED.items():
+            if isinstance(part := getattr(self, name), Saved) and state[key] is not None:
+                part.restore(state[key])
+            else:
+                setattr(self, name, state[key])

@@ -1,0 +1,1 @@
+"""Lossless coding of integers, and the reading and writing of bytes."""

@@ -1,0 +1,180 @@
+"""Lossless coding of a run of small non-negative integers whose count both ends know."""
+
+import zlib
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinwire_link.codecs.rates import entropy_of_counts
+from thinwire_link.common.errors import PayloadError
+from thinwire_link.entropy import arithmetic, rans
+from thinwire_link.entropy.arithmetic import Coder, code_bit, exhausted
+from thinwire_link.entropy.compiler import compiled
+from thinwire_link.entropy.wire import Reader, sized, varint
+
+MAX_WIDTH = 40
+_WIDTH_BITS = 6
+_RAW_DEFLATE = -15
+_LONG = 4096
+_TABLE_WIDTH = 16
+_TABLE_EXCESS = 1.02
+"""A table serves where it comes this near to the entropy, its own bytes included."""
+
+# The contexts: equal to the centre; below it; then for each side, the length of the distance in
+# bits, and for each length a tree of the distance's leading bits.
+_TREE_BITS = 7
+_LENGTHS = 2
+_TREES = _LENGTHS + 2 * MAX_WIDTH
+_TREE_PRIOR = 12
+"""Neighbouring symbols are about equally likely until many have shown otherwise."""
+
+
+class _Method(IntEnum):
+    PACKED = 0
+    DEFLATED = 1  # Payloads of format 1 have it.
+    ARITHMETIC = 2
+    TABLED = 3
+
+
+def write_symbols(symbols: NDArray) -> bytes:
+    """Write symbols entropy-coded, or bit-packed where that is no longer.
+
+    >>> read_symbols(Reader(write_symbols(np.array([0, 2, 1, 2]))), 4)
+    array([0, 2, 1, 2])
+    """
+    return _written(np.require(symbols, np.int64, ["C", "W"]), symbols.size >= _LONG)
+
+
+def _written(symbols: NDArray[np.int64], try_table: bool) -> bytes:
+    width = int(symbols.max(initial=0)).bit_length()
+    packed_size = (symbols.size * width + 7) // 8
+    method, body = _Method.TABLED, None
+    if try_table and 0 < width <= _TABLE_WIDTH:
+        body = _tabled(symbols)
+    if width and body is None:
+        method, body = _Method.ARITHMETIC, _adaptive(symbols, width, packed_size)
+    if body is None or len(body) >= packed_size:
+        planes = [(symbols >> shift).astype(np.uint8) for shift in range(0, width, 8)]
+        method, body = _Method.PACKED, _pack(planes, width)
+    return bytes([method << _WIDTH_BITS | width]) + body
+
+
+def _tabled(symbols: NDArray[np.int64]) -> bytes | None:
+    counts = np.bincount(symbols)
+    if (table := rans.table_for(counts)) is None:
+        return None
+    body = varint(table.size) + _written(table, False) + sized(rans.encode(symbols, table))
+    return body if 8 * len(body) <= _TABLE_EXCESS * entropy_of_counts(counts) else None
+
+
+def _adaptive(symbols: NDArray[np.int64], width: int, capacity: int) -> bytes | None:
+    sample = np.sort(symbols[:: symbols.size // _LONG | 1])
+    centre = int(sample[sample.size // 2])
+    coder, buffer = arithmetic.start_writing(capacity)
+    _code(coder, buffer, _new_counts(width), symbols, centre, width, False)
+    stream = arithmetic.finish_writing(coder, buffer)
+    return stream and varint(centre) + sized(stream)
+
+
+def read_symbols(reader: Reader, count: int, alphabet: int | None = None) -> NDArray[np.int64]:
+    """Read `count` symbols, all below `alphabet`. The memory taken depends on `count` alone."""
+    symbols = _read(reader, count, alphabet, max(_Method))
+    if reader.rates:
+        reader.rates.add_symbols(symbols, alphabet or int(symbols.max(initial=0)) + 1)
+    return symbols
+
+
+def _read(reader: Reader, count: int, alphabet: int | None, last: _Method) -> NDArray[np.int64]:
+    method, width = divmod(reader.take(1)[0], 1 << _WIDTH_BITS)
+    if width > MAX_WIDTH or method > last:
+        raise PayloadError("the payload names an unknown symbol code")
+    symbols = np.zeros(count, np.int64)
+    if method == _Method.TABLED:
+        table = _read(reader, reader.varint(2**_TABLE_WIDTH), None, _Method.ARITHMETIC)
+        rans.decode(reader.sized(), table, symbols)
+    elif method == _Method.ARITHMETIC:
+        centre = reader.varint(2**width - 1)
+        coder, buffer = arithmetic.start_reading(reader.sized())
+        _code(coder, buffer, _new_counts(width), symbols, centre, width, True)
+        arithmetic.finish_reading(coder, buffer)
+    else:
+        if method == _Method.PACKED:
+            planes = _unpack(reader, count, width)
+        else:
+            planes = [_inflate(reader.sized(), count) for _ in range(0, width, 8)]
+        for plane in reversed(planes):
+            symbols <<= 8
+            symbols |= plane
+    if symbols.min(initial=0) < 0 or symbols.max(initial=0) >= (alphabet or 2**width):
+        raise PayloadError("the payload holds a symbol outside its alphabet")
+    return symbols
+
+
+def _new_counts(width: int) -> NDArray[np.int32]:
+    counts = arithmetic.new_counts(_TREES + (2 * (width + 1) << _TREE_BITS))
+    counts[_TREES:] = _TREE_PRIOR
+    return counts
+
+
+@compiled
+def _code(
+    coder: Coder,
+    buffer: NDArray[np.uint8],
+    counts: NDArray[np.int32],
+    symbols: NDArray[np.int64],
+    centre: int,
+    width: int,
+    reading: bool,
+) -> None:
+    """Write `symbols`, or read into them, each as its side of the centre and its distance."""
+    for place in range(symbols.size):
+        offset = symbols[place] - centre
+        wanted, found = abs(offset), 0
+        if code_bit(coder, buffer, counts, 0, int(wanted > 0)):
+            below = code_bit(coder, buffer, counts, 1, int(offset < 0)) if centre else 0
+            length = 1
+            while length < width and code_bit(
+                coder, buffer, counts, _LENGTHS + 2 * length + below, int(wanted >> length > 0)
+            ):
+                length += 1
+            tree, found = _TREES + (2 * length + below << _TREE_BITS), 1
+            for shift in range(length - 2, -1, -1):
+                node = found if found < 1 << _TREE_BITS else 0
+                found += found + code_bit(coder, buffer, counts, tree + node, wanted >> shift & 1)
+            found = -found if below else found
+        if reading:
+            symbols[place] = centre + found
+        if exhausted(coder, buffer):
+            return
+
+
+def _pack(planes: list[NDArray], width: int) -> bytes:
+    """Write whole byte planes as they are, then the bits of the last, partial one."""
+    whole, spare = divmod(width, 8)
+    parts = [plane.tobytes() for plane in planes[:whole]]
+    if spare:
+        bits = np.unpackbits(planes[-1][:, None], axis=1, count=spare, bitorder="little")
+        parts.append(np.packbits(bits, bitorder="little").tobytes())
+    return b"".join(parts)
+
+
+def _unpack(reader: Reader, count: int, width: int) -> list[NDArray]:
+    whole, spare = divmod(width, 8)
+    planes = [np.frombuffer(reader.take(count), np.uint8) for _ in range(whole)]
+    if spare:
+        packed = np.frombuffer(reader.take((count * spare + 7) // 8), np.uint8)
+        bits = np.unpackbits(packed, count=count * spare, bitorder="little")
+        planes.append(np.packbits(bits.reshape(count, spare), axis=1, bitorder="little")[:, 0])
+    return planes
+
+
+def _inflate(data: memoryview, count: int) -> NDArray:
+    decoder = zlib.decompressobj(wbits=_RAW_DEFLATE)
+    try:
+        plane = decoder.decompress(data, count + 1)
+    except zlib.error:
+        raise PayloadError("the payload's symbols are corrupt") from None
+    if len(plane) != count or not decoder.eof or decoder.unused_data:
+        raise PayloadError("the payload holds the wrong number of symbols")
+    return np.frombuffer(plane, np.uint8)

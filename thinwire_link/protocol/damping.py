@@ -1,0 +1,69 @@
+"""A brake for error feedback, which acts only when a link begins to swing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinwire_link.common.saving import savable
+
+_DECAY = 0.7
+_GROWTH = 1.5
+_EVIDENCE = 2
+_BRAKE, _HARDEST = 0.6, 0.05
+_RECOVERY = 1.01
+_RUNAWAY, _BLIND_BRAKE = 8, 0.3
+
+
+@savable("Damper")
+@dataclass(frozen=True)
+class Damper:
+    """Watches a sender's changes g, and sets the `gain` that they are multiplied by.
+
+    What is sent late is asked for again in every round until then. If one round's training goes
+    much of the way to its goal, the sum overshoots, and the next swing is wider. So does a noisy
+    message. That shows twice: ‖g‖² has grown by half from its lowest, and after a message ẑ the
+    changes g′ pull back harder than they had pushed, −⟨g′, ẑ⟩ > ⟨g, ẑ⟩. With both, the gain is cut
+    to what would have stopped short of the goal. It recovers by 1% a message.
+
+    Noise from the other link can hide the second sign. So once ‖g‖² is eight times its lowest, any
+    pull is enough.
+    """
+
+    gain: float = 1.0
+    level: float = 0.0
+    """A running mean of ‖g‖²."""
+    lowest: float = 0.0
+    push: float = 0.0
+    pull: float = 0.0
+    """Running sums of ⟨g, ẑ⟩ and −⟨g′, ẑ⟩ over the `watched` messages."""
+    watched: int = 0
+    last: list[NDArray] = field(default_factory=list)
+    """The last ẑ, kept only while the level is high."""
+
+    def seeing(self, change: list[NDArray]) -> "Damper":
+        """Return the damper for the message that carries `change`."""
+        energy = dot(change, change)
+        level = _DECAY * self.level + (1 - _DECAY) * energy if self.lowest else energy
+        lowest, gain = min(self.lowest or level, level), min(self.gain * _RECOVERY, 1.0)
+        if not self.last:
+            return Damper(gain, level, lowest)
+        push, pull, watched = self.push, self.pull - dot(change, self.last), self.watched + 1
+        if watched >= _EVIDENCE and 0 < push < pull:
+            return Damper(self.gain * max(_BRAKE * push / (push + pull), _HARDEST), level, lowest)
+        if watched >= _EVIDENCE and pull > 0 and level > _RUNAWAY * lowest:
+            return Damper(self.gain * _BLIND_BRAKE, level, _GROWTH * level / _RUNAWAY)
+        return Damper(gain, level, lowest, _DECAY * push, _DECAY * pull, watched)
+
+    def having_sent(self, change: list[NDArray], sent: list[NDArray]) -> "Damper":
+        """Return the damper once `sent` has gone out."""
+        if self.level <= _GROWTH * self.lowest:
+            return self
+        return replace(self, push=self.push + dot(change, sent), last=sent)
+
+
+def dot(left: Sequence[NDArray], right: Sequence[NDArray]) -> float:
+    """Return the inner product. Not by BLAS, whose sums depend on its number of threads."""
+    pairs = zip(left, right, strict=True)
+    return sum(float(np.einsum("i,i", a.ravel(), b.ravel(), dtype=np.float64)) for a, b in pairs)

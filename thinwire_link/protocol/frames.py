@@ -1,0 +1,182 @@
+"""The frames that carry payloads, and their place in a Flower message."""
+
+from dataclasses import dataclass
+from enum import IntFlag
+from typing import TypeVar
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+
+from thinwire_link.codecs.context import MAX_MEMORY
+from thinwire_link.common.errors import PayloadError
+from thinwire_link.common.records import ARRAYS
+from thinwire_link.common.saving import savable
+from thinwire_link.entropy.wire import Reader, float64, sized, varint
+
+FRAME_FORMAT = 1
+"""The format of a frame without extras."""
+EXTRAS_FORMAT = 2
+MIRROR_FORMAT = 3
+"""The format of a frame that was made for one node alone."""
+MAX_HEADER = 16
+"""The most bytes beside the payload, in a regular frame of the first two million rounds."""
+OUT_OF_STEP = 101
+"""The code of the error reply of a node that cannot reach the shared model from what it holds."""
+STRANGER = 102
+"""The code of the error reply of a node that lacks the link's settings or the model's layout."""
+
+LINK = "link"
+_LARGE = "link-data"
+_FRAME = "f"
+_SECONDS = "s"
+DISTORTION = "d"
+REPLY_KEY = "k"
+# Bytes in a ConfigRecord have the least overhead, but Flower cuts only arrays into chunks.
+_INLINE_LIMIT = 1 << 20
+_Value = TypeVar("_Value")
+
+
+class _Extra(IntFlag):
+    ASSISTED = 1
+    AGAIN = 2
+    HANDSHAKE = 4
+    MEMORY = 8
+    KEEP = 16
+    ECHO = 32
+
+
+@savable("DownFrame", introduction="handshake")
+@dataclass(frozen=True)
+class DownFrame:
+    """Brings a node to one version of the shared model: by the last `steps`, or `whole`."""
+
+    server_round: int
+    version: int
+    checksum: int
+    steps: tuple[bytes, ...] = ()
+    whole: bytes | None = None
+    assisted: bool = False
+    """The server expects to have side information for this node's update."""
+    again: bool = False
+    """The node is not to train, but to send this round's update without assistance."""
+    handshake: bytes = b""
+    memory: bytes = b""
+    """With `whole`: what the codec has kept of the steps that the node has missed."""
+    private: bool = False
+    """The versions are this node's own, and so is the rounding noise of their steps."""
+    keep: bool = False
+    """The node is to keep its update for an `echo`."""
+    echo: float = 0.0
+    """The weight with which the node first adds its own last update, as decoded, to its model."""
+
+    def to_bytes(self) -> bytes:
+        """Return the frame as it is sent."""
+        given = (self.assisted, self.again, self.handshake, self.memory, self.keep, self.echo)
+        extras = sum(extra for extra, value in zip(_Extra, given, strict=True) if value)
+        head = [EXTRAS_FORMAT, extras] if extras else [FRAME_FORMAT]
+        if self.private:
+            head = [MIRROR_FORMAT, extras]
+        start = b"".join(map(varint, [*head, self.server_round, self.version]))
+        start += self.checksum.to_bytes(4, "little")
+        start += b"".join(sized(part) for part in (self.handshake, self.memory) if part)
+        start += float64(self.echo) if self.echo else b""
+        if self.whole is not None:
+            return start + varint(0) + self.whole
+        return b"".join([start, varint(len(self.steps) + 1), *map(sized, self.steps)])
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "DownFrame":
+        """Read an untrusted frame."""
+        reader = Reader(data)
+        found = _format(reader, MIRROR_FORMAT)
+        limit = sum(_Extra) if found == MIRROR_FORMAT else _Extra.KEEP - 1
+        extras = _Extra(reader.varint(limit) if found != FRAME_FORMAT else 0)
+        server_round, version = reader.varint(), reader.varint()
+        checksum = int.from_bytes(reader.take(4), "little")
+        handshake, memory = (
+            bytes(reader.take(reader.varint(MAX_MEMORY))) if extra in extras else b""
+            for extra in (_Extra.HANDSHAKE, _Extra.MEMORY)
+        )
+        echo = reader.float64() if _Extra.ECHO in extras else 0.0
+        kind = reader.varint(version + 1)
+        whole = None if kind else bytes(reader.rest())
+        steps = tuple(bytes(reader.sized()) for _ in range(kind - 1))
+        reader.finish()
+        return cls(
+            server_round,
+            version,
+            checksum,
+            steps,
+            whole,
+            assisted=_Extra.ASSISTED in extras,
+            again=_Extra.AGAIN in extras,
+            handshake=handshake,
+            memory=memory,
+            private=found == MIRROR_FORMAT,
+            keep=_Extra.KEEP in extras,
+            echo=echo,
+        )
+
+
+@dataclass(frozen=True)
+class UpFrame:
+    """A node's update. The round and the shard select the codec's seed."""
+
+    server_round: int
+    shard: int
+    payload: bytes
+
+    def to_bytes(self) -> bytes:
+        """Return the frame as it is sent."""
+        return b"".join([*map(varint, [FRAME_FORMAT, self.server_round, self.shard]), self.payload])
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "UpFrame":
+        """Read an untrusted frame."""
+        reader = Reader(data)
+        _format(reader, FRAME_FORMAT)
+        return cls(reader.varint(), reader.varint(), bytes(reader.rest()))
+
+
+def _format(reader: Reader, latest: int) -> int:
+    if not 1 <= (found := reader.varint()) <= latest:
+        raise PayloadError(f"the frame has format {found}; the latest known is {latest}")
+    return found
+
+
+def with_frame(
+    content: RecordDict, frame: bytes, seconds: float | None = None, *, key: str = ARRAYS
+) -> RecordDict:
+    """Return `content` with a frame in place of its model, and the time that coding took."""
+    packed = RecordDict({name: record for name, record in content.items() if name != key})
+    packed[LINK] = link = ConfigRecord({} if seconds is None else {_SECONDS: seconds})
+    if len(frame) <= _INLINE_LIMIT:
+        link[_FRAME] = frame
+    else:
+        packed[_LARGE] = ArrayRecord({_FRAME: Array("uint8", (len(frame),), "bytes", frame)})
+    return packed
+
+
+def with_model(content: RecordDict, model: ArrayRecord, *, key: str = ARRAYS) -> RecordDict:
+    """Return `content` with a model in place of its frame."""
+    rest = {name: record for name, record in content.items() if name not in (LINK, _LARGE)}
+    return RecordDict({**rest, key: model})
+
+
+def frame_of(content: RecordDict) -> bytes:
+    """Return the frame in `content`."""
+    if (array := content.array_records.get(_LARGE, ArrayRecord()).get(_FRAME)) is not None:
+        return array.data
+    if (frame := stated(content, _FRAME, bytes)) is None:
+        raise PayloadError("the message carries no payload")
+    return frame
+
+
+def seconds_of(content: RecordDict) -> float:
+    """Return the time that the sender says it spent on coding."""
+    return stated(content, _SECONDS, float) or 0.0
+
+
+def stated(content: RecordDict, key: str, kind: type[_Value]) -> _Value | None:
+    """Return what the sender put beside its frame, if that is of the right kind."""
+    value = content.config_records.get(LINK, ConfigRecord()).get(key)
+    return value if isinstance(value, kind) else None

@@ -1,0 +1,98 @@
+"""What a server tells a node once, so that the node's mod needs no settings of its own."""
+
+import math
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from thinwire_link.codecs.catalog import parse_built_in, spell
+from thinwire_link.codecs.codec import Codec
+from thinwire_link.common import notation
+from thinwire_link.common.errors import InputError, PayloadError, one_line
+from thinwire_link.common.records import Weights
+from thinwire_link.link import Link
+
+MAX_VALUES = 2**40
+_Whole = Annotated[int, Field(ge=0, le=MAX_VALUES)]
+_Dtype = Annotated[str, Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64))$")]
+
+
+class Handshake(BaseModel):
+    """A link's settings, the model's layout, and the model's key in a message.
+
+    A codec that is not built in has no text here: no node imports a module on a server's word.
+    """
+
+    model_config = ConfigDict(frozen=True, strict=True)
+
+    uplink: str | None
+    downlink: str | None
+    error_feedback: Literal["auto", "on", "off"] | Annotated[float, Field(ge=0, le=1)]
+    exact: list[str]
+    frozen: list[str]
+    seed: Annotated[int, Field(ge=0, lt=2**64)]
+    rounds: _Whole
+    record_rates: bool
+    key: str
+    layout: dict[str, tuple[_Dtype, Annotated[tuple[_Whole, ...], Field(max_length=32)]]]
+
+    @classmethod
+    def of(cls, link: Link, model: Weights, key: str) -> "Handshake":
+        """Describe a link."""
+        return cls(
+            uplink=spell(link.uplink),
+            downlink=spell(link.downlink),
+            error_feedback=link.error_feedback,
+            exact=sorted(link.exact),
+            frozen=sorted(link.frozen),
+            seed=link.seed,
+            rounds=link.rounds,
+            record_rates=link.record_rates,
+            key=key,
+            layout={name: (array.dtype.name, array.shape) for name, array in model.items()},
+        )
+
+    def to_bytes(self) -> bytes:
+        """Return it as JSON."""
+        return self.model_dump_json().encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Handshake":
+        """Read untrusted JSON."""
+        try:
+            found = cls.model_validate_json(data)
+        except ValidationError as error:
+            problem = one_line(notation.complaints(error)[0], 200)
+            raise PayloadError(f"the link's settings are unusable: {problem}") from None
+        sizes = (math.prod(n or 1 for n in shape) for _, shape in found.layout.values())
+        if sum(sizes) > MAX_VALUES:
+            raise PayloadError(f"the model has over {MAX_VALUES} values")
+        return found
+
+    def like(self) -> Weights:
+        """Return arrays of the model's shapes and dtypes, which take no memory."""
+        pairs = self.layout.items()
+        return {name: np.broadcast_to(np.zeros((), dtype), shape) for name, (dtype, shape) in pairs}
+
+    def link(self, own: Link | None) -> Link:
+        """Return the link, with the codecs that are not built in from the node's `own`."""
+        return Link(
+            uplink=_codec("uplink", self.uplink, own),
+            downlink=_codec("downlink", self.downlink, own),
+            error_feedback=self.error_feedback,
+            exact=frozenset(self.exact),
+            frozen=frozenset(self.frozen),
+            seed=self.seed,
+            rounds=self.rounds,
+            record_rates=self.record_rates,
+        )
+
+
+def _codec(direction: str, text: str | None, own: Link | None) -> Codec:
+    if text is not None:
+        return parse_built_in(text)
+    if own is None:
+        raise InputError(f"the {direction}'s codec is not built in: give CompressionMod a Link")
+    codec: Codec = getattr(own, direction)
+    return codec
