@@ -1,9 +1,9 @@
-"""A round of ours, beside the tutorial-style app and the training steps alone.
+"""A round on each engine, beside the tutorial-style app and the training steps alone.
 
     python -m benchmarks.speed CIFAR10.npz
 
 10 nodes of 500 images, cnn-small, one epoch in batches of 50, no evaluation, one CPU a client.
-All three inherit the TensorFlow switches that importing `clients` sets.
+All contenders get the same TensorFlow switches.
 """
 
 import argparse
@@ -16,10 +16,12 @@ from typing import Any
 
 import numpy as np
 
+import clients
 from benchmarks.common import print_table
 from benchmarks.turns import take_turns, thinwire, wait_for_turn
 from clients import data
 from clients.shards.index_files import write_shards
+from simulations.engines.launcher import ENGINES
 from simulations.engines.resources import Resources
 from simulations.engines.superlink import private_superlink
 
@@ -93,13 +95,19 @@ def main() -> None:
     parser.add_argument("dataset")
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
+    clients.configure_tensorflow()
     dataset = str(Path(args.dataset).absolute())
     workers = Resources.of_this_machine(NODES, threads=1, workers=None).workers
     with tempfile.TemporaryDirectory() as shards:
         write_shards(Path(shards), list(PARTS), [np.arange(1)] * NODES, np.arange(0))
         contenders = {
             "tutorial": partial(tutorial, dataset, workers),
-            "ours": thinwire(TASK | {"dataset": dataset, "shards": shards}),
+            **{
+                f"engine={name}": thinwire(
+                    TASK | {"dataset": dataset, "shards": shards, "engine": name}
+                )
+                for name in ENGINES
+            },
             "steps alone": partial(steps_alone, dataset, workers),
         }
         seconds = take_turns(contenders, args.rounds)
@@ -114,8 +122,9 @@ def main() -> None:
         ]
     )
     print(f"{workers} workers; medians of the ratios within each turn:")
-    for slower, faster in (("tutorial", "ours"), ("ours", "steps alone")):
-        print(f"{slower} / {faster}: {(seconds[slower] / seconds[faster]).median():.2f}")
+    for ours in (f"engine={name}" for name in ENGINES):
+        for slower, faster in (("tutorial", ours), (ours, "steps alone")):
+            print(f"{slower} / {faster}: {(seconds[slower] / seconds[faster]).median():.2f}")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """What a node does: data, shards, models, Keras training and evaluation.
 
-TensorFlow is imported only by way of `clients.backend`, so that data and settings can be checked
-without waiting for it. Its switches are set here all the same: Flower's simulation imports
-TensorFlow itself, right after it has loaded the app, and its workers inherit the environment.
+Only `clients.backend` imports TensorFlow, so data and settings are checked without waiting for it.
 """
 
 import os
@@ -10,10 +8,17 @@ import platform
 
 from strategies import moved  # noqa: F401
 
-os.environ["KERAS_BACKEND"] = "tensorflow"
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-# Left alone, the first process to touch a GPU takes all of its memory.
-os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-if platform.machine() == "x86_64":
-    # TensorFlow enables oneDNN by itself on only some x86 CPUs; it speeds up the others too.
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+def configure_tensorflow() -> None:
+    """Set the environment variables of a process that trains, before it imports TensorFlow.
+
+    The two apps call this as they are loaded: Flower's simulation imports TensorFlow itself right
+    afterwards, and its workers inherit the environment. A user's own process is left alone.
+    """
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # Left alone, the first process to touch a GPU takes all of its memory.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    if platform.machine() == "x86_64":
+        # TensorFlow enables oneDNN by itself on only some x86 CPUs; it speeds up the others too.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")

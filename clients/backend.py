@@ -1,9 +1,13 @@
-"""The one place that imports TensorFlow and Keras."""
+"""TensorFlow and Keras as training needs them. Only processes that train import this."""
 
 import contextlib
 
-import keras
-import tensorflow as tf
+import clients
+
+clients.configure_tensorflow()
+
+import keras  # noqa: E402
+import tensorflow as tf  # noqa: E402
 
 __all__ = ["keras", "limit_threads", "tf"]
 

@@ -7,6 +7,7 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
 
+import clients
 from clients.faults import drops_out
 from fl_app.client.worker import OPTIMIZER, identity, worker_for
 from fl_app.deployment import device_state
@@ -47,6 +48,7 @@ def compensation(message: Message, context: Context, call_next: ClientAppCallabl
     return CompensationMod(worker_for(context).link.exact)(message, context, call_next)
 
 
+clients.configure_tensorflow()
 app = ClientApp(mods=[brief_errors, device_state.enveloped])
 
 
@@ -61,7 +63,7 @@ def node_info(message: Message, context: Context) -> Message:
 
 @app.query("save")
 def save(message: Message, context: Context) -> Message:
-    """Hand a simulated node's state to the checkpoint."""
+    """Send a simulated node's state, for the checkpoint."""
     if worker_for(context).device:
         return records.failure("a device's state stays on the device", message)
     state = {key: record for key, record in context.state.items() if key != series.SETTINGS}
@@ -70,7 +72,7 @@ def save(message: Message, context: Context) -> Message:
 
 @app.query("restore")
 def restore(message: Message, context: Context) -> Message:
-    """Take it back."""
+    """Take a simulated node's state from the checkpoint."""
     context.state.update(message.content)
     return Message(RecordDict(), reply_to=message)
 

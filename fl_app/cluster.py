@@ -14,7 +14,7 @@ _NAME = "thinwire-data"
 _POLL_SECONDS = 0.1
 
 
-class _Shelf:
+class _DataHolder:
     """An actor whose name lets the workers of this Ray job find an object."""
 
     def __init__(self, references: list[Any]) -> None:
@@ -38,8 +38,8 @@ def share(experiment: Experiment, grid: Grid, check_for_stop: Callable[[], None]
             raise FederationError(f"ray-address: {config.ray_address} did not answer")
         time.sleep(_POLL_SECONDS)
     plan = experiment.plan(len(list(grid.get_node_ids())))
-    shelf: Any = ray.remote(_Shelf)
-    return shelf.options(name=_NAME, num_cpus=0).remote([ray.put((experiment.data, plan))])
+    holder: Any = ray.remote(_DataHolder)
+    return holder.options(name=_NAME, num_cpus=0).remote([ray.put((experiment.data, plan))])
 
 
 def fetch(config: Config) -> Experiment:

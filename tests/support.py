@@ -103,6 +103,10 @@ def table(folder, name):
     return pd.read_csv(folder / f"{name}.csv")
 
 
+def files_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def saved_model(folder):
     from clients.backend import keras
 

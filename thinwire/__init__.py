@@ -1,1 +1,31 @@
-"""Federated learning over thin links."""
+"""Federated learning over thin links.
+
+`run` trains, `resume` goes on with a run, and `load` opens one. `sweep` makes many runs, and
+`report` compares them. Every error that is meant for users is a `ThinwireError`.
+
+Importing this package is quick and changes nothing: each name is loaded when it is first used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from thinwire.results import Run, load, report
+    from thinwire.training import resume, run, sweep
+    from thinwire_link.common.errors import InputError, ThinwireError
+
+__all__ = ["InputError", "Run", "ThinwireError", "load", "report", "resume", "run", "sweep"]
+_MODULES = ("thinwire.training", "thinwire_link.common.errors", "thinwire.results")
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("thinwire")
+    for module in map(import_module, _MODULES if name in __all__ else ()):
+        if hasattr(module, name):
+            return getattr(module, name)
+    raise AttributeError(f"module 'thinwire' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

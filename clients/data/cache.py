@@ -1,17 +1,20 @@
-"""Prepared data on disk. One process prepares it, and every process maps the same pages."""
+"""The cache of prepared data sets. One process prepares a set, and all map the same files."""
 
 import hashlib
 import json
 import os
 import shutil
+import tempfile
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 
-from clients.data.dataset import Dataset, prepare
-from clients.data.named import canonical_name
+from clients.data.dataset import Dataset, Source, prepare
+from clients.data.named import FROM_PYTHON, canonical_name
 from clients.data.scaling import Scaling
 from clients.data.sources import locate
 from thinwire_link.common.errors import InputError
@@ -23,24 +26,63 @@ _ABOUT = "about.json"
 
 
 def cache_folder() -> Path:
-    """Return the folder of prepared data, which is safe to delete between runs."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "thinwire"
-    return Path(os.environ.get("THINWIRE_CACHE") or usual).absolute()
+    """Return the folder of prepared data, which is safe to delete between runs.
+
+    Where the user's cache cannot be written, it is a temporary folder that ends with this process.
+    """
+    if chosen := os.environ.get("THINWIRE_CACHE"):
+        return Path(chosen).absolute()
+    try:
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "thinwire"
+        usual.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=usual).close()
+    except (OSError, RuntimeError):  # The second, if the user has no home at all.
+        return Path(_temporary_cache().name)
+    return usual.absolute()
+
+
+@cache
+def _temporary_cache() -> tempfile.TemporaryDirectory:
+    return tempfile.TemporaryDirectory(prefix="thinwire-cache-")
 
 
 def load(dataset: str) -> Dataset:
     """Return the data set of a name or a path, preparing it only if its files have changed."""
     try:
+        if FROM_PYTHON.fullmatch(dataset):
+            return _cached(dataset.replace(":", "-"), [], _ask_for_arrays)
         read, paths = locate(dataset)
-        stamp = _hash((_FORMAT, [_state(path) for path in paths]))
-        entry = cache_folder() / (canonical_name(dataset) or _hash(Path(dataset).resolve()))
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry.with_suffix(".lock")):
-            if (prepared := _open(entry, stamp)) is None:
-                _store(prepare(read()), entry, stamp)
-                prepared = _open(entry, stamp)
+        name = canonical_name(dataset) or _hash(Path(dataset).resolve())
+        return _cached(name, paths, lambda: prepare(read()))
     except (InputError, OSError) as error:
         raise InputError(f"dataset: {dataset}: {error}") from error
+
+
+def store(source: Source) -> str:
+    """Put arrays that a user holds in memory into the cache, and return a name for `load`."""
+    try:
+        dataset = prepare(source)
+        name = f"python:arrays-{_hash((dataset.digest, dataset.class_names))[:12]}"
+        _cached(name.replace(":", "-"), [], lambda: dataset)
+    except (InputError, OSError) as error:
+        raise InputError(f"dataset: {error}") from error
+    return name
+
+
+def _ask_for_arrays() -> Dataset:
+    raise InputError(
+        "these arrays were given from Python, and are no longer in the cache; "
+        "pass them again, as in thinwire.resume(folder, dataset=(x, y, x_test, y_test))"
+    )
+
+
+def _cached(name: str, paths: list[Path], make: Callable[[], Dataset]) -> Dataset:
+    stamp, entry = _hash((_FORMAT, [_state(path) for path in paths])), cache_folder() / name
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(entry.with_suffix(".lock")):
+        if (prepared := _open(entry, stamp)) is None:
+            _store(make(), entry, stamp)
+            prepared = _open(entry, stamp)
     assert prepared is not None
     return prepared
 

@@ -7,6 +7,8 @@ from functools import partial
 from clients.data.dataset import Source
 from thinwire_link.common.errors import InputError, describe
 
+FROM_PYTHON = re.compile(r"python:arrays-[0-9a-f]+")
+"""The name of arrays that were given from Python, which the cache holds."""
 _CLASS_NAMES = {
     "cifar10": "airplane automobile bird cat deer dog frog horse ship truck",
     "fashion_mnist": "t-shirt trouser pullover dress coat sandal shirt sneaker bag ankle-boot",
@@ -25,7 +27,7 @@ def _digits() -> Source:
 
 
 def _from_keras(name: str) -> Source:
-    from clients.backend import keras
+    import keras  # With any backend: this may be the user's own process.
 
     try:
         (x_train, y_train), (x_test, y_test) = getattr(keras.datasets, name).load_data()
@@ -47,10 +49,12 @@ NAMED: dict[str, Callable[[], Source]] = {
 
 
 def canonical_name(text: str) -> str | None:
-    """Return the key of `NAMED` that `text` spells, if any.
+    """Return the name that `text` spells, or None if it is a path.
 
     >>> canonical_name("CIFAR-10"), canonical_name("fashion_mnist"), canonical_name("./mnist")
     ('cifar10', 'fashion-mnist', None)
     """
+    if FROM_PYTHON.fullmatch(text):
+        return text
     letters = re.sub(r"[-_ ]", "", text.lower())
     return next((name for name in NAMED if name.replace("-", "") == letters), None)

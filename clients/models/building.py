@@ -1,7 +1,9 @@
-"""A network wrapped so that it takes raw samples and gives probabilities."""
+"""Builds a run's model: a network, wrapped so that it takes raw samples and gives probabilities."""
 
 import math
 import random
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,15 @@ import numpy as np
 from clients.backend import keras
 from clients.data.scaling import Scaling
 from clients.models.architectures import ARCHITECTURES, Shape
-from clients.models.choice import channels_first, choose, network_shape
+from clients.models.choice import (
+    PYTHON_PREFIX,
+    channels_first,
+    choose,
+    is_saved,
+    model_file,
+    network_shape,
+)
+from clients.models.from_python import PythonModel
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError, describe, one_line
 from thinwire_link.common.randomness import derive_seed
@@ -17,16 +27,25 @@ from thinwire_link.common.records import Weights
 
 
 def build_model(
-    name: str, sample_shape: Shape, classes: int, scaling: Scaling, seed: int
+    name: str,
+    sample_shape: Shape,
+    classes: int,
+    scaling: Scaling,
+    seed: int,
+    launcher_dir: str = "",
 ) -> keras.Model:
-    """Build the model that `name` stands for, with weights that depend on `seed` alone."""
+    """Build the model that `name` stands for. New weights depend on `seed` alone.
+
+    A model that was given from Python is read from `launcher_dir`.
+    """
     name = choose(name, sample_shape)
+    build = partial(_seeded_build, name, sample_shape, classes, scaling, seed, launcher_dir)
     try:
         # Keras seeds its initializers from Python's global generator, which Flower's heartbeat
         # thread draws from too. Two builds that agree were not disturbed.
-        model = _seeded_build(name, sample_shape, classes, scaling, seed)
+        model = build()
         for _ in range(2):
-            earlier, model = model, _seeded_build(name, sample_shape, classes, scaling, seed)
+            earlier, model = model, build()
             if all(map(np.array_equal, earlier.get_weights(), model.get_weights())):
                 break
     except Exception as error:
@@ -35,29 +54,38 @@ def build_model(
 
 
 def _seeded_build(
-    name: str, shape: Shape, classes: int, scaling: Scaling, seed: int
+    name: str, shape: Shape, classes: int, scaling: Scaling, seed: int, launcher_dir: str
 ) -> keras.Model:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     keras.utils.set_random_seed(derive_seed(seed, "model") % 2**32)
     try:
-        function, options = notation.parse_call(name)
-        network = notation.lookup(function, ARCHITECTURES)(network_shape(shape), classes, **options)
+        offered = shape if is_saved(name) else network_shape(shape)
+        if name.startswith(PYTHON_PREFIX):
+            network = PythonModel.read(launcher_dir).build(offered, classes)
+        elif notation.is_path(name):
+            network = keras.saving.load_model(model_file(Path(name)), compile=False, safe_mode=True)
+        else:
+            function, options = notation.parse_call(name)
+            network = notation.lookup(function, ARCHITECTURES)(offered, classes, **options)
         if not isinstance(network, keras.Model):
             raise InputError(f"it returned {type(network).__name__}, not a keras.Model")
-        return _wrapped(network, shape, classes, scaling)
+        return _wrapped(network, shape, offered, classes, scaling)
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 
 
-def _wrapped(network: keras.Model, shape: Shape, classes: int, scaling: Scaling) -> keras.Model:
+def _wrapped(
+    network: keras.Model, shape: Shape, offered: Shape, classes: int, scaling: Scaling
+) -> keras.Model:
     x = inputs = keras.Input(shape)
     if scaling.rectify:
         x = keras.layers.ReLU()(x)
     x = keras.layers.Rescaling(scaling.scale, scaling.offset)(x)
-    if channels_first(shape):
+    wanted = _input_shape(network, offered)
+    if channels_first(shape) and (offered != shape or wanted == network_shape(shape)):
         x = keras.layers.Permute((2, 3, 1))(x)
-    if (wanted := _input_shape(network, network_shape(shape))) != tuple(x.shape[1:]):
+    if wanted != tuple(x.shape[1:]):
         x = keras.layers.Reshape(wanted)(x)
     model = keras.Model(inputs, network(x))
     if model.output_shape != (None, classes):

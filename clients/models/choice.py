@@ -1,8 +1,15 @@
-"""Which model fits which samples. This needs no TensorFlow, so a misfit is refused at once."""
+"""The setting `model`: its forms, and which built-in model fits which samples.
+
+This needs no TensorFlow, so a model that does not fit is refused at once.
+"""
+
+from pathlib import Path
 
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError
 
+PYTHON_PREFIX, OBJECT_PREFIX = "python:", "python:object."
+"""How the name of a model begins that was given from Python, and that of a model object."""
 SMALLEST_SIDE: dict[str, int | None] = {
     "mlp": None,
     "mlp-wide": None,
@@ -17,6 +24,8 @@ SMALLEST_SIDE: dict[str, int | None] = {
 
 def check_name(model: str) -> str:
     """Return the setting `model` in its usual spelling, or refuse it."""
+    if notation.is_path(model):
+        return model.strip()
     name, options = notation.parse_call(model)
     if ":" in name:
         return model.strip()
@@ -26,6 +35,27 @@ def check_name(model: str) -> str:
     if options:
         raise InputError(f"{name} takes no options")
     return name
+
+
+def is_saved(model: str) -> bool:
+    """Whether the setting names a finished Keras model, and not a function that builds one.
+
+    Such a model brings its own weights, and takes the samples as they are.
+
+    >>> [is_saved(m) for m in ("best.keras", "runs/first", "python:object.5e", "mine:tiny", "mlp")]
+    [True, True, True, False, False]
+    """
+    return notation.is_path(model) or model.startswith(OBJECT_PREFIX)
+
+
+def model_file(path: Path) -> Path:
+    """Return the `.keras` file that a path names: the path itself, or a run folder's model."""
+    file = path.expanduser() / "model.keras" if path.expanduser().is_dir() else path.expanduser()
+    if not file.is_file():
+        raise InputError(f"{file}: no such file")
+    if file.suffix != ".keras":
+        raise InputError(f'{file} is no .keras file; save the model with model.save("NAME.keras")')
+    return file
 
 
 def channels_first(shape: tuple[int, ...]) -> bool:

@@ -1,11 +1,15 @@
-"""Which runs can be resumed, and what may change when they are."""
+"""Which runs can be resumed, and what may change when they are. No check here changes a file."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fl_app.checkpoints.checkpoint import Checkpoint
 from fl_app.config import Config, load_config
-from fl_app.run_folder import RunFolder
+from fl_app.experiment import Experiment
+from fl_app.run_folder import MODEL, RunFolder
+from strategies.registry import NodeRegistry
+from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError
 
 CHANGEABLE = (
@@ -13,7 +17,12 @@ CHANGEABLE = (
     *("output-dir", "base-dir", "resume", "federation", "ray-address", "dataset", "shards"),
     *("label", "engine", "launcher-dir"),
 )
-"""The paths may move. Their content is checked by its hash."""
+OTHER_MODEL = "model: its layers or shapes are not those that the run started with"
+
+
+def recorded(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a run config as a run folder has it: without what holds for one start alone."""
+    return {k: v for k, v in values.items() if k != "launcher-dir"} | {"resume": False}
 
 
 def started_with(folder: RunFolder) -> dict[str, Any]:
@@ -24,8 +33,13 @@ def started_with(folder: RunFolder) -> dict[str, Any]:
     return start
 
 
+def has_results(folder: RunFolder) -> bool:
+    """Whether a run has anything to lose. One that has not may start over with any settings."""
+    return Checkpoint(folder).round is not None or bool(folder.rows("rounds"))
+
+
 def check_same(before: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    """Refuse a change to any setting that is not `CHANGEABLE`."""
+    """Refuse a change to any setting that must stay as it is."""
     if lines := [
         f"{key}: the run has {value!r}, and cannot be resumed with {given[key]!r}"
         for key, value in before.items()
@@ -34,14 +48,51 @@ def check_same(before: Mapping[str, Any], given: Mapping[str, Any]) -> None:
         raise InputError("\n".join(lines))
 
 
-def check_changes(folder: RunFolder, config: Config) -> None:
+def check_settings(folder: RunFolder, config: Config) -> None:
     """Refuse settings that would make the rest of a run another experiment."""
-    start = started_with(folder)
-    if not folder.rows("rounds") and Checkpoint(folder).round is None:
-        return  # It has nothing to lose, and may have failed for want of this change.
+    start, checkpoint = started_with(folder), Checkpoint(folder)
+    if (saved := checkpoint.round) is not None:
+        if "key" not in start:
+            raise InputError(f"{checkpoint.path / 'start.json'} is damaged: it has no key")
+    elif not has_results(folder):
+        return
     first = load_config({**start["config"], "base-dir": config.base_dir})
     check_same(first.as_run_config(), config.as_run_config())
     if bool(first.federation) != bool(config.federation):
         raise InputError("federation: a run cannot move between simulation and devices")
-    if config.num_server_rounds < (done := len(folder.rows("rounds")) - 1):
+    if config.num_server_rounds < (done := max(len(folder.rows("rounds")) - 1, saved or 0)):
         raise InputError(f"num-server-rounds: the run has already made {done} rounds")
+
+
+def check_data(folder: RunFolder, experiment: Experiment) -> None:
+    """Refuse a data set other than the one that a folder's results were made with."""
+    digest = experiment.data.digest
+    if folder.info().get("data", {}).get("hash", digest) != digest and has_results(folder):
+        raise InputError(f"dataset: the run in {folder.path} was made with other data")
+
+
+def hashed_inputs(config: Config, registry: NodeRegistry, model: Sequence[str]) -> dict[str, str]:
+    """Return a hash of the model's outline, of each node's data, and of the files in settings."""
+    inputs = {"layers": repr(model).encode()}
+    inputs |= {f"node {n}": info.digest.encode() for n, info in registry.infos.items()}
+    for key in ("model", "schedule", "topology"):
+        if notation.is_path(text := getattr(config, key)) and (path := config.path(text)).exists():
+            inputs[key] = (path / MODEL if path.is_dir() else path).read_bytes()
+    return {key: hashlib.sha256(data).hexdigest()[:16] for key, data in inputs.items()}
+
+
+def check_inputs(folder: RunFolder, inputs: Mapping[str, str], nodes: int, parameters: int) -> None:
+    """Refuse nodes, a model or files other than those that a folder's results were made with.
+
+    This needs no saved round, without which a resumed run starts over and replaces its results.
+    """
+    start = Checkpoint(folder).start()
+    if start.get("nodes", nodes) != nodes:
+        raise InputError(f"nodes: the run has {start['nodes']}, not {nodes}")
+    before = start.get("inputs", {})
+    changed = [key for key, value in inputs.items() if before.get(key, value) != value]
+    if "layers" in changed or folder.info().get("parameters", parameters) != parameters:
+        raise InputError(OTHER_MODEL)
+    for key in changed:
+        change = " has other data than" if key.startswith("node") else ": its file is not the one"
+        raise InputError(f"{key}{change} the run started with")

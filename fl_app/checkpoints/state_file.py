@@ -1,4 +1,7 @@
-"""A state as a zip file: a JSON tree, with arrays and long bytes beside it. There is no pickle."""
+"""Saved state on disk: a zip file with a JSON tree, and arrays and long bytes beside it.
+
+Nothing is pickled: reading makes only plain values, Flower's records and `savable` classes.
+"""
 
 import dataclasses
 import json
@@ -10,12 +13,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
-from flwr.app.message.message import make_message
-from flwr.app.metadata import Metadata
+from flwr.app import (
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Error,
+    Message,
+    Metadata,
+    MetricRecord,
+    RecordDict,
+)
 from pydantic import BaseModel
 
-from thinwire_link.common.errors import InputError, describe
+from thinwire_link.common.errors import InputError, ThinwireError, describe, one_line
+from thinwire_link.common.flower_internals import make_message
 from thinwire_link.common.saving import STORED_CLASSES
 
 _TREE = "state.json"
@@ -44,8 +55,10 @@ def reading(path: Path) -> Iterator[Any]:
     try:
         with zipfile.ZipFile(path) as archive:
             yield _Reader(archive).value(json.loads(archive.read(_TREE)))
-    except (zipfile.BadZipFile, FileNotFoundError) as error:
-        raise InputError(f"{path} is damaged: {describe(error)}") from error
+    except ThinwireError:
+        raise
+    except Exception as error:  # Also what the block meets, such as a missing key.
+        raise InputError(f"{path} is damaged: {one_line(describe(error), 200)}") from error
 
 
 @dataclasses.dataclass

@@ -1,4 +1,4 @@
-"""When saving is affordable."""
+"""The timer that decides when a checkpoint is saved."""
 
 import time
 from collections.abc import Callable, Iterator

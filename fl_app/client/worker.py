@@ -1,4 +1,4 @@
-"""What a client process keeps from one message to the next."""
+"""What a process that runs the ClientApp keeps from one message to the next."""
 
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, cast
@@ -45,7 +45,7 @@ class Worker:
 
     @cached_property
     def parts(self) -> tuple["ModelCache", CompressionMod]:
-        """The workbench and the node's end of the link. This imports TensorFlow."""
+        """The cached model and the node's end of the link. This imports TensorFlow."""
         from clients.backend import limit_threads
         from clients.keras_client import ModelCache
         from clients.models.building import get_weights

@@ -5,7 +5,6 @@ from functools import cache
 from pathlib import Path
 
 from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
-from flwr.app.message.message import make_message
 from flwr.clientapp.typing import ClientAppCallable
 
 from fl_app.checkpoints import state_file
@@ -14,6 +13,7 @@ from fl_app.deployment import envelope
 from fl_app.deployment.folders import STATE, DeviceFolder
 from fl_app.run_folder import atomic
 from thinwire_link.common.errors import InputError, describe
+from thinwire_link.common.flower_internals import make_message
 
 KEPT_RUNS = 5
 _RUN = "run"

@@ -8,13 +8,14 @@ from flwr.app import Message, MessageType
 from flwr.common.serde import message_from_proto
 from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest, PullObjectRequest
 from flwr.proto.runtime_pb2 import PullAppMessagesRequest
+from flwr.serverapp import Grid
 from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 from flwr.superlink.grid import HttpGrid
 
 from fl_app.config import Config
 from fl_app.deployment import envelope
-from fl_app.server.grids import WrappingGrid
+from fl_app.server.grid import PollingGrid
 from thinwire_link.common import records
 from thinwire_link.common.errors import PayloadError, describe
 from thinwire_link.common.records import Weights
@@ -47,22 +48,32 @@ class _Upload:
     objects: dict[str, bytes] = field(default_factory=dict)
 
 
-class FleetGrid(WrappingGrid):
+class FleetGrid(PollingGrid):
     """Seals messages, and never blocks on a reply that is half there, as Flower's own grid does.
 
     A message that no node has taken within `timeout` seconds is dropped, so that a node that comes
-    back does not work through old rounds. A greeting has `join_timeout`, if that is longer, since a
-    device gets ready before it answers.
+    back does not work through old rounds. The first query to a node has `join_timeout`, if that is
+    longer, since a device gets ready before it answers.
     """
 
     def __init__(self, grid: HttpGrid, key: bytes, timeout: float, join_timeout: float = 0) -> None:
-        super().__init__(grid)
         self.max_reply = _WITHOUT_MODEL
         self._http, self._key = grid, key
         self._timeout, self._join_timeout = timeout, max(timeout, join_timeout)
         self._out: dict[str, Message] = {}
         self._uploads: dict[str, _Upload] = {}
         self._polled = 0.0
+
+    @classmethod
+    def around(cls, grid: Grid, key: bytes, config: Config) -> "FleetGrid | None":
+        """Wrap the grid of a deployment. Return None for that of a simulation."""
+        if not isinstance(grid, HttpGrid):
+            return None
+        return cls(grid, key, config.round_timeout, config.join_timeout)
+
+    def get_node_ids(self) -> Iterable[int]:
+        """Return the connected nodes."""
+        return self._http.get_node_ids()
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         """Send."""

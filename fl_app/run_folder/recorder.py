@@ -1,9 +1,9 @@
-"""Writes a run into its folder as it goes."""
+"""The recorder, which writes a run into its folder as the run goes."""
 
 import logging
 import platform
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib import metadata
 
 import numpy as np
@@ -15,6 +15,7 @@ from fl_app.experiment import Experiment
 from fl_app.run_folder import RunFolder, rows
 from fl_app.server.stopping import Stop
 from strategies.registry import NodeInfo
+from thinwire_link.common.errors import InputError
 from thinwire_link.common.records import NEW, Weights
 from thinwire_link.common.saving import Saved
 
@@ -44,7 +45,6 @@ class Recorder(Saved):
         data, plan = self.experiment.data, self.experiment.plan(nodes)
         config, notes = self.experiment.config, self.experiment.notes(nodes)
         self.folder.update_info(
-            config=self.experiment.resolved_config(),
             nodes=nodes,
             parameters=self.model.count_params(),
             versions=_versions(),
@@ -69,22 +69,30 @@ class Recorder(Saved):
                 self.folder.append("links", links)
         for note in notes:
             _log.warning(note)
-        counts = np.ndenumerate(plan.label_counts(data.num_classes))
-        self.folder.append(
-            "shards",
-            (
-                {"node": node, "class": label, "examples": count, "name": data.class_names[label]}
-                for (node, label), count in counts
-            ),
-        )
+        self.folder.append("shards", self._shard_rows(nodes))
 
-    def record(
-        self, current: rows.Round, weights: Weights, first: Callable[[], bool] = lambda: True
-    ) -> None:
+    def _shard_rows(self, nodes: int) -> Iterator[rows.Row]:
+        data = self.experiment.data
+        counts = self.experiment.plan(nodes).label_counts(data.num_classes)
+        for (node, label), count in np.ndenumerate(counts):
+            yield {"node": node, "class": label, "examples": count, "name": data.class_names[label]}
+
+    def check_shards(self, nodes: int) -> None:
+        """Refuse shards whose label counts are not those in the folder's `shards.csv`."""
+        for row, before in zip(self._shard_rows(nodes), self.folder.rows("shards"), strict=False):
+            if str(row["examples"]) != before["examples"]:
+                raise InputError(f"node {row['node']} has other data than the run started with")
+
+    @property
+    def next_round(self) -> int:
+        """The first round whose rows were not yet written when this recorder was saved."""
+        return int(self._rows["rounds"][0]["round"]) if self._rows else 0
+
+    def record(self, current: rows.Round, weights: Weights, checkpoint: Callable[[], bool]) -> None:
         """Write a round. Its row in `rounds.csv` comes last, and marks it complete.
 
-        `first` may save this recorder with the rows in it. If it returns false, they are held back
-        until a later round.
+        `checkpoint` is called first, and may save this recorder with the rows in it. If it returns
+        false, the rows are held back until a later round.
         """
         names, outcomes = self.experiment.data.class_names, current.metrics.outcomes
         lost = {o.shard for o in outcomes if o.metrics.get(NEW) == 1} & self._heard
@@ -102,7 +110,7 @@ class Recorder(Saved):
         sent = row["bytes_up"] + row["bytes_down"] + row["bytes_peer"]
         self._bytes += sent
         self._round = current.number
-        if first():
+        if checkpoint():
             self.write_round(weights)
         for shard in sorted(lost):
             _log.warning("Node %d has lost its state, and starts afresh", shard)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from statistics import mean
 from typing import Any
 
-from fl_app.server.metering import MessageBytes
+from fl_app.server.grid import MessageBytes
 from strategies.simulated.energy import Footprint
 from thinwire_link.common.reports import RoundMetrics, Status, Traffic
 

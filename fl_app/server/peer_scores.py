@@ -1,4 +1,4 @@
-"""The measures of a run without a global model: the nodes score their own, and hand them in."""
+"""The scores of a run without a global model, in which each node scores its own."""
 
 import logging
 import math
@@ -12,12 +12,14 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
-from fl_app.run_folder.rows import Round, node_accuracy
+from fl_app.run_folder.rows import node_accuracy
+from fl_app.server.round_loop import Scorers
 from strategies.consensus.peer.disagreement import SKETCH_SIZE, THIN_SKETCH_SIZE, disagreement
 from strategies.registry import NodeRegistry
 from thinwire_link.common import records
 from thinwire_link.common.errors import FederationError, PayloadError, one_line
 from thinwire_link.common.records import Weights
+from thinwire_link.common.reports import RoundMetrics
 
 TEST, VALIDATE, MODEL = "evaluate.test", "evaluate.validation", "evaluate.model"
 SKETCH = "sketch"
@@ -26,12 +28,11 @@ _log = logging.getLogger("flwr")
 
 
 class PeerScores:
-    """Stands in for the server's own evaluation. Nodes that do not answer are left out."""
+    """Asks the nodes for their scores and models. Nodes that do not answer are left out."""
 
     def __init__(self, grid: Grid, registry: NodeRegistry, classes: int, timeout: float) -> None:
         self._grid, self._registry, self._classes, self._timeout = grid, registry, classes, timeout
         self._evaluations: dict[int, dict[str, Any]] = {}
-        self._scores: dict[str, float] = {}
         self.reports: Callable[[str], dict[int, RecordDict] | None] = lambda kind: None
         """Returns the scores of a kind that the nodes have sent unasked, if they do so."""
 
@@ -49,35 +50,32 @@ class PeerScores:
             raise FederationError(f"no node could score its model; {cause}")
         return {n: reply.content for n, (_, reply) in found.items() if not reply.has_error()}
 
-    def test(self, _: Weights) -> tuple[float, float]:
-        """Return the means of the nodes' accuracies and losses on the test set."""
+    @property
+    def scorers(self) -> Scorers:
+        """The nodes' mean scores. A node checks its own model for divergence."""
+        return Scorers(test=self._test, validate=self._validate)
+
+    def _test(self, _: Weights) -> dict[str, float]:
         replies = self._ask(TEST)
         self._evaluations = {shard: _evaluation(content) for shard, content in replies.items()}
         scored = [node_accuracy(found, self._classes) for found in self._evaluations.values()]
-        accuracies = [accuracy for accuracy in scored if accuracy is not None] or [math.nan]
-        sketches = [
-            found for content in replies.values() if (found := _sketch(content)) is not None
-        ]
-        self._scores = {
-            "worst_accuracy": min(accuracies),
-            "disagreement": disagreement(sketches) if sketches else math.nan,
-        }
-        return fmean(accuracies), _mean(list(self._evaluations.values()), "loss")
+        scores = _means(list(self._evaluations.values()), "loss")
+        if accuracies := [accuracy for accuracy in scored if accuracy is not None]:
+            scores |= {"accuracy": fmean(accuracies), "worst_accuracy": min(accuracies)}
+        if sketches := [s for content in replies.values() if (s := _sketch(content)) is not None]:
+            scores["disagreement"] = disagreement(sketches)
+        return scores
 
-    def validate(self, _: Weights) -> tuple[float, float]:
-        """Return the same on the validation samples."""
-        evaluations = list(map(_evaluation, self._ask(VALIDATE).values()))
-        return _mean(evaluations, "accuracy"), _mean(evaluations, "loss")
+    def _validate(self, _: Weights) -> dict[str, float]:
+        return _means(list(map(_evaluation, self._ask(VALIDATE).values())), "accuracy", "loss")
 
-    def added_to(self, current: Round) -> Round:
-        """Return a round with what the nodes have said since the last call."""
-        evaluations, scores = self._evaluations, self._scores
-        self._evaluations, self._scores = {}, {}
-        current.metrics.outcomes = [
+    def add_evaluations(self, metrics: RoundMetrics) -> None:
+        """Put each node's evaluation of this round, if it was scored, into its outcome."""
+        evaluations, self._evaluations = self._evaluations, {}
+        metrics.outcomes = [
             replace(outcome, evaluation=evaluations.get(outcome.shard, {}))
-            for outcome in current.metrics.outcomes
+            for outcome in metrics.outcomes
         ]
-        return replace(current, scores={**current.scores, **scores})
 
     def models(self, like: Weights) -> Iterator[tuple[int, Weights]]:
         """Yield each shard's model, asking for a few at a time."""
@@ -96,9 +94,15 @@ def _evaluation(content: RecordDict) -> dict[str, Any]:
     return dict(records.part(content, records.EVALUATION, MetricRecord))
 
 
-def _mean(evaluations: list[dict[str, Any]], key: str) -> float:
-    values = [value for found in evaluations if isinstance(value := found.get(key), float)]
-    return float(np.mean(values)) if values else math.nan
+def _means(evaluations: list[dict[str, Any]], *keys: str) -> dict[str, float]:
+    """Return the mean of each score. A minority that reports NaN is left out, and ends no run."""
+    means = {}
+    for key in keys:
+        values = [value for found in evaluations if isinstance(value := found.get(key), float)]
+        finite = list(filter(math.isfinite, values))
+        if values:
+            means[key] = float(np.mean(finite if 2 * len(finite) > len(values) else values))
+    return means
 
 
 def _sketch(content: RecordDict) -> NDArray | None:

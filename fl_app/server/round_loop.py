@@ -1,15 +1,16 @@
 """The round loop, which adds evaluation, stopping and recording to any Flower strategy."""
 
+import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp.strategy import Strategy
 
 from fl_app.config import Config
 from fl_app.run_folder.rows import Round
-from fl_app.server.metering import MeteredGrid
+from fl_app.server.grid import RunGrid
 from fl_app.server.stopping import Stop, Stopping
 from strategies.simulated.energy import Footprint
 from thinwire_link.common import records
@@ -18,14 +19,23 @@ from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import RoundMetrics, Status
 from thinwire_link.common.saving import Saved
 
-MAX_BARREN_ROUNDS = 3
+MAX_FAILED_ROUNDS = 3
 """A run fails after this many rounds in a row without one usable update."""
 _INTENDED = {Status.DROPPED, Status.DELAYED, Status.FINISHED}
+_ADVICE = "try a lower learning-rate"
 
-Cost = Callable[[int, RoundMetrics], tuple[float | None, Footprint | None]]
-"""Returns a round's simulated seconds and energy."""
-Judge = Callable[[Weights], tuple[float, float]]
-"""Returns the accuracy and the loss of a model."""
+Scorer = Callable[[Weights], dict[str, float]]
+"""Returns a model's scores by their columns in `rounds.csv`. What it cannot measure is absent."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scorers:
+    """How a model is scored: on the test set, on the validation samples, and on a few samples."""
+
+    test: Scorer
+    validate: Scorer
+    probe: Scorer = lambda weights: {}
+    """For a round that is not scored otherwise: only to see that its loss is still a number."""
 
 
 class Progress(Saved):
@@ -35,8 +45,8 @@ class Progress(Saved):
         "weights": "weights",
         "stopping": "stopping",
         "number": "number",
-        "barren": "barren",
-        "fruitful": "fruitful",
+        "barren": "failed_rounds",
+        "fruitful": "has_trained",
         "stop": "stop",
     }
 
@@ -44,92 +54,110 @@ class Progress(Saved):
         target_loss = 0.0 if config.nodes_stop else config.target_loss
         self.stopping = Stopping(config.target_accuracy, target_loss, config.patience)
         self.weights = weights
-        self.number, self.barren, self.fruitful = -1, 0, False
+        self.number, self.failed_rounds, self.has_trained = -1, 0, False
         self.stop: Stop | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class RoundLoop:
-    """Unlike `Strategy.start`, it can stop early, and hands over each round as it ends."""
+    """Runs a strategy's rounds. Unlike `Strategy.start`, it can stop early and resume.
+
+    Args:
+        record: Gets each round as it ends, with its model.
+        cost: Returns a round's simulated seconds and energy.
+        before_round: Called before a round's messages are made.
+        ends_run: Gets each round before it is recorded, and may end the run with it.
+    """
 
     strategy: Strategy
-    grid: MeteredGrid
+    grid: RunGrid
     config: Config
-    test: Judge
-    validate: Judge
+    scorers: Scorers
     record: Callable[[Round, Weights], None]
-    cost: Cost = lambda number, metrics: (None, None)
-    before_round: Callable[[], None] = lambda: None
+    cost: Callable[[int, RoundMetrics], tuple[float, Footprint]]
+    before_round: Callable[[], None]
+    ends_run: Callable[[Round], bool]
 
-    def run(self, weights: Weights) -> tuple[Stop, int]:
-        """Train from `weights`. Return why the run ended, and its last round."""
-        return self.go_on(Progress(self.config, weights))
-
-    def go_on(self, progress: Progress) -> tuple[Stop, int]:
-        """Do as `run` from any round. `progress` is up to date whenever a round is recorded."""
-        progress.barren %= MAX_BARREN_ROUNDS
-        if progress.stop is Stop.ROUNDS and progress.number < self.config.num_server_rounds:
-            progress.stop = None
-        elif progress.number >= self.config.num_server_rounds:
-            progress.stop = progress.stop or Stop.ROUNDS
+    def run(self, progress: Progress) -> tuple[Stop, int]:
+        """Train on from `progress`. Return why the run ended, and its last round."""
+        progress.failed_rounds %= MAX_FAILED_ROUNDS
+        if progress.stop is None or progress.stop.can_go_on:
+            progress.stop = (
+                Stop.ROUNDS if progress.number >= self.config.num_server_rounds else None
+            )
         arrays, metrics = records.to_record(progress.weights), RoundMetrics()
-        clock = time.perf_counter()
-        while not progress.stop:
+        start = time.perf_counter()
+        while not progress.stop and progress.failed_rounds < MAX_FAILED_ROUNDS:
             progress.number = number = progress.number + 1
             if number:
-                self.before_round()
-                aggregate, metrics = self._train(number, arrays)
-                if aggregate is not None:
-                    arrays, progress.weights = aggregate, records.from_record(aggregate)
-                trained = any(outcome.status is Status.TRAINED for outcome in metrics.outcomes)
-                if aggregate is not None or trained:
-                    progress.barren, progress.fruitful = 0, True
-                elif not _excused(metrics):
-                    progress.barren += 1
-            progress.stop, scores = self._judge(
-                number, progress.weights, progress.stopping, metrics.all_finished
-            )
-            start, clock = clock, time.perf_counter()
-            measured = (clock - start, self.grid.take_count(), metrics, scores)
-            self.record(Round(number, *measured, *self.cost(number, metrics)), progress.weights)
-            if progress.barren >= MAX_BARREN_ROUNDS:
-                break
-        if not progress.stop or progress.barren >= (MAX_BARREN_ROUNDS if progress.fruitful else 1):
-            raise FederationError(_barren_message(progress.barren, metrics))
-        return progress.stop, progress.number
+                arrays, metrics = self._train(progress, arrays)
+            scores = self._score(progress, metrics.all_finished)
+            measured = (time.perf_counter() - start, self.grid.take_count(), metrics, scores)
+            current = Round(number, *measured, *self.cost(number, metrics))
+            if number and self.ends_run(current) and not progress.stop:
+                progress.stop = Stop.ON_ROUND
+                if not self.config.tests_in(number):
+                    current = replace(current, scores=scores | self.scorers.test(progress.weights))
+            start = time.perf_counter()
+            self.record(current, progress.weights)
+        _check_last_rounds(progress, metrics)
+        return progress.stop or Stop.ROUNDS, progress.number
 
-    def _train(self, number: int, arrays: ArrayRecord) -> tuple[ArrayRecord | None, RoundMetrics]:
-        messages = self.strategy.configure_train(number, arrays, ConfigRecord(), self.grid)
+    def _train(self, progress: Progress, arrays: ArrayRecord) -> tuple[ArrayRecord, RoundMetrics]:
+        self.before_round()
+        messages = self.strategy.configure_train(progress.number, arrays, ConfigRecord(), self.grid)
         replies = self.grid.send_and_receive(messages, timeout=self.config.round_timeout)
-        aggregate, metrics = self.strategy.aggregate_train(number, replies)
-        return aggregate, RoundMetrics.of(metrics)
+        aggregate, reported = self.strategy.aggregate_train(progress.number, replies)
+        metrics = RoundMetrics.of(reported)
+        if aggregate is not None:
+            arrays, progress.weights = aggregate, records.from_record(aggregate)
+        statuses = {outcome.status for outcome in metrics.outcomes}
+        if aggregate is not None or Status.TRAINED in statuses:
+            progress.failed_rounds, progress.has_trained = 0, True
+        elif not statuses & _INTENDED or any(outcome.reason for outcome in metrics.outcomes):
+            progress.failed_rounds += 1
+        return arrays, metrics
 
-    def _judge(
-        self, number: int, weights: Weights, stopping: Stopping, all_finished: bool
-    ) -> tuple[Stop | None, dict[str, float]]:
+    def _score(self, progress: Progress, all_finished: bool) -> dict[str, float]:
         """Decide on the validation data alone whether to stop; only then look at the test set."""
-        config, stop, scores = self.config, None, {}
+        config, number, scores = self.config, progress.number, {}
         if config.validates:
-            accuracy, loss = self.validate(weights)
-            scores = {"validation_accuracy": accuracy, "validation_loss": loss}
-            stop = stopping.judge(number, accuracy, loss)
+            found = _finite(self.scorers.validate(progress.weights), number)
+            scores = {f"validation_{name}": value for name, value in found.items()}
+            accuracy, loss = (found.get(name, math.nan) for name in ("accuracy", "loss"))
+            progress.stop = progress.stopping.judge(number, accuracy, loss)
         if all_finished:
-            stop = Stop.TARGET
-        if stop is None and number == config.num_server_rounds:
-            stop = Stop.ROUNDS
-        if stop or config.tests_in(number):
-            scores["accuracy"], scores["loss"] = self.test(weights)
-        return stop, scores
+            progress.stop = Stop.TARGET
+        if progress.stop is None and number == config.num_server_rounds:
+            progress.stop = Stop.ROUNDS
+        if progress.stop or config.tests_in(number):
+            return scores | _finite(self.scorers.test(progress.weights), number)
+        if not scores:
+            _finite(self.scorers.probe(progress.weights), number)
+        return scores
 
 
-def _excused(metrics: RoundMetrics) -> bool:
-    """Whether a round had no update only because of what the settings ask for."""
-    statuses = {outcome.status for outcome in metrics.outcomes}
-    return bool(statuses & _INTENDED) and not any(outcome.reason for outcome in metrics.outcomes)
+def _finite(scores: dict[str, float], number: int) -> dict[str, float]:
+    """Fail the run, before the round is recorded, if its model's loss is NaN or infinite."""
+    if math.isfinite(loss := scores.get("loss", 0)):
+        return scores
+    if not number:
+        raise FederationError(f"model: its loss is {loss} before any training")
+    raise FederationError(
+        f"training diverged in round {number}: the loss is {str(loss).replace('nan', 'NaN')}; "
+        f"the run ends with round {number - 1}; {_ADVICE}"
+    )
 
 
-def _barren_message(rounds: int, metrics: RoundMetrics) -> str:
+def _check_last_rounds(progress: Progress, metrics: RoundMetrics) -> None:
+    """Fail a run whose last rounds had no usable update, unless that was a passing fault."""
     faulty = [outcome for outcome in metrics.outcomes if outcome.reason]
     cause = f"node {faulty[0].shard}: {faulty[0].reason}" if faulty else "no node could train"
-    hint = " (training diverged; try a lower learning-rate)" if "NaN" in cause else ""
-    return f"no usable update in {rounds} round{'s' * (rounds > 1)}; {cause}{hint}"
+    diverged, rounds = "NaN" in cause, progress.failed_rounds
+    if rounds >= (MAX_FAILED_ROUNDS if progress.has_trained and not diverged else 1):
+        raise FederationError(
+            f"from round {progress.number - rounds + 1} on, "
+            f"no usable update in {rounds} round{'s' * (rounds > 1)}; {cause}"
+            + f" (training diverged; {_ADVICE})"
+            * diverged
+        )

@@ -1,28 +1,30 @@
-"""One run on the server, from nodes that are ready to the saved models."""
+"""One run on the server, from the moment that its nodes are connected to the saved models."""
 
 import logging
+from collections.abc import Callable
 from functools import cached_property, partial
 
 import numpy as np
-from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
 from clients.models.building import get_weights, outline
 from clients.training.evaluation import Evaluator
 from fl_app import run_folder
+from fl_app.checkpoints import resumption
 from fl_app.checkpoints.checkpoint import Checkpoint
 from fl_app.checkpoints.checkpointer import Checkpointer
 from fl_app.config import conditions
 from fl_app.deployment.fleet_grid import FleetGrid, largest_reply
 from fl_app.experiment import Experiment
-from fl_app.run_folder import RunFolder
+from fl_app.run_folder import RunFolder, atomic
 from fl_app.run_folder.recorder import Recorder
-from fl_app.run_folder.rows import Round
+from fl_app.run_folder.rows import Round, round_row
 from fl_app.server.assembly import Assembly
-from fl_app.server.metering import MeteredGrid
+from fl_app.server.control import LauncherChannel
+from fl_app.server.grid import RunGrid
 from fl_app.server.peer_scores import PeerScores
-from fl_app.server.round_loop import Judge, Progress, RoundLoop
-from fl_app.server.steady_grid import SteadyGrid
+from fl_app.server.round_loop import Progress, RoundLoop, Scorer, Scorers
+from fl_app.server.stopping import Stop
 from strategies.base import RunHooks
 from strategies.registry import NodeRegistry
 from strategies.simulated.energy import Footprint
@@ -31,12 +33,13 @@ from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import RoundMetrics
 
 _LAST_CALL_SECONDS = 5
+_PROBE_SAMPLES = 16
 
 
 class ServerRun:
-    """`metered` is `grid` with its counts, and raises once the run is asked to stop.
+    """Connects the strategy, the round loop, the checkpoints and the recorder of one run.
 
-    In deployment, `fleet` lies beneath both.
+    In deployment, `fleet` is the grid beneath `grid`.
     """
 
     def __init__(
@@ -44,101 +47,119 @@ class ServerRun:
         experiment: Experiment,
         registry: NodeRegistry,
         folder: RunFolder,
-        grid: SteadyGrid,
-        metered: MeteredGrid,
+        grid: RunGrid,
         fleet: FleetGrid | None = None,
     ) -> None:
         self.experiment, self.config, self.registry = experiment, experiment.config, registry
-        self.folder, self.grid, self.metered, self.fleet = folder, grid, metered, fleet
+        self.folder, self.grid, self.deployed = folder, grid, fleet is not None
         self.model = experiment.build_model()
         self.initial = get_weights(self.model)
         self.assembly = Assembly(experiment, registry, self.model)
         self.recorder = Recorder(folder, experiment, self.model)
-        self.peers = self._peer_scores(metered, self.config.round_timeout)
+        self.peers = self._peer_scores(self.config.round_timeout)
         self.progress = Progress(self.config, self.initial)
         if fleet:
             fleet.max_reply = largest_reply(self.config, self.initial, registry.nodes)
 
-    def run(self) -> None:
-        """Train from the start or the checkpoint, and save what there is however the run ends."""
-        deployed = self.fleet is not None
-        with self.assembly.strategy(scratch=self.folder.path, deployed=deployed) as strategy:
+    def run(self, key: str, begin: Callable[[], None]) -> None:
+        """Train from the start or the checkpoint, and save the model however the run ends.
+
+        `begin` is called once nothing is left to refuse, and before any file changes.
+        """
+        launcher = LauncherChannel(self.config.launcher_dir)
+        with self.assembly.strategy(scratch=self.folder.path, deployed=self.deployed) as strategy:
             self.peers.reports = strategy.reported_scores
-            checkpointer = self._checkpointer(strategy)
-            self._begin(checkpointer)
-            test, validate = self._judges()
+            checkpointer = Checkpointer(
+                Checkpoint(self.folder),
+                self.config,
+                self.grid,
+                self.registry,
+                {"strategy": strategy, "progress": self.progress, "recorder": self.recorder},
+                model=outline(self.model),
+                awaited=partial(strategy.replies_to_save, deployed=self.deployed),
+                deployed=self.deployed,
+            )
+            self._start(checkpointer, key, begin)
             loop = RoundLoop(
                 strategy=strategy,
-                grid=self.metered,
+                grid=self.grid,
                 config=self.config,
-                test=test,
-                validate=validate,
+                scorers=self._scorers(),
                 record=partial(self._record, checkpointer),
                 cost=self._cost,
                 before_round=self._wait_for_quorum,
+                ends_run=lambda current: launcher.ends_run(round_row(current)),
             )
             try:
-                self.recorder.end(*loop.go_on(self.progress))
-                self._save(strategy, self.metered, self.config.round_timeout)
+                self.recorder.end(*loop.run(self.progress))
+                self._save_models(strategy, self.config.round_timeout)
                 self.folder.update_info(checkpoint_seconds=round(checkpointer.timer.spent, 3))
             except BaseException as error:
                 self._rescue(strategy, error)
                 raise
 
-    def _checkpointer(self, strategy: RunHooks) -> Checkpointer:
-        return Checkpointer(
-            Checkpoint(self.folder),
-            self.config,
-            self.grid,
-            self.registry,
-            {"strategy": strategy, "progress": self.progress, "recorder": self.recorder},
-            model=outline(self.model),
-            awaited=partial(strategy.replies_to_save, deployed=self.fleet is not None),
-            deployed=self.fleet is not None,
-        )
-
-    def _begin(self, checkpointer: Checkpointer) -> None:
-        if not checkpointer.restore():
-            self.recorder.begin(self.registry.nodes)
-            return
-        self.metered.take_count()  # The nodes' greetings were counted in round 0.
-        checkpointer.checkpoint.update_start(config=self.config.as_run_config())
-        self.folder.update_info(config=self.experiment.resolved_config())
-        self.recorder.write_round(self.progress.weights)
+    def _start(self, checkpointer: Checkpointer, key: str, begin: Callable[[], None]) -> None:
+        checkpoint, nodes = checkpointer.checkpoint, self.registry.nodes
+        inputs = resumption.hashed_inputs(self.config, self.registry, checkpointer.model)
+        if resumption.has_results(self.folder):
+            resumption.check_inputs(self.folder, inputs, nodes, self.model.count_params())
+            inputs = checkpoint.start().get("inputs", {}) | inputs
+            if checkpoint.round is None:
+                self.recorder.check_shards(nodes)
+        restored = checkpointer.restore()
+        tables = checkpoint.saved_tables(self.recorder.next_round)
+        begin()
+        for path, rows in tables.items():  # The run makes the later rounds again.
+            with atomic.replacing(path) as draft:
+                draft.write_bytes(rows)
+        config = resumption.recorded(self.config.as_run_config())
+        checkpoint.update_start(config=config, nodes=nodes, key=key, inputs=inputs)
+        self.folder.update_info(config=resumption.recorded(self.experiment.resolved_config()))
+        if restored:
+            self.grid.take_count()  # The nodes' first replies were counted in round 0.
+            self.recorder.write_round(self.progress.weights)
+        else:
+            self.recorder.begin(nodes)
 
     def _wait_for_quorum(self) -> None:
-        if self.fleet and not (self.config.pools_samples and self.progress.fruitful):
-            self.registry.wait_for_quorum(self.metered, self.config.quorum)
+        if self.deployed and not (self.config.pools_samples and self.progress.has_trained):
+            self.registry.wait_for_quorum(self.grid, self.config.quorum)
 
-    def _judges(self) -> tuple[Judge, Judge]:
+    def _scorers(self) -> Scorers:
         if self.config.own_models:
-            return self.peers.test, self.peers.validate
+            return self.peers.scorers
         data, held = self.experiment.data, self.experiment.plan(self.registry.nodes).validation
-        test = self._judge(data.x_test, data.y_test, np.arange(len(data.y_test)))
-        return test, self._judge(data.x_train, data.y_train, held)
+        tested = np.arange(len(data.y_test))
+        return Scorers(
+            test=self._scorer(data.x_test, data.y_test, tested),
+            validate=self._scorer(data.x_train, data.y_train, held),
+            probe=self._scorer(data.x_test, data.y_test, tested[:_PROBE_SAMPLES]),
+        )
 
-    def _peer_scores(self, grid: Grid, timeout: float) -> PeerScores:
-        return PeerScores(grid, self.registry, self.experiment.data.num_classes, timeout)
+    def _peer_scores(self, timeout: float) -> PeerScores:
+        return PeerScores(self.grid, self.registry, self.experiment.data.num_classes, timeout)
 
     @cached_property
     def _evaluator(self) -> Evaluator:
         return Evaluator(self.model)
 
-    def _judge(self, x: NDArray, y: NDArray, indices: NDArray) -> Judge:
-        def score(weights: Weights) -> tuple[float, float]:
+    def _scorer(self, x: NDArray, y: NDArray, indices: NDArray) -> Scorer:
+        def score(weights: Weights) -> dict[str, float]:
+            if not len(indices):
+                return {}
             self.model.set_weights(list(weights.values()))
             result = self._evaluator.score(x, indices, y[indices])
-            return result.accuracy, result.loss
+            return {"accuracy": result.accuracy, "loss": result.loss}
 
         return score
 
     def _record(self, checkpointer: Checkpointer, current: Round, weights: Weights) -> None:
         if self.config.own_models:
-            current = self.peers.added_to(current)
-        last = bool(self.progress.stop or self.progress.barren)
-        self.recorder.record(
-            current, weights, partial(checkpointer.after_round, current.number, last=last)
-        )
+            self.peers.add_evaluations(current.metrics)
+        last = bool(self.progress.stop or self.progress.failed_rounds)
+        paused = self.progress.stop is Stop.ON_ROUND
+        save = partial(checkpointer.after_round, current.number, last=last, paused=paused)
+        self.recorder.record(current, weights, save)
 
     def _cost(self, number: int, metrics: RoundMetrics) -> tuple[float, Footprint]:
         if (seconds := metrics.simulated_seconds) is None:
@@ -146,18 +167,19 @@ class ServerRun:
         energy = conditions.energy(self.config)
         return seconds, energy.of_round(metrics, averaging=not self.config.own_models)
 
-    def _save(self, strategy: RunHooks, grid: Grid, timeout: float) -> None:
-        strategy.halt(grid, timeout)
+    def _save_models(self, strategy: RunHooks, timeout: float) -> None:
+        strategy.halt(self.grid, timeout)
         if self.config.own_models:
-            models = self._peer_scores(grid, timeout).models(self.initial)
+            models = self._peer_scores(timeout).models(self.initial)
             self.recorder.save_node_models(models, self.registry.infos)
         self.recorder.save_model()
 
     def _rescue(self, strategy: RunHooks, cause: BaseException) -> None:
         """Save what the nodes hand in quickly. A fault here must not hide why the run ended."""
         if strategy.runs_without_server and str(cause) != run_folder.BY_REQUEST:
-            return  # The devices go on without the server.
+            return
         try:
-            self._save(strategy, self.grid, _LAST_CALL_SECONDS)
+            with self.grid.housekeeping():
+                self._save_models(strategy, _LAST_CALL_SECONDS)
         except Exception as error:
             logging.getLogger("flwr").warning("No model was saved: %s", describe(error))

@@ -13,12 +13,18 @@ class Stop(StrEnum):
     ROUNDS = "rounds"
     TARGET = "target"
     PATIENCE = "patience"
+    ON_ROUND = "on_round"
+
+    @property
+    def can_go_on(self) -> bool:
+        """Whether a resume makes further rounds, if the run has any left."""
+        return self in (Stop.ROUNDS, Stop.ON_ROUND)
 
 
 @savable("Stopping")
 @dataclass
 class Stopping:
-    """Stop at either target, or after more than `patience` rounds with no new best accuracy.
+    """Early stopping: at either target, or after over `patience` rounds with no better accuracy.
 
     A rule that is 0 is off.
 

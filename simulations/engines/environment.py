@@ -4,6 +4,7 @@ import json
 import os
 import site
 import sysconfig
+import tempfile
 from pathlib import Path
 
 _RAY_USAGE = "RAY_USAGE_STATS_ENABLED"
@@ -23,6 +24,26 @@ _FAST = {
     "RAY_enable_timeline": "0",
 }
 _RAY_BOOTSTRAP = "ray_bootstrap_config.yaml"
+_LOOPBACK = "localhost,127.0.0.1,::1"
+# Ray's sockets lie deep in a scratch folder, and a socket's path has about 100 characters.
+_LONGEST_TEMP_PATH = 16
+
+
+def short_temporary_folder() -> Path:
+    """Make a private folder whose path is short enough to hold sockets."""
+    temp = tempfile.gettempdir()
+    return Path(tempfile.mkdtemp("", "tw-", temp if len(temp) <= _LONGEST_TEMP_PATH else "/tmp"))
+
+
+def without_proxy_for_loopback() -> dict[str, str]:
+    """Return the variables that keep HTTP and gRPC clients from asking a proxy for this machine."""
+    given = {name: os.environ.get(name) for name in ("no_proxy", "NO_PROXY", "no_grpc_proxy")}
+    usual = given["no_proxy"] or given["NO_PROXY"]
+    listed = {name: value or usual for name, value in given.items()}
+    return {
+        name: "*" if value == "*" else ",".join(filter(None, [value, _LOOPBACK]))
+        for name, value in listed.items()
+    }
 
 
 def private_environment(scratch: Path) -> dict[str, str]:
@@ -49,7 +70,7 @@ def private_environment(scratch: Path) -> dict[str, str]:
     }
     if imports := os.environ.get("PYTHONPATH"):  # The run has another working directory.
         private["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, imports.split(os.pathsep)))
-    return defaults | dict(os.environ) | private
+    return defaults | dict(os.environ) | private | without_proxy_for_loopback()
 
 
 def joining_cluster(environment: dict[str, str], address: str, app: Path) -> dict[str, str]:
@@ -64,7 +85,8 @@ def joining_cluster(environment: dict[str, str], address: str, app: Path) -> dic
 def service_environment(folder: Path) -> dict[str, str]:
     """Return the environment of a server or a device, with Flower's files in `folder`."""
     defaults = {**QUIET, "PYTHONUNBUFFERED": "1"}
-    return defaults | dict(os.environ) | {"FLWR_HOME": str(folder), "PATH": _search_path()}
+    private = {"FLWR_HOME": str(folder), "PATH": _search_path(), **without_proxy_for_loopback()}
+    return defaults | dict(os.environ) | private
 
 
 def _search_path() -> str:

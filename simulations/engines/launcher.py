@@ -1,220 +1,123 @@
-"""`thinwire run`: check the settings, start `flwr run`, and see the run to its end."""
+"""The launcher: it checks a run, starts it on an engine, and follows it to its end."""
 
-import re
-import subprocess
-import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from clients.models.from_python import PythonModel
 from fl_app import run_folder
 from fl_app.checkpoints import resumption
-from fl_app.checkpoints.checkpoint import Checkpoint
+from fl_app.checkpoints.checkpoint import Checkpoint, locked
 from fl_app.config import Config
 from fl_app.deployment.experiment import experiment_of
-from fl_app.deployment.folders import server_folder
 from fl_app.run_folder import RunFolder
-from fl_app.server import series
 from fl_app.server.stopping import Stop
-from simulations.engines import bundle
-from simulations.engines.attachment import attached
-from simulations.engines.resources import Resources
-from simulations.engines.superlink import SuperLink, private_superlink
-from thinwire_link.common.errors import describe, one_line
+from simulations.engines.engine import Engine
+from simulations.engines.flower import FlowerEngine
+from simulations.engines.followed_run import STOP_SECONDS, FollowedRun, Options, first_model, wait
+from simulations.engines.local import LocalEngine
+from thinwire_link.common.errors import ThinwireError, describe
 
-_POLL_SECONDS = 0.25
-_STOP_SECONDS = 15
+ENGINES: dict[str, type[Engine]] = {"local": LocalEngine, "flower": FlowerEngine}
+
 _LOG_SECONDS = 8
-_INTERRUPTS = (KeyboardInterrupt, SystemExit)  # Rich exits when its output is a closed pipe.
-_ENDED = ("finished", "failed", "interrupted")
-
-Watcher = Callable[[RunFolder], None]
 
 
-def launch(
-    config: Config,
-    nodes: int,
-    *,
-    workers: int | None = None,
-    watch: Watcher = lambda _: None,
-    send_code: bool = False,
-) -> RunFolder:
+def engine_of(config: Config) -> type[Engine]:
+    """Return a config's engine. `auto` is `local` unless other machines take part."""
+    automatic = "flower" if is_remote(config) else "local"
+    return ENGINES[automatic if config.engine == "auto" else config.engine]
+
+
+def is_remote(config: Config) -> bool:
+    """Whether a run's nodes are on other machines."""
+    return bool(config.federation or config.ray_address)
+
+
+def launch(config: Config, nodes: int, **options: Any) -> RunFolder:
     """Make or resume a run, and return its folder, whose `run.json` says how it ended.
 
-    Bad settings, data and shards raise `InputError` before a folder or a process exists.
-    `watch` is called a few times a second. With `send_code`, a federation's devices get
-    thinwire's code as it is here, and do not use their own.
+    Bad settings, data and shards raise `InputError` before a folder exists, and a resume that is
+    refused raises before any file changes. Ctrl-C saves the model, and is then raised again.
+    `options` are the fields of `Options`.
     """
-    experiment_of(config).check(nodes)
-    if is_done(config):
+    if not check(config, nodes, Options(**options).models):
         return RunFolder(config.path(config.output_dir))
-    place = _place(config)
-    folder, run_config = _begin(config, nodes)
-    log = folder.path / run_folder.LOG
-    status, cause, logged = "failed", "", log.stat().st_size if log.exists() else 0
-    try:
-        with place as superlink:
-            app = superlink.scratch / "app"
-            bundle.write_app(app, run_config, code=send_code or not config.federation)
-            if config.federation or config.ray_address:
-                bundle.add_own_modules(app, run_config)
-            with superlink.run(app, _federation_config(config, nodes, workers), log) as flwr:
-                try:
-                    if _follow(folder, flwr, superlink, watch) in ("failed", "interrupted"):
-                        # The traceback is still on its way to the log.
-                        _wait(lambda: flwr.poll() is not None, _LOG_SECONDS)
-                except _INTERRUPTS:
-                    _ask_to_stop(folder, flwr, patiently=bool(config.federation))
-                    raise
-            if config.federation and not superlink.is_up():
-                cause = "the server has stopped"
-    except _INTERRUPTS:
-        status = "interrupted"
-    except Exception as error:
-        cause = describe(error)
-    if not config.federation:  # There, the request must outlast us if it has not been seen yet.
-        (folder.path / run_folder.STOP).unlink(missing_ok=True)
-    _settle(folder, run_config, status, cause or _last_error(log, logged))
-    watch(folder)
-    return folder
+    [outcome] = launch_checked([config], nodes, Options(**options))
+    if isinstance(outcome, ThinwireError):
+        raise outcome
+    return outcome
 
 
-def launch_series(
-    configs: Sequence[Config],
-    nodes: int,
-    *,
-    workers: int | None = None,
-    watch: Watcher = lambda _: None,
-) -> list[RunFolder]:
-    """Simulate checked runs on one set of workers. Return the folders of those that were tried.
-
-    That is all of them, unless Flower crashed or the last one was interrupted.
-    """
-    folders, run_configs = zip(*(_begin(config, nodes) for config in configs), strict=True)
-    busiest = max(configs, key=lambda config: config.active(nodes) + config.delayed_nodes)
-    status, cause, place = "failed", "", 0
-    try:
-        with private_superlink() as superlink:
-            app, log, listed = (superlink.scratch / name for name in ("app", "log", "series.json"))
-            series.write(listed, nodes, list(run_configs))
-            bundle.write_app(app, run_configs[0] | {"series": str(listed)})
-            with superlink.run(app, _federation_config(busiest, nodes, workers), log) as flwr:
-                for place, folder in enumerate(folders):  # noqa: B007
-                    try:
-                        if _follow(folder, flwr, superlink, watch) not in ("finished", "failed"):
-                            break
-                    except _INTERRUPTS:
-                        _ask_to_stop(folder, flwr, patiently=False)
-                        raise
-                if folder.info().get("status") != "finished":
-                    _wait(lambda: flwr.poll() is not None, _LOG_SECONDS)
-            cause = _last_error(log, 0)
-    except _INTERRUPTS:
-        status = "interrupted"
-    except Exception as error:
-        cause = describe(error)
-    # A run that Flower never got to has not failed, unless it got to none.
-    tried = max(place + (status == "interrupted" or _has_begun(folders[place])), 1)
-    for folder, run_config in zip(folders[:tried], run_configs, strict=False):
-        (folder.path / run_folder.STOP).unlink(missing_ok=True)
-        _settle(folder, run_config, status, cause)
-        watch(folder)
-    for folder in folders[tried:]:
-        if folder.info().get("status") == "running":
-            folder.update_info(status="interrupted")
-    return list(folders[:tried])
-
-
-def _has_begun(folder: RunFolder) -> bool:
-    return bool(info := folder.info()) and "waiting" not in info
-
-
-def is_done(config: Config, patience: float = _STOP_SECONDS) -> bool:
-    """Whether a config resumes a run that has nothing left to do. Refuse one that cannot go on.
+def check(
+    config: Config, nodes: int, models: Mapping[str, PythonModel], patience: float = STOP_SECONDS
+) -> bool:
+    """Refuse a run that cannot be made or resumed, and say whether it has rounds left to make.
 
     A run that was just killed has `patience` seconds to let go of its folder.
     """
-    if not config.resume:
-        return False
-    folder = RunFolder(config.path(config.output_dir))
-    resumption.check_changes(folder, config)
-    with Checkpoint(folder).held(patience):
-        info = folder.info()
-    if info.get("status") != "finished":
-        return False
-    longer = config.num_server_rounds > info["config"]["num-server-rounds"]
-    return not (longer and info["stopped_by"] == Stop.ROUNDS)
-
-
-def _place(config: Config) -> AbstractContextManager[SuperLink]:
-    if config.federation:
-        return attached(server_folder(config.path(config.federation)))
-    return private_superlink(config.ray_address)
-
-
-def _begin(config: Config, nodes: int) -> tuple[RunFolder, dict[str, Any]]:
-    """Leave on disk what a resume needs, however soon the run is killed."""
+    folder, info = RunFolder(config.path(config.output_dir)), {}
     if config.resume:
-        folder = RunFolder(config.path(config.output_dir))
-        (folder.path / run_folder.STOP).unlink(missing_ok=True)
-        folder.reopen(waiting=True, config=folder.info().get("config", config.as_run_config()))
-    else:
-        folder = RunFolder.claim(config.output_dir, config.base_dir, by=run_folder.LOG)
-    run_config = config.as_run_config() | {"output-dir": str(folder.path)}
-    if not config.resume:
-        Checkpoint(folder).update_start(config=run_config, nodes=nodes)
-    return folder, run_config
+        resumption.started_with(folder)
+        with locked(folder.path, folder), locked(Checkpoint(folder).path, folder, patience):
+            resumption.check_settings(folder, config)
+            info = folder.info()
+    experiment = experiment_of(config)
+    experiment.check(nodes)
+    if config.resume:
+        resumption.check_data(folder, experiment)
+    if info.get("status") == "finished":
+        stop, last = Stop(info.get("stopped_by", Stop.ROUNDS)), len(folder.rows("rounds")) - 1
+        if not (stop.can_go_on and config.num_server_rounds > last):
+            return False
+    PythonModel.needed_by(config.model, models, first_model(config), is_remote(config))
+    return True
 
 
-def _federation_config(config: Config, nodes: int, workers: int | None) -> str:
-    if config.federation:
-        return ""
-    if config.ray_address:
-        return Resources.of_cluster(nodes, config.threads)
-    busy_nodes = config.active(nodes) + config.delayed_nodes
-    return Resources.of_this_machine(busy_nodes, config.threads, workers).federation_config(nodes)
+def launch_checked(
+    configs: Sequence[Config], nodes: int, options: Options
+) -> list[RunFolder | ThinwireError]:
+    """Make runs on one start of their engine. Return each one's folder, or why it was refused.
 
-
-def _follow(
-    folder: RunFolder, flwr: subprocess.Popen[bytes], superlink: SuperLink, watch: Watcher
-) -> str | None:
-    """Return the run's status once it has ended, or Flower has."""
-    while flwr.poll() is None and superlink.is_up():
-        watch(folder)
-        if folder.info().get("status") in _ENDED:
-            break
-        time.sleep(_POLL_SECONDS)
-    return folder.info().get("status")
-
-
-def _ask_to_stop(folder: RunFolder, flwr: subprocess.Popen[bytes], *, patiently: bool) -> None:
-    """Give the ServerApp time to save its model. A second Ctrl-C cuts that short."""
-    if patiently or folder.rows("rounds"):
-        (folder.path / run_folder.STOP).touch()
-        seconds = _STOP_SECONDS * (4 if patiently else 1)
-        _wait(lambda: flwr.poll() is not None or folder.info().get("status") in _ENDED, seconds)
-
-
-def _wait(condition: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-
-
-def _settle(folder: RunFolder, run_config: dict[str, object], status: str, cause: str) -> None:
-    """Leave a true status where the ServerApp could not: `flwr run` exits 0 whatever happens."""
-    info = folder.info()
-    # Nobody else uses this SuperLink, so Flower stops a run on it only by ending itself.
-    if info.get("status") not in _ENDED or info.get("stopped_by") == run_folder.BY_FLOWER:
-        error = {"error": cause} if status == "failed" else {}
-        folder.update_info(status=status, config=info.get("config", run_config), **error)
-
-
-def _last_error(log: Path, start: int) -> str:
-    text = log.read_bytes()[start:].decode(errors="replace") if log.exists() else ""
-    text = re.sub(r"\x1b\[[0-9;]*m", "", text)
-    errors = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", text, re.MULTILINE)
-    if errors:
-        return f"Flower stopped: {one_line(errors[0])}"
-    return "Flower stopped without a cause; the system may have ended it for lack of memory"
+    If the engine crashes, the runs that it never got to are left out.
+    """
+    busiest = max(configs, key=lambda config: config.active(nodes) + config.delayed_nodes)
+    engine = engine_of(busiest)(busiest, nodes, options.workers, options.send_code)
+    with ExitStack() as stack:
+        runs = [
+            stack.enter_context(FollowedRun.prepared(config, nodes, options)) for config in configs
+        ]
+        # Where the output is not the run's log from the start, it is copied there or left out.
+        log = runs[0].folder.path / run_folder.LOG
+        if runs[0].protected or runs[1:]:
+            log = Path(stack.enter_context(tempfile.NamedTemporaryFile()).name)
+            runs[0].output = None if runs[1:] else log
+        logged, place = log.stat().st_size if log.exists() else 0, 0
+        status, cause, interruption = "failed", "", None
+        try:
+            with engine.started([run.run_config for run in runs], log):
+                for place, run in enumerate(runs):  # noqa: B007
+                    try:
+                        run.follow(engine)
+                    except BaseException as error:  # Ctrl-C, or an error of `on_round`.
+                        if error is not run.failure:
+                            status, interruption = "interrupted", error
+                            run.ask_to_stop(engine)
+                        raise
+                    if not (run.refusal or run.status in ("finished", "failed")):
+                        break
+                if run.status != "finished" and not run.refusal:
+                    wait(lambda: not engine.is_running(), _LOG_SECONDS)  # For the traceback.
+                if run.status != "finished":
+                    cause = engine.cause_of_end(log.read_bytes()[logged:])
+        except Exception as error:
+            cause = describe(error)
+        except BaseException as error:
+            status, interruption = "interrupted", error
+        tried = runs[: max(place + (bool(interruption) or runs[place].has_ended_or_begun), 1)]
+        outcomes = [run.settle(status, cause) for run in tried]
+    if interruption:
+        raise interruption
+    return outcomes

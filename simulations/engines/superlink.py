@@ -13,15 +13,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import tomli_w
 
 from simulations.engines import supervisor
-from simulations.engines.environment import joining_cluster, private_environment
+from simulations.engines.environment import (
+    joining_cluster,
+    private_environment,
+    short_temporary_folder,
+)
 from thinwire_link.common.errors import FederationError
 
 _START_SECONDS = 120
-# Ray's sockets lie deep in the scratch folder, and a socket's path has about 100 characters.
-_LONGEST_TEMP_PATH = 16
 # Above those of Ray's workers, and below those that outgoing connections and port 0 get.
 _PORTS = range(20_000, 32_768)
 
@@ -37,6 +40,18 @@ class SuperLink:
     def is_up(self) -> bool:
         """Whether it is still running."""
         return self.supervisor is not None and self.supervisor.poll() is None
+
+    def simulations(self) -> set[int]:
+        """Return the ids of the `flwr-simulation` processes that it has started."""
+        parents = {}
+        with contextlib.suppress(psutil.Error):
+            for child in (
+                psutil.Process(self.supervisor.pid).children(True) if self.supervisor else ()
+            ):
+                if child.name() == "flwr-simulation":
+                    parents[child.pid] = child.ppid()
+        # For a moment, a process that a simulation starts has the simulation's name.
+        return {pid for pid, parent in parents.items() if parent not in parents}
 
     @contextlib.contextmanager
     def run(
@@ -68,8 +83,7 @@ def private_superlink(ray_address: str = "") -> Iterator[SuperLink]:
 
     With a `ray_address`, its runs use that cluster, whose workers get the folder `scratch/app`.
     """
-    temp = tempfile.gettempdir()
-    scratch = Path(tempfile.mkdtemp("", "tw-", temp if len(temp) <= _LONGEST_TEMP_PATH else "/tmp"))
+    scratch = short_temporary_folder()
     environment = private_environment(scratch)
     if ray_address:
         environment = joining_cluster(environment, ray_address, scratch / "app")
@@ -96,7 +110,7 @@ def private_superlink(ray_address: str = "") -> Iterator[SuperLink]:
                 raise FederationError(f"Flower's SuperLink did not start: {''.join(last_words)}")
             yield SuperLink(scratch, environment, process)
         finally:
-            process.communicate()  # Close the keeper's input, and wait for it.
+            process.communicate()  # Close the supervisor's input, and wait for it.
 
 
 def name_connection(environment: Mapping[str, str], connection: Mapping[str, Any]) -> None:

@@ -3,7 +3,7 @@
 The input closes however the parent ends, even by SIGKILL. Flower and Ray detach their processes,
 so a process group would miss them.
 
-    python keeper.py SCRATCH COMMAND [ARG...]
+    python supervisor.py SCRATCH COMMAND [ARG...]
 
 SCRATCH is deleted at the end.
 """
@@ -44,7 +44,7 @@ def _end(known: set[psutil.Process]) -> None:
     psutil.wait_procs(frozen, timeout=2)
 
 
-def keep(scratch: str, command: list[str]) -> None:
+def supervise(scratch: str, command: list[str]) -> None:
     """Run `command` until it ends or standard input closes."""
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
     known = {psutil.Process(child.pid)}
@@ -57,4 +57,4 @@ def keep(scratch: str, command: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    keep(sys.argv[1], sys.argv[2:])
+    supervise(sys.argv[1], sys.argv[2:])

@@ -103,9 +103,7 @@ def test_an_unusable_model_is_named(monkeypatch, function, message):
         build("mlp")
 
 
-@pytest.mark.parametrize(
-    "app", ["fl_app.server_app", "fl_app.client_app", "simulations.engines.launcher"]
-)
+@pytest.mark.parametrize("app", ["fl_app.server_app", "fl_app.client_app"])
 def test_no_process_claims_a_whole_gpu(app):
     """Memory growth is on before anything, Flower included, can have imported TensorFlow."""
     script = f"""

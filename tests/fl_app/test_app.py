@@ -6,8 +6,8 @@ import pytest
 from clients import data
 from fl_app import client_app
 from fl_app.run_folder import RunFolder
-from simulations.progress import summarize
 from tests.support import run_app, same_weights, saved_model, table
+from thinwire.summary import print_summary
 from thinwire_link import mod
 from thinwire_link.common import records
 from thinwire_link.common.errors import FederationError, InputError
@@ -196,7 +196,7 @@ def test_a_target_that_is_reached_stops_the_run(tmp_path, capsys):
     assert (
         table(tmp_path, "nodes").examples[:4].sum() + info(tmp_path)["data"]["validation"] == 1437
     )
-    summarize(RunFolder(tmp_path))
+    print_summary(RunFolder(tmp_path))
     assert f"reached on validation data in {last} rounds" in capsys.readouterr().out
 
 
@@ -204,7 +204,7 @@ def test_a_target_that_is_missed_has_no_rounds(tmp_path, capsys):
     run_app(tmp_path, model=SMALL, target_accuracy=0.999, num_server_rounds=20)
     assert len(table(tmp_path, "rounds")) == 21
     assert info(tmp_path)["target"] == {"reached": False, "rounds": None, "bytes": None}
-    summarize(RunFolder(tmp_path))
+    print_summary(RunFolder(tmp_path))
     assert "not reached" in capsys.readouterr().out
 
 
@@ -242,7 +242,7 @@ def test_odd_shards_and_odd_replies_are_visible(tmp_path, capsys):
     assert nodes.reason[2] == "'=cmd| [31m out of memory"
     assert set(table(tmp_path, "classes").node) == {1, 4}
     assert len(info(tmp_path)["notes"]) == 3
-    summarize(RunFolder(tmp_path))
+    print_summary(RunFolder(tmp_path))
     assert "2 failed; last, node 2 in round 2" in capsys.readouterr().out
 
 
@@ -294,3 +294,21 @@ def test_a_stop_file_ends_the_run_with_its_last_model(tmp_path):
     assert (info(tmp_path)["status"], info(tmp_path)["model_round"]) == ("interrupted", 2)
     assert len(table(tmp_path, "rounds")) == 3
     assert not (tmp_path / "STOP").exists()
+
+
+@pytest.mark.parametrize("every", [1, 0], ids=["scored", "not scored"])
+def test_a_loss_of_nan_fails_the_run_in_its_round_and_keeps_the_last_sound_model(every, tmp_path):
+    """The weights of round 2 are finite, so nothing but their loss shows the divergence."""
+    settings = {"learning_rate": 1e12, "local_steps": 1, "node_evaluation": "none"}
+    with pytest.raises(FederationError, match="diverged in round 2: the loss is NaN"):
+        run_app(tmp_path, 2, num_server_rounds=3, evaluate_every=every, **settings)
+    info = RunFolder(tmp_path).info()
+    assert (info["status"], info["model_round"], len(table(tmp_path, "rounds"))) == ("failed", 1, 2)
+    assert np.isfinite(saved_model(tmp_path)(data.load("digits").x_test)).all()
+
+
+def test_a_node_of_a_consensus_keeps_its_last_sound_model(tmp_path):
+    settings = {"learning_rate": 1e12, "local_steps": 1, "strategy": "consensus"}
+    with pytest.raises(FederationError, match=r"from round 2 on, .*training diverged"):
+        run_app(tmp_path, 2, num_server_rounds=2, **settings)
+    assert np.isfinite(saved_model(tmp_path)(data.load("digits").x_test)).all()

@@ -1,18 +1,24 @@
 """Case 16: a run that is killed and resumed, by the real ServerApp and ClientApp."""
 
+import codecs
 import errno
+import io
 import os
 import shutil
+import zipfile
 
+import numpy as np
 import pytest
 
+from clients import data
 from fl_app.checkpoints import state_file
-from fl_app.checkpoints.checkpoint import Checkpoint
+from fl_app.checkpoints.checkpoint import Checkpoint, locked
 from fl_app.checkpoints.checkpointer import Checkpointer
 from fl_app.checkpoints.timer import CheckpointTimer
 from fl_app.run_folder import RunFolder
 from simulations.settings import gather_resumed
-from tests.support import run_app, same_results
+from tests import own
+from tests.support import files_of, run_app, same_results
 from thinwire_link.common.errors import InputError
 
 COMMON = {
@@ -103,7 +109,7 @@ def test_kills_at_any_write_and_a_full_disk_change_nothing(whole, tmp_path):
 def test_on_devices_a_round_is_recorded_only_once_it_is_saved(whole, tmp_path, monkeypatch):
     real, seen = Checkpointer.after_round, []
 
-    def as_deployed(self, number, last):
+    def as_deployed(self, number, last, paused):
         self.deployed, self.timer.is_due = True, lambda: number == 1
         seen.append(len(RunFolder(tmp_path).rows("rounds")))
         return real(self, number, last=last)
@@ -120,24 +126,93 @@ def test_a_finished_run_can_be_made_longer(whole, tmp_path):
     assert same_results(whole, tmp_path)
 
 
-def test_changes_are_refused_and_cost_nothing(whole, tmp_path, monkeypatch):
-    out = shutil.copytree(whole, tmp_path / "run")
-    before = (out / "rounds.csv").read_bytes()
-    for change, message in (
-        ({"seed": 1}, "seed: the run has 0, and cannot be resumed with 1"),
-        ({"num_server_rounds": 2}, "has already made 3 rounds"),
-        ({"nodes": 3}, "nodes: the run has 2, not 3"),
-    ):
-        with pytest.raises(InputError, match=message):
-            run_app(out, resume=True, **SMALL | change)
-    from tests import own
+@pytest.fixture
+def copy(whole, tmp_path):
+    return shutil.copytree(whole, tmp_path / "run")
 
+
+def refused(out, message, **changes):
+    """Resuming raises, and changes no file."""
+    before = files_of(out)
+    with pytest.raises(InputError, match=message):
+        run_app(out, resume=True, **SMALL | {"num_server_rounds": 4} | changes)
+    assert files_of(out) == before
+
+
+@pytest.mark.parametrize("saved", [True, False], ids=["saved", "no round saved"])
+def test_changes_are_refused_and_change_no_file(copy, saved, tmp_path, monkeypatch):
+    if not saved:
+        (copy / "checkpoint" / "manifest.json").unlink()
+    refused(copy, "seed: the run has 0, and cannot be resumed with 1", seed=1)
+    refused(copy, "has already made 3 rounds", num_server_rounds=2)
+    refused(copy, "nodes: the run has 2, not 3", nodes=3)
+    digits = data.load("digits")
+    np.savez(tmp_path / "other.npz", x=digits.x_train, y=digits.y_train)
+    refused(copy, "made with other data", dataset=str(tmp_path / "other.npz"))
+    with locked(copy / "checkpoint", RunFolder(copy)):
+        refused(copy, "still going")
     monkeypatch.setattr(own.small, "__defaults__", (0.5, False))
-    with pytest.raises(InputError, match="model: its layers or shapes are not"):
-        run_app(out, resume=True, **SMALL)
-    with Checkpoint(RunFolder(out)).held(), pytest.raises(InputError, match="still going"):
-        run_app(out, resume=True, **SMALL)
-    assert (out / "rounds.csv").read_bytes() == before
+    refused(copy, "model: its layers or shapes are not")
+
+
+def test_a_file_that_a_setting_names_must_not_change(tmp_path):
+    (schedule := tmp_path / "schedule.csv").write_text("0\n1\n")
+    settings = {"schedule": str(schedule), "checkpoint_share": 0}
+    run_app(tmp_path / "run", **SMALL | settings)
+    schedule.write_text("1\n0\n")
+    refused(tmp_path / "run", "schedule: its file is not the one the run started with", **settings)
+
+
+def test_tables_that_an_editor_has_saved_again_are_resumed_whole(whole, tmp_path):
+    run_app(tmp_path, **SMALL | {"num_server_rounds": 2})
+    for name, start in (("rounds", b""), ("nodes", codecs.BOM_UTF8), ("shards", b"")):
+        path = tmp_path / f"{name}.csv"
+        path.write_bytes(start + path.read_bytes().replace(b"\n", b"\r\n").rstrip())
+    run_app(tmp_path, resume=True, **SMALL)
+    assert same_results(whole, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("rounds.csv", lambda lines: lines[:2]),
+        ("rounds.csv", lambda lines: [lines[0], *reversed(lines[1:])]),
+        ("rounds.csv", lambda lines: [line.replace(b",", b";") for line in lines]),
+        ("nodes.csv", lambda lines: [lines[0], *sorted(lines[1:], key=lambda line: line[2:3])]),
+        ("nodes.csv", lambda lines: [line.replace(b"trained", b'"trained"') for line in lines]),
+        ("nodes.csv", lambda lines: []),
+    ],
+)
+def test_a_table_that_was_changed_otherwise_is_refused_by_name(copy, name, change):
+    (copy / name).write_bytes(b"".join(change((copy / name).read_bytes().splitlines(True))))
+    refused(copy, name)
+
+
+def zipped(tree):
+    with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
+        archive.writestr("state.json", tree)
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("start.json", b"{}"),
+        ("start.json", b"[]"),
+        ("start.json", b'{"format": 1, "config": {"seed": 0}, "nodes": "2"}'),
+        ("start.json", b"[" * 100_000),
+        ("manifest.json", b'{"format": 1}'),
+        ("manifest.json", b'{"format": 1, "round": 3, "parts": {}, "tables": {}}'),
+        ("server.3.zip", b"cut"),
+        ("server.3.zip", zipped('["dict", []]')),
+        ("server.3.zip", zipped('["dict", [["roster", ["array", "absent.npy"]]]]')),
+        ("node1.3.zip", zipped("7")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_checkpoint_is_named_in_one_line(copy, name, content):
+    (copy / "checkpoint" / name).write_bytes(content)
+    refused(copy, rf"\A.*{name} is damaged: .*\Z")
 
 
 def test_a_folder_without_a_checkpoint_is_left_alone(tmp_path):

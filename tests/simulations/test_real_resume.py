@@ -15,9 +15,10 @@ from simulations.engines.environment import service_environment
 from simulations.engines.superlink import free_ports
 from tests.commands import settings
 from tests.support import run_app, same_results
+from thinwire.cli import main
 
 SETTINGS = {
-    "num-server-rounds": 20,
+    "num-server-rounds": 9999,
     "model": "own:small",
     "local-steps": 1,
     "uplink": "topk(k=50)",
@@ -60,7 +61,9 @@ def cluster(tmp_path):
         process.communicate()
 
 
-def test_a_killed_run_leaves_no_process_and_is_resumed_on_a_cluster(thinwire, cluster, tmp_path):
+def test_a_killed_run_leaves_no_process_and_is_resumed_on_a_cluster(
+    thinwire, cluster, tmp_path, capsys
+):
     digits = data.load("digits")
     np.savez(tmp_path / "mine.npz", x=digits.x_train, y=digits.y_train)
     given = SETTINGS | {"dataset": "mine.npz"}
@@ -68,14 +71,17 @@ def test_a_killed_run_leaves_no_process_and_is_resumed_on_a_cluster(thinwire, cl
     command = thinwire("run", "--nodes", 2, "--workers", 1, "--out", "cut", *pairs)
     folder = RunFolder(tmp_path / "cut")
     command.until(lambda: len(folder.rows("rounds")) > 3 or command.process.poll() is not None)
-    assert command.survivors()
+    command.descendants |= set(command.process.children(recursive=True))
+    assert len(command.survivors()) == 3
     command.process.kill()
     command.until(lambda: not command.survivors())
-    assert len(folder.rows("rounds")) < 20
+    given["num-server-rounds"] = last = len(folder.rows("rounds")) + 3
 
-    refused = thinwire("run", "--resume", "cut", "-c", "model=mlp").finish(2, alone=True)
+    assert main(["run", "--resume", str(folder.path), "-c", "model=mlp"]) == 2
+    refused = capsys.readouterr().err
     assert "model: the run has 'own:small', and cannot be resumed with 'mlp'" in refused
-    output = thinwire("run", "--resume", "cut", "-c", f"ray-address={cluster()}").finish(0)
-    assert "Finished after 20 rounds" in output
+    pairs = settings(f"ray-address={cluster()}", f"num-server-rounds={last}")
+    output = thinwire("run", "--resume", "cut", *pairs).finish(0)
+    assert f"Finished after {last} rounds" in output
     run_app(tmp_path / "whole", 2, **given, base_dir=str(tmp_path))
     assert same_results(tmp_path / "whole", folder.path)

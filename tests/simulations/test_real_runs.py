@@ -1,5 +1,6 @@
-"""Real `flwr run`s, with a SuperLink and Ray."""
+"""The real command, and real `flwr run`s with a SuperLink and Ray."""
 
+import contextlib
 import io
 import os
 import re
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import zipfile
 
+import psutil
 import pytest
 from flwr.cli.build import build_fab_from_disk
 
@@ -17,6 +19,8 @@ from simulations.engines import bundle
 from simulations.engines.superlink import private_superlink
 from tests.commands import PATIENCE, settings
 from tests.support import ROOT, table
+from thinwire import ThinwireError, run
+from thinwire.cli import main
 
 
 def test_the_quick_start_from_an_installed_wheel(thinwire, tmp_path):
@@ -36,35 +40,67 @@ def test_the_quick_start_from_an_installed_wheel(thinwire, tmp_path):
     assert output.rstrip().endswith(str(folder))
 
 
-def test_ctrl_c_saves_the_model_and_leaves_no_process(thinwire, tmp_path):
-    command = thinwire("run", "--nodes", 1, "--out", "out", *settings("num-server-rounds=9999"))
+ENDLESS = {"model": "tests.own:small", "num_server_rounds": 9999, "progress": False}
+
+
+def test_ctrl_c_saves_the_model_and_leaves_no_process(thinwire, tmp_path, capsys):
+    """A second command for the same folder is refused meanwhile, and disturbs nothing."""
+    pairs = settings("num-server-rounds=9999", "model=own:small")
+    command = thinwire("run", "--nodes", 1, "--out", "out", *pairs)
     folder = RunFolder(tmp_path / "out")
     command.until(lambda: len(folder.rows("rounds")) > 3 or command.process.poll() is not None)
+    assert main(["run", "--resume", str(folder.path)]) == 2
+    assert "is still going" in capsys.readouterr().err
+    done = len(folder.rows("rounds"))
+    command.until(lambda: len(folder.rows("rounds")) > done or command.process.poll() is not None)
     os.killpg(command.process.pid, signal.SIGINT)
     assert "Interrupted after" in command.finish(130)
     assert folder.info()["status"] == "interrupted"
     assert folder.info()["model_round"] == len(folder.rows("rounds")) - 1
 
 
-def test_a_dead_worker_fails_the_run(thinwire, tmp_path):
-    options = ("--nodes", 4, "--workers", 2, "--out", "out", "-c", "num-server-rounds=9999")
-    command, folder = thinwire("run", *options), RunFolder(tmp_path / "out")
-    command.until(lambda: len(folder.rows("rounds")) > 2 or command.process.poll() is not None)
-    next(p for p in command.survivors() if "ClientAppActor" in p.cmdline()[0]).kill()
-    assert "a simulation worker died" in command.finish(1)
+@pytest.mark.parametrize(
+    ("depth", "cause"), [(3, "a simulation worker died"), (2, "ended it for lack of memory")]
+)
+def test_a_dead_worker_or_server_fails_the_run(depth, cause, tmp_path):
+    def kill_one(row):
+        us = psutil.Process()
+        if row["round"] == 2:
+            next(p for p in us.children(True) if p.parents().index(us) == depth - 1).kill()
+
+    with pytest.raises(ThinwireError, match=cause):
+        run(nodes=4, workers=2, out=tmp_path, on_round=kill_one, **ENDLESS)
+    assert RunFolder(tmp_path).info()["status"] == "failed"
 
 
-def test_a_failure_inside_flower_gives_its_cause_and_a_non_zero_exit(thinwire, tmp_path):
-    output = thinwire("run", "--nodes", 1, "--out", "out", "-c", "model=own:broken").finish(1)
-    assert "model: own:broken: RuntimeError: no such layer" in output
+def test_a_failure_inside_the_app_gives_its_cause_and_a_non_zero_exit(tmp_path, capsys):
+    assert (
+        main(["run", "--nodes", "1", "--out", str(tmp_path), "-c", "model=tests.own:broken"]) == 1
+    )
+    output = "".join(capsys.readouterr())
+    assert "model: tests.own:broken: RuntimeError: no such layer" in output
     assert len(output.splitlines()) <= 4
-    assert RunFolder(tmp_path / "out").info()["status"] == "failed"
-    assert "Traceback" in (tmp_path / "out" / "flwr.log").read_text()
+    assert RunFolder(tmp_path).info()["status"] == "failed"
+    assert "Traceback" in (tmp_path / "flwr.log").read_text()
 
 
 def test_a_crash_of_ray_is_a_failure_with_its_cause(thinwire):
-    output = thinwire("run", "--nodes", 1, RAY_ADDRESS="no-port").finish(1)
+    output = thinwire("run", "--nodes", 1, "--engine", "flower", RAY_ADDRESS="no-port").finish(1)
     assert "Invalid address format: no-port" in output
+
+
+def test_no_process_of_flower_outlives_a_killed_command(thinwire):
+    command = thinwire("run", "--nodes", 1, "--engine", "flower")
+    command.until(lambda: "flower-superexe" in " ".join(map(name_of, command.survivors())))
+    command.process.kill()
+    command.until(lambda: not command.survivors())
+    assert len(command.descendants) > 2
+
+
+def name_of(process):
+    with contextlib.suppress(psutil.Error):
+        return process.name()
+    return ""
 
 
 @pytest.fixture

@@ -90,7 +90,7 @@ def test_every_run_is_checked_before_the_first_starts(tmp_path, capsys):
 SWEEP = """
 nodes = 3
 [base]
-model = "own:small(dropout=0.2)"
+model = "tests.own:small(dropout=0.2)"
 num-server-rounds = 4
 uplink = "topk(k=50)"
 checkpoint-share = 1
@@ -100,7 +100,7 @@ strategy = "parameter-server"
 asynchronous = true
 [[variants]]
 name = "[red]broken"
-model = "own:broken"
+model = "tests.own:broken"
 [[variants]]
 name = "cut"
 strategy = "consensus"
@@ -109,9 +109,7 @@ name = "done"
 """
 
 
-def test_a_real_sweep_skips_resumes_and_goes_on_past_a_failure(
-    thinwire, tmp_path, capsys, monkeypatch
-):
+def test_a_real_sweep_skips_resumes_and_goes_on_past_a_failure(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "sweep.toml").write_text(SWEEP)
     plans = {
@@ -125,9 +123,12 @@ def test_a_real_sweep_skips_resumes_and_goes_on_past_a_failure(
     shutil.rmtree(tmp_path / "out/done-seed0/checkpoint")
     done = (tmp_path / "out/done-seed0/run.json").read_bytes()
 
-    output = thinwire("sweep", "sweep.toml", "--out", "out", "--workers", 1).finish(1)
+    assert main(["sweep", "sweep.toml", "--out", "out", "--workers", "1"]) == 1
+    output = capsys.readouterr().out
     assert "4 runs, of which 1 are finished" in output
-    assert "red-broken-seed0: failed: model: own:broken: RuntimeError: no such layer" in output
+    assert (
+        "red-broken-seed0: failed: model: tests.own:broken: RuntimeError: no such layer" in output
+    )
     assert "Traceback" in (tmp_path / "out/red-broken-seed0/flwr.log").read_text()
     assert all(
         same_results(tmp_path / n, tmp_path / f"out/{n}-seed0") for n in ("asynchronous", "cut")

@@ -1,4 +1,4 @@
-"""The `thinwire` command."""
+"""The `thinwire` command, a thin layer over the Python API."""
 
 import argparse
 import os
@@ -7,14 +7,23 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import thinwire
+from simulations.engines.environment import QUIET, without_proxy_for_loopback
 from thinwire.cli.arguments import make_parser
-from thinwire_link.common.errors import InputError, ThinwireError, describe, one_line
+
+if TYPE_CHECKING:
+    from simulations.analysis import Runs
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
+_FLAGS = (
+    *("out", "workers", "on_round", "progress", "send_code"),
+    *("grid", "variants", "seeds", "extends", "check"),
+)
+"""The arguments of the Python API that are no settings, so that `-c` cannot give them."""
 
 
 @contextmanager
@@ -33,37 +42,43 @@ def _signals_interrupt() -> Iterator[None]:
 
 # Each command imports what it needs, so that `--help` answers at once.
 def _run(args: argparse.Namespace) -> int:
-    from simulations import progress as display
-    from simulations import settings
-    from simulations.engines import launcher
-
-    overrides = settings.parse_overrides(args.overrides)
-    given = {"output-dir": args.out, "federation": args.federation}
-    overrides |= {key: value for key, value in given.items() if value}
-    if not args.resume:
-        config, nodes = settings.gather(args.file, overrides, args.nodes)
-    elif args.file or args.out or args.nodes:
-        raise InputError("--resume takes the settings, the nodes and the folder of its run")
-    else:
-        config, nodes = settings.gather_resumed(args.resume.expanduser().absolute(), overrides)
-    if args.workers and (config.federation or config.ray_address):
-        raise InputError("--workers is for a simulation on this machine alone")
-    opening = [f"Waiting for {nodes} devices"] if config.federation else []
-    with _signals_interrupt(), display.progress(config.num_server_rounds, *opening) as show:
-        folder = launcher.launch(
-            config, nodes, workers=args.workers, watch=show, send_code=args.send_code
+    flags = {"federation": args.federation, "engine": args.engine}
+    options = {key: value for key, value in flags.items() if value}
+    options = _overrides(args) | options | {"workers": args.workers, "send_code": args.send_code}
+    if args.resume and (args.file or args.out or args.nodes):
+        raise thinwire.InputError(
+            "--resume takes the settings, the nodes and the folder of its run"
         )
-    display.summarize(folder)
-    return {"finished": 0, "interrupted": EXIT_INTERRUPTED}.get(
-        folder.info()["status"], EXIT_FAILED
-    )
+    with _signals_interrupt():
+        if args.resume:
+            run = thinwire.resume(args.resume, **options)
+        else:
+            options |= {"nodes": args.nodes} if args.nodes else {}
+            run = thinwire.run(args.file, out=args.out, **options)
+    return 0 if run.status == "finished" else EXIT_INTERRUPTED
+
+
+def _overrides(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the settings of `-c` as text, without any quotes. The config gives them types."""
+    overrides: dict[str, Any] = {}
+    for pair in args.overrides:
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        if not (key and equals):
+            raise thinwire.InputError(f"-c takes KEY=VALUE, not {pair!r}")
+        if key in _FLAGS:
+            raise thinwire.InputError(f"{key}: unknown key; see thinwire {args.command} --help")
+        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+        overrides[key] = value[1:-1] if quoted else value
+    if str(overrides.get("nodes")).isdecimal():
+        overrides["nodes"] = int(overrides["nodes"])
+    return overrides
 
 
 def _partition(args: argparse.Namespace) -> int:
     from simulations import settings
     from thinwire.cli import partition
 
-    config, nodes = settings.gather(args.file, settings.parse_overrides(args.overrides), args.nodes)
+    config, nodes = settings.gather(args.file, _overrides(args), args.nodes)
     partition.write_and_show(config, nodes, config.path(args.out))
     return 0
 
@@ -81,7 +96,7 @@ def _federate(args: argparse.Namespace) -> int:
     from thinwire.deployment import preparation
 
     devices = args.devices.replace(",", " ").split()
-    overrides = settings.parse_overrides(args.overrides)
+    overrides = _overrides(args)
     config, nodes = settings.gather(args.file, overrides, args.nodes or len(devices) or None)
     layout = preparation.Layout.of(args.server, devices, nodes, secure=not args.insecure)
     preparation.write(config, layout, out := config.path(args.out), own_data=args.own_data)
@@ -89,15 +104,7 @@ def _federate(args: argparse.Namespace) -> int:
     return 0
 
 
-def _hush_flower() -> None:
-    """Flower reads whether to call home as it is imported."""
-    from simulations.engines.environment import QUIET
-
-    os.environ.update(QUIET | dict(os.environ))
-
-
 def _server(args: argparse.Namespace) -> int:
-    _hush_flower()
     from thinwire.deployment.server import serve
 
     with _signals_interrupt(), suppress(KeyboardInterrupt):
@@ -106,7 +113,6 @@ def _server(args: argparse.Namespace) -> int:
 
 
 def _device(args: argparse.Namespace) -> int:
-    _hush_flower()
     from thinwire.deployment.device import start
 
     with _signals_interrupt(), suppress(KeyboardInterrupt):
@@ -119,50 +125,40 @@ def _summary_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _sweep(args: argparse.Namespace) -> int:
-    from simulations import settings, sweep
-    from simulations.sweep_file import Sweep
-
-    planned = Sweep.read(args.file, args.extends)
-    overrides = settings.parse_overrides(args.overrides)
-    if args.seeds:
-        planned = Sweep.of({**dict(planned), "seeds": args.seeds})
+    options = {key: getattr(args, key) for key in ("out", "seeds", "extends", "workers", "check")}
+    settings = _overrides(args) | ({"engine": args.engine} if args.engine else {})
     with _signals_interrupt():
-        args.runs = sweep.run(
-            planned, args.out, overrides, workers=args.workers, only_check=args.check
-        )
-    if args.check:
+        runs = thinwire.sweep(args.file, **options, **settings)
+    if runs is None:
         return 0
     print()
-    complete = _show_table(args)
+    _print_table(runs, args)
     print(f"For figures: thinwire report {shlex.quote(str(args.out))} --out report.html")
-    return 0 if complete else EXIT_FAILED
+    return 0 if runs.left_out.empty else EXIT_FAILED
 
 
-def _show_table(args: argparse.Namespace) -> bool:
-    """Print the table and the runs that it leaves out. Say whether it has them all."""
-    from simulations.analysis import load, summarize, tables
+def _print_table(runs: "Runs", args: argparse.Namespace) -> None:
+    """Print the table, and the runs that it leaves out."""
+    from simulations.analysis import summarize, tables
+    from thinwire_link.common.errors import one_line
 
-    runs = load(*args.runs)
     print(tables.as_text(summarize(runs, **_summary_options(args))))
     for run in runs.left_out.itertuples():
         print(one_line(f"{run.run}: {run.run_status}{': ' * bool(run.error)}{run.error}"))
-    return bool(runs.left_out.empty)
 
 
 def _table(args: argparse.Namespace) -> int:
     from simulations.analysis import load, summarize, write_table
 
+    runs = load(*args.runs)
     if args.out:
-        write_table(summarize(load(*args.runs), **_summary_options(args)), args.out)
-    _show_table(args)
+        write_table(summarize(runs, **_summary_options(args)), args.out)
+    _print_table(runs, args)
     return 0
 
 
 def _report(args: argparse.Namespace) -> int:
-    from simulations import analysis, report
-
-    runs = analysis.load(*args.runs)
-    report.write(runs, args.out.expanduser(), figures=args.figures, **_summary_options(args))
+    thinwire.report(*args.runs, out=args.out, figures=args.figures, **_summary_options(args))
     print(f"Wrote {args.out}")
     return 0
 
@@ -194,12 +190,17 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code."""
     args = make_parser().parse_args(argv)
+    # Flower reads whether to call home as it is imported. A download of a data set needs Keras.
+    os.environ.update(QUIET | dict(os.environ) | {"KERAS_BACKEND": "tensorflow"})
+    if args.command in ("server", "device"):
+        os.environ.update(without_proxy_for_loopback())
     try:
         code: int = _COMMANDS[args.command](args)
     except KeyboardInterrupt:
         print("thinwire: interrupted", file=sys.stderr)
         return EXIT_INTERRUPTED
-    except (ThinwireError, OSError) as error:
-        print(f"thinwire: {describe(error)}", file=sys.stderr)
-        return EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED
+    except (thinwire.ThinwireError, OSError) as error:
+        cause = f"{type(error).__name__}: {error}" if isinstance(error, OSError) else error
+        print(f"thinwire: {cause}", file=sys.stderr)
+        return EXIT_BAD_INPUT if isinstance(error, thinwire.InputError) else EXIT_FAILED
     return code

@@ -61,6 +61,13 @@ def make_parser() -> argparse.ArgumentParser:
     export.add_argument("--format", choices=["mat", "eval-text"], required=True)
     export.add_argument("--out", type=Path, metavar="DIR", required=True)
     _add_studies(commands)
+    for name in ("run", "sweep"):
+        commands.choices[name].add_argument(
+            "--engine",
+            choices=["local", "flower"],
+            type=str.lower,
+            help="default: local on one machine; flower is Flower's simulation on Ray",
+        )
     _add_deployment(commands, common)
     commands.add_parser("settings", help="list every setting")
     return parser

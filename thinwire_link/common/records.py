@@ -1,17 +1,15 @@
-"""The records that messages carry, and checked ways in and out of them."""
+"""The keys of the records in thinwire's messages, and checked conversions to and from NumPy."""
 
 import io
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord, RecordDict
-from flwr.common.constant import ErrorCode
-from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
-from flwr.proto.recorddict_pb2 import RecordDict as ProtoRecordDict
 from numpy.typing import NDArray
 
 from thinwire_link.common.errors import PayloadError
+from thinwire_link.common.flower_internals import ErrorCode, deserialized, serialized
 
 Weights = dict[str, NDArray]
 """A model's arrays by name, in the model's order."""
@@ -60,14 +58,14 @@ def from_record(record: ArrayRecord) -> Weights:
 
 
 def to_bytes(content: RecordDict) -> bytes:
-    """Return records as one piece, in Flower's own protobuf form."""
-    return bytes(recorddict_to_proto(content).SerializeToString())
+    """Return records as bytes, in Flower's own protobuf form."""
+    return serialized(content)
 
 
 def from_bytes(data: object) -> RecordDict:
-    """Read such an untrusted piece."""
+    """Return the records in untrusted bytes that `to_bytes` wrote."""
     try:
-        return recorddict_from_proto(ProtoRecordDict.FromString(cast(bytes, data)))
+        return deserialized(data)
     except Exception:
         raise PayloadError("its records cannot be read") from None
 

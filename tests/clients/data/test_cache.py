@@ -33,3 +33,13 @@ def test_a_damaged_entry_is_prepared_again(path):
     digest = cache.load(str(path)).digest
     next(cache.cache_folder().glob("*/y_train.npy")).unlink()
     assert cache.load(str(path)).digest == digest
+
+
+def test_a_home_that_cannot_be_written_gives_a_temporary_cache(tmp_path, monkeypatch):
+    (tmp_path / "home").write_text("a file, so that not even root can write below it")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name in ("THINWIRE_CACHE", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    assert len(cache.load("digits").y_test) == 360
+    assert (cache.cache_folder() / "digits").is_dir()
+    assert tmp_path not in cache.cache_folder().parents

@@ -1,16 +1,19 @@
+"""The fixtures of all tests, and of the examples in docstrings."""
+
 import os
 import shutil
 
 import numpy as np
 import pytest
-from flwr.common.constant import SUPERLINK_NODE_ID
-from flwr.supercore.task_identity import TaskIdentity
 from hypothesis import settings
 
+import clients
 from simulations.engines.environment import QUIET
 from tests.commands import Command
 from tests.support import ROOT
+from thinwire_link.common.flower_internals import act_as_server
 
+clients.configure_tensorflow()
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -26,7 +29,13 @@ def _private_and_quiet(tmp_path_factory):
         FLWR_HOME=str(home / ".flwr"),
         THINWIRE_CACHE=str(home / "cache"),
     )
-    TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, 1, SUPERLINK_NODE_ID
+    act_as_server(run_id=1)
+
+
+@pytest.fixture(autouse=True)
+def _examples_write_to_an_empty_folder(request):
+    if isinstance(request.node, pytest.DoctestItem):
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
 
 
 @pytest.fixture

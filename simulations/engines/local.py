@@ -1,0 +1,106 @@
+"""The `local` engine: the two apps in forked processes of this machine, with a `LocalGrid`."""
+
+import os
+import secrets
+import shutil
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flwr.app import Context, RecordDict
+from threadpoolctl import threadpool_limits
+
+from clients.data.cache import cache_folder
+from simulations.engines.engine import Engine
+from simulations.engines.fork_server import ForkServer
+from simulations.engines.local_grid import LocalGrid
+from thinwire_link.common.flower_internals import act_as_server
+
+_END_SECONDS = 5
+
+
+class LocalEngine(Engine):
+    """Starts a run through the `ForkServer`. No process of the run outlives the launcher."""
+
+    @contextmanager
+    def started(self, run_configs: Sequence[dict[str, Any]], log: Path) -> Iterator[None]:
+        """Make one run."""
+        [run_config], resources = run_configs, self.resources
+        job = {
+            "run_config": run_config,
+            "nodes": self.nodes,
+            "workers": resources.workers,
+            "gpus": resources.gpus,
+            "environment": {**os.environ, "THINWIRE_CACHE": str(cache_folder())},
+            "directory": os.getcwd(),
+        }
+        self._server = ForkServer.shared()
+        with log.open("ab") as output:
+            self._lifeline = self._server.fork(job, output)
+        with self._lifeline:
+            try:
+                yield
+            finally:
+                with (
+                    suppress(OSError),
+                    socket.socket(fileno=os.dup(self._lifeline.fileno())) as end,
+                ):
+                    end.shutdown(socket.SHUT_WR)
+                self._lifeline.poll(_END_SECONDS)
+
+    def is_running(self) -> bool:
+        """Whether the run's server still has its end of the lifeline, on which it never writes."""
+        return not self._lifeline.poll()
+
+    @property
+    def handles(self) -> list[Any]:
+        """The lifeline."""
+        return [self._lifeline]
+
+    def cause_of_end(self, output: bytes) -> str:
+        """Also look at what the fork server has printed."""
+        return super().cause_of_end(output + self._server.last_words())
+
+
+def preload() -> None:
+    """Import what the two apps would, without running anything in TensorFlow."""
+    for module in ("server_app", "client_app", "server.run", "client.peer_node"):
+        import_module(f"fl_app.{module}")
+
+
+def run_job(job: dict[str, Any], lifeline: Connection) -> None:
+    """Be the server of one run, in a forked process that has its own process group."""
+    from fl_app import client_app, server_app
+
+    os.environ.update(job["environment"] | {"KERAS_BACKEND": os.environ["KERAS_BACKEND"]})
+    os.chdir(job["directory"])
+    sys.path[:] = job["path"]
+    run_id, run_config = secrets.randbits(62), job["run_config"]
+    act_as_server(run_id)
+
+    def prepare_worker(number: int) -> None:
+        lifeline.close()
+        np.random.seed()  # Or a user's code would draw the same numbers in every worker.
+        threadpool_limits(1)  # As in Ray's workers: sums depend on the number of threads.
+        if gpus := job["gpus"]:
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            cards = visible.split(",") if visible else range(gpus)
+            os.environ["CUDA_VISIBLE_DEVICES"] = str(cards[number % gpus])
+
+    def end_with_launcher() -> None:
+        lifeline.poll(None)
+        shutil.rmtree(run_config["launcher-dir"], ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
+
+    size = {"nodes": job["nodes"], "workers": job["workers"]}
+    grid = LocalGrid(client_app.app, run_id, run_config, **size, prepare_worker=prepare_worker)
+    threading.Thread(target=end_with_launcher, daemon=True).start()
+    server_app.app(grid, Context(run_id, 0, {}, RecordDict(), run_config))

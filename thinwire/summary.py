@@ -1,0 +1,99 @@
+"""The summary that is printed at the end of a run."""
+
+import shlex
+from collections import Counter
+from statistics import fmean
+from typing import Any
+
+from rich.filesize import decimal
+
+from clients.models.choice import PYTHON_PREFIX
+from fl_app import run_folder
+from fl_app.config import Config
+from fl_app.run_folder import RunFolder
+from fl_app.server.stopping import Stop
+from simulations.progress import Rows, last_scored, plain_console, total
+from thinwire_link.common.errors import one_line
+
+_SIMULATED = ("simulated_seconds", "joules")
+
+
+def print_summary(folder: RunFolder) -> None:
+    """Print how a run ended, its figures and its folder. The caller reports a failure's cause."""
+    info, rows, console = folder.info(), folder.rows("rounds"), plain_console()
+    rounds = max(len(rows) - 1, 0)
+    if info["status"] == "failed":
+        lines = {"Log": str(folder.path / run_folder.LOG)}
+    else:
+        console.print(f"{info['status'].capitalize()} after {rounds} round{'s' * (rounds != 1)}.")
+        nodes = folder.rows("nodes")
+        lines = (
+            (_figures(info, rows) | _staleness(nodes) | _faults(nodes) | _lost(nodes))
+            if rows
+            else {}
+        )
+    if rounds and (info["status"] != "finished" or info.get("stopped_by") == Stop.ON_ROUND):
+        command, path = f"thinwire run --resume {shlex.quote(str(folder.path))}", str(folder.path)
+        from_python = info["config"].get("model", "").startswith(PYTHON_PREFIX)
+        lines["To go on"] = f"thinwire.resume({path!r}, model=...)" if from_python else command
+    for label, text in {**lines, "Run folder": str(folder.path)}.items():
+        console.print(f"{label + ':':<14}{text}")
+
+
+def _figures(info: dict[str, Any], rows: Rows) -> dict[str, str]:
+    up, down = total(rows, "bytes_up"), total(rows, "bytes_down")
+    peer = total(rows, "bytes_peer")
+    sent, plain = up + down + peer, total(rows, "bytes_uncompressed")
+    lines = {}
+    if scored := last_scored(rows):
+        samples, worst = f" on {info['data']['test']} test samples", scored.get("worst_accuracy")
+        if worst:  # Devices may each have test samples of their own.
+            samples = "" if info["config"].get("federation") else samples
+            samples += f", as the mean of the nodes; the worst has {float(worst):.2%}"
+        lines["Accuracy"] = f"{float(scored['accuracy']):.2%}{samples}"
+    ways = "between neighbours" if peer else f"({decimal(up)} up, {decimal(down)} down)"
+    lines["Bytes sent"] = f"{decimal(sent)} {ways}"
+    if sent < plain:
+        ratio = f"{plain / sent:.2f}× fewer than the {decimal(plain)} of the same run uncompressed"
+        lines["Bytes saved"] = f"{decimal(plain - sent)}: {ratio}"
+    elif Config(strategy=info["config"]["strategy"]).uses_codecs:
+        lines["Bytes saved"] = "none; uplink and downlink choose the codecs"
+    if rows[0].get("simulated_seconds"):
+        seconds, joules = (sum(float(row[key]) for row in rows) for key in _SIMULATED)
+        lines["Simulated"] = f"{seconds:,.1f} s and {joules:,.0f} J"
+    if (target := info.get("target")) and target["reached"]:
+        cost = f"{target['rounds']} rounds and {decimal(target['bytes'])}"
+        lines["Target"] = f"reached on validation data in {cost}"
+    elif target:
+        lines["Target"] = "not reached"
+    if info.get("stopped_by") == "patience":
+        lines["Patience"] = "ran out: validation accuracy had stopped rising"
+    return lines
+
+
+def _faults(nodes: Rows) -> dict[str, str]:
+    faulty = (
+        row for row in nodes if row["reason"] or row["status"] in ("dropped", "stale", "offline")
+    )
+    unused = [row for row in faulty if row["status"] != "trained"]
+    if not unused:
+        return {}
+    counts = Counter(row["status"] for row in unused)
+    text = ", ".join(f"{count} {status}" for status, count in counts.items())
+    if last := next((row for row in reversed(unused) if row["reason"]), None):
+        text += f"; last, node {last['node']} in round {last['round']}: {last['reason']}"
+    return {"Left out": text}
+
+
+def _lost(nodes: Rows) -> dict[str, str]:
+    lost = [
+        f"node {row['node']} in round {row['round']}"
+        for row in nodes
+        if row.get("lost_state") == "1"
+    ]
+    return {"Lost state": one_line(", ".join(lost), 200)} if lost else {}
+
+
+def _staleness(nodes: Rows) -> dict[str, str]:
+    used = [int(row["staleness"]) for row in nodes if row["status"] == "trained"]
+    return {"Staleness": f"mean {fmean(used):.1f}, at most {max(used)}"} if any(used) else {}
