@@ -27,7 +27,7 @@ from simulations.engines.superlink import name_connection
 from thinwire.deployment.device import supernode_command
 
 SERVER = "server"
-THINWIRE = [sys.executable, "-m", "simulations"]
+THINWIRE = [sys.executable, "-m", "thinwire"]
 _ROOT = str(Path(__file__).parent.parent)
 
 
