@@ -21,7 +21,8 @@ from thinwire_link import CODECS, parse
 
 SIZES = {"1M": (577, 5), "25M": (2886, 1)}
 """The width of the layers, and the number of tries."""
-NEEDED = {"topk": "topk(fraction=0.01, bits=8)", "budget": "budget(ratio=1000)"}
+REQUIRED_OPTIONS = {"topk": "topk(fraction=0.01, bits=8)", "budget": "budget(ratio=1000)"}
+"""The codecs that have no default for an option."""
 
 
 def update(width: int) -> list[NDArray]:
@@ -56,7 +57,7 @@ def measured(text: str, arrays: list[NDArray], tries: int) -> tuple[float, float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    everything = [*(NEEDED.get(name, name) for name in CODECS), "budget(ratio=30)"]
+    everything = [*(REQUIRED_OPTIONS.get(name, name) for name in CODECS), "budget(ratio=30)"]
     parser.add_argument("codecs", nargs="*", default=everything)
     models = {size: (update(width), tries) for size, (width, tries) in SIZES.items()}
     rows = []

@@ -11,8 +11,8 @@ from tests.link.roundtrip import through
 from tests.own import fixed
 from thinwire_link import PayloadError, mod, parse, shared_model
 from thinwire_link.codecs.context import CodecContext
-from thinwire_link.codecs.factored import exact
-from thinwire_link.codecs.factored.blocks import blocks_of
+from thinwire_link.codecs.lowrank import portable
+from thinwire_link.codecs.lowrank.blocks import blocks_of
 from thinwire_link.common.errors import InputError
 from thinwire_link.protocol import frames, node_state
 from thinwire_link.protocol.channel import checksum
@@ -94,7 +94,7 @@ def test_a_link_with_bytes_to_spare_favours_narrow_layers(ratio, favoured, rng):
 
 
 @pytest.mark.parametrize("shape", [(3, 3, 8, 16), (16, 8, 3, 3)])
-def test_kernels_of_keras_and_of_pytorch_share_a_piece_with_their_bias(shape, rng):
+def test_kernels_of_keras_and_of_pytorch_share_a_term_with_their_bias(shape, rng):
     inputs, outputs = rng.normal(size=72), rng.normal(size=16)
     kernel = np.outer(inputs, outputs) if shape[0] == 3 else np.outer(outputs, inputs)
     arrays = [kernel.reshape(shape), outputs]
@@ -116,8 +116,8 @@ def test_memory_makes_old_directions_cheap(rng):
     codec, memory = parse("budget(bytes=200)"), b""
     for seed in range(12):
         x = [left @ rng.normal(size=(4, 4)) @ right]
-        situated = codec.given(CodecContext(memory=memory))
-        [sent], memory = situated.decode_and_remember(situated.encode(x, seed), x, seed)
+        in_context = codec.given(CodecContext(memory=memory))
+        [sent], memory = in_context.decode_and_remember(in_context.encode(x, seed), x, seed)
     assert error(sent, x[0]) < error(through("budget(bytes=200)", x[0]), x[0]) / 4
     for damaged in (memory[:-1], memory + b"\0", memory[:1] + b"\xff" * (len(memory) - 1)):
         with pytest.raises(PayloadError):
@@ -130,14 +130,14 @@ def test_products_do_not_depend_on_the_order_of_their_terms(rng):
         rng.normal(size=(128, 30)),
         rng.permutation(128),
     )
-    product = exact.sum_of_products(left, right)
-    assert product.tobytes() == exact.sum_of_products(left[order], right[order]).tobytes()
+    product = portable.sum_of_products(left, right)
+    assert product.tobytes() == portable.sum_of_products(left[order], right[order]).tobytes()
     np.testing.assert_allclose(product, left.T @ right, atol=1e-4)
 
 
 def test_principal_rows_are_those_of_the_svd(rng):
     rows = rng.normal(size=(12, 50))
-    rotated, norms = exact.principal_rows(rows)
+    rotated, norms = portable.principal_rows(rows)
     np.testing.assert_allclose(norms, np.linalg.svdvals(rows), rtol=1e-3)
     np.testing.assert_allclose(rotated.T @ rotated, rows.T @ rows, atol=1e-9)
 
@@ -188,7 +188,7 @@ def test_a_model_with_batch_norm_is_trained_from_the_shared_one():
     assert checksum(federation.received[2, 0]) == shared
 
 
-def test_the_memory_stays_in_step_through_absence_lateness_amnesia_and_loss():
+def test_the_memory_stays_in_step_through_absence_lateness_lost_state_and_lost_replies():
     rounds = [[0, 2, 3] if number in (2, 3, 4) else range(5) for number in range(1, 10)]
     federation = budgeted("budget(bytes=200)", 5, absent=[4], schedule=fixed(rounds))
     grid = federation.grid
@@ -211,14 +211,14 @@ def test_the_memory_stays_in_step_through_absence_lateness_amnesia_and_loss():
 
 
 @pytest.mark.parametrize(("feedback", "share"), [("auto", 0.6), ("on", 0)])
-def test_a_node_trains_from_ahead_of_the_shared_model_and_nothing_is_lost(feedback, share, rng):
+def test_a_node_trains_from_the_lookahead_and_nothing_is_lost(feedback, share, rng):
     step = low_rank(rng, 60, 40, 9)
     link = link_of("budget(bytes=120)", error_feedback=feedback)
     federation = Federation({"w": 0 * step}, lambda s, n, w: {"w": w["w"] + step}, 1, link)
     for number in range(1, 5):
         federation.round()
         shared = federation.weights["w"]
-        [owed] = federation.grid.context(0).state[mod.RESIDUAL].to_numpy_ndarrays()
-        np.testing.assert_allclose(shared + owed, number * step, atol=1e-4)
+        [residual] = federation.grid.context(0).state[mod.RESIDUAL].to_numpy_ndarrays()
+        np.testing.assert_allclose(shared + residual, number * step, atol=1e-4)
     federation.round()
-    np.testing.assert_allclose(federation.received[5, 0]["w"], shared + share * owed, atol=1e-4)
+    np.testing.assert_allclose(federation.received[5, 0]["w"], shared + share * residual, atol=1e-4)

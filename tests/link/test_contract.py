@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 from tests.federations import Federation, link_of
 from thinwire_link import CODECS, PayloadError, parse
+from thinwire_link.codecs.context import CodecContext
+from thinwire_link.codecs.floats import Float16
 
 PINNED = json.loads((Path(__file__).parent / "payloads.json").read_text())
 every_codec = pytest.mark.parametrize("text", PINNED)
@@ -122,10 +124,10 @@ def test_cut_altered_and_oversized_payloads_are_refused(text):
     payload = codec.encode(like, 0)
     for place in range(0, len(payload), 7):
         altered = payload[:place] + bytes([payload[place] ^ 16]) + payload[place + 1 :]
-        # The factored stream has no length field: cut and sealed anew, it may be another payload.
+        # The low-rank stream has no length field: cut and sealed anew, it may be another payload.
         shortened = [resealed(payload[: min(place, len(payload) - 5)])]
-        factored = text.startswith(("budget", "lowrank"))
-        for damaged in (payload[:place], altered, *([] if factored else shortened)):
+        low_rank = text.startswith(("budget", "lowrank"))
+        for damaged in (payload[:place], altered, *([] if low_rank else shortened)):
             with pytest.raises(PayloadError):
                 codec.decode(damaged, like, 0)
     with pytest.raises(PayloadError, match="too many"):
@@ -149,3 +151,21 @@ def test_a_forged_payload_is_refused_or_harmless(text, edits):
         return
     assert layout(decoded) == layout(awkward())
     assert all(np.isfinite(array).all() for array in decoded)
+
+
+def test_situation_is_the_earlier_name_of_context():
+    class Released(Float16):
+        def given(self, situation):
+            object.__setattr__(codec := Released(), "situation", situation)
+            return codec
+
+    context = CodecContext(server_round=3)
+    assert Float16().situation == CodecContext()
+    assert Float16().given(context).situation is context
+    assert Released().given(context).context is context
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_every_codec_has_an_example_under_its_name(name):
+    assert CODECS[name].__doc__.startswith(f"`{name}")
+    assert ">>>" in CODECS[name].__doc__

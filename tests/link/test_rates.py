@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tests.federations import Federation, link_of
+from tests.link.roundtrip import entropy
 from thinwire_link import parse
-from thinwire_link.codecs.rates import entropy
 
 
 def test_entropy_of_constant_balanced_and_any_symbols(rng):

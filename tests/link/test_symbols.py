@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.link.roundtrip import entropy
 from thinwire_link import PayloadError
-from thinwire_link.codecs.rates import entropy
 from thinwire_link.entropy.symbols import read_symbols, write_symbols
 from thinwire_link.entropy.wire import Reader, sized
 
@@ -52,12 +52,12 @@ def test_within_five_percent_of_the_entropy_and_a_few_bytes(source, count, rng):
 
 
 @pytest.mark.parametrize("count", [3000, 100_000])
-def test_so_are_long_runs_of_a_wide_alphabet(count, rng):
+def test_long_arrays_of_a_wide_alphabet_are_as_near_to_the_entropy(count, rng):
     for symbols in (np.rint(rng.normal(128, 30, count)).clip(0, 256), rng.geometric(0.02, count)):
         assert len(write_symbols(symbols)) <= 1.05 * entropy(symbols) / 8 + 8
 
 
-def test_the_tabled_code_of_long_runs_is_pinned():
+def test_the_rans_code_of_long_arrays_is_pinned():
     symbols = np.arange(5000) ** 2 % 97 // 40
     data = write_symbols(symbols)
     assert (data[0] >> 6, len(data), zlib.crc32(data)) == (3, 969, 1659974940)

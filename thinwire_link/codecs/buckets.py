@@ -1,4 +1,4 @@
-"""What the dense quantizers share: each tensor on its own, clipped, and cut into buckets."""
+"""The base of the dense quantizers, which cut each tensor into buckets with a scale for each."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -9,9 +9,7 @@ import numpy as np
 import pydantic
 from numpy.typing import NDArray
 
-from thinwire_link.codecs.codec import FloatCodec
-from thinwire_link.codecs.noise import Noise
-from thinwire_link.codecs.options import Count, Positive
+from thinwire_link.codecs.codec import Count, FloatCodec, Positive
 from thinwire_link.codecs.scaling import exponent_of, from_unit, read_exponent, write_exponent
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.entropy.wire import Reader, raw
@@ -19,9 +17,37 @@ from thinwire_link.entropy.wire import Reader, raw
 _SCALE = np.dtype(np.float32)
 
 
+class Noise:
+    """Random numbers that both ends of a link draw alike, on any machine, from a shared seed.
+
+    They come from PCG64's raw bits, which NumPy keeps stable, unlike its distributions.
+
+    >>> Noise(seed=7, stream=0).signs(4)
+    array([-1.,  1.,  1.,  1.])
+    """
+
+    def __init__(self, seed: int, stream: int) -> None:
+        self._bits = np.random.PCG64([int(seed) % 2**64, stream])
+
+    def _words(self, count: int) -> NDArray[np.uint32]:
+        words = self._bits.random_raw((count + 1) // 2)
+        return words.astype("<u8", copy=False).view("<u4")[:count]
+
+    def dither(self, count: int) -> NDArray[np.float64]:
+        """Return values that are uniform on (−½, ½)."""
+        values: NDArray[np.float64] = np.subtract(self._words(count), 2**31 - 0.5, dtype=float)
+        values *= 2.0**-32
+        return values
+
+    def signs(self, count: int) -> NDArray[np.float64]:
+        """Return values that are +1 or −1."""
+        bits = np.unpackbits(self._words((count + 31) // 32).view(np.uint8), count=count)
+        return 1.0 - 2.0 * bits
+
+
 @dataclass(frozen=True)
 class Tensor:
-    """A tensor as both ends know it. Its values are flat, and divided by 2^`exponent`."""
+    """What both ends know of array number `place`, which is flat and divided by 2^`exponent`."""
 
     place: int
     size: int
@@ -47,7 +73,7 @@ class Tensor:
         return np.maximum.reduceat(np.abs(values), self._starts)
 
     def spread(self, scales: NDArray) -> NDArray:
-        """Return each value's bucket's scale, in a shape that broadcasts."""
+        """Repeat each bucket's scale for its values, in a shape that broadcasts."""
         return scales if self.buckets == 1 else np.repeat(scales, self.bucket)[: self.size]
 
 
@@ -57,7 +83,7 @@ def quotient(values: NDArray, divisors: NDArray) -> NDArray:
 
 
 def rounded_up(scales: NDArray) -> NDArray:
-    """Return the least scales that can be sent and are no smaller than `scales`."""
+    """Round scales up to single precision, in which they are sent."""
     near = scales.astype(_SCALE)
     return np.where(near < scales, np.nextafter(near, np.float32(np.inf)), near).astype(np.float64)
 
@@ -77,9 +103,11 @@ def read_scales(reader: Reader, count: int) -> NDArray:
 
 @pydantic.dataclasses.dataclass(frozen=True, kw_only=True)
 class BucketCodec(FloatCodec):
-    """A codec with scales for every `bucket` consecutive values, by default for each tensor.
+    """The base of codecs that quantize each tensor alone. All of them take these two options.
 
-    `clip=c` first limits a tensor to ±c standard deviations, unless it is constant.
+    Args:
+        bucket: So many consecutive values share a scale. By default a whole tensor does.
+        clip: First limit a tensor to so many standard deviations, unless it is constant.
     """
 
     flat: ClassVar[bool] = False
@@ -92,7 +120,7 @@ class BucketCodec(FloatCodec):
 
     @abstractmethod
     def read_tensor(self, reader: Reader, tensor: Tensor) -> NDArray:
-        """Decode it, by operations that give the same bits on any CPU."""
+        """Decode what `write_tensor` wrote, by operations that give the same bits on any CPU."""
 
     def default_bucket(self, array: NDArray) -> int:
         """Return the length of a bucket when none is set."""

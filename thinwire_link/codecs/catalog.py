@@ -1,17 +1,15 @@
-"""The codecs by name."""
+"""The table of built-in codecs, and the parsing of a codec's text."""
 
 import dataclasses
 from collections.abc import Callable
 
-from thinwire_link.codecs.binary import OneBit, Sign
-from thinwire_link.codecs.budget import Budget, LowRank
 from thinwire_link.codecs.codec import Codec
 from thinwire_link.codecs.dithering import QSGD, Dithered, Nested
 from thinwire_link.codecs.floats import Float16, Uncompressed
+from thinwire_link.codecs.lowrank.budget import Budget, LowRank
 from thinwire_link.codecs.qcs import QCS
-from thinwire_link.codecs.scalefit import SGQ, LossAware, ScaleFit
-from thinwire_link.codecs.ternary import Ternary
-from thinwire_link.codecs.topk import TopK
+from thinwire_link.codecs.scalefit import SGQ, LossAware, OneBit, ScaleFit, Sign
+from thinwire_link.codecs.sparse import Ternary, TopK
 from thinwire_link.codecs.uniform import Uniform
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError
@@ -37,7 +35,13 @@ CODECS: dict[str, Callable[..., Codec]] = {
 
 
 def parse(text: str) -> Codec:
-    """Return the codec that `text` names, such as `topk(k=600)` or `my_module:MyCodec(step=2)`."""
+    """Return the codec that `text` names, or raise `InputError`.
+
+    `text` is a name in `CODECS` with its options, or a class of your own, as `module:Name(step=2)`.
+
+    >>> parse("uniform(bits=4)")
+    Uniform(bits=4)
+    """
     codec = notation.build(text, CODECS)
     if not isinstance(codec, Codec):
         raise InputError(f"{text}: a codec needs encode(arrays, seed), decode(payload, like, seed)")
@@ -45,14 +49,14 @@ def parse(text: str) -> Codec:
 
 
 def parse_built_in(text: str) -> Codec:
-    """Return the codec that another machine names. No module is imported on its word."""
+    """Parse a codec's text that came from another machine: no module is imported for it."""
     if notation.parse_call(text)[0] not in CODECS:
         raise InputError(f"{text[:80]!r} is not a built-in codec")
     return parse(text)
 
 
 def spell(codec: Codec) -> str | None:
-    """Return the text of a built-in codec, and None for any other.
+    """Return the text that parses to a built-in codec, and None for any other codec.
 
     >>> spell(parse("TopK( k = 6 )"))
     'topk(k=6, bits=32)'

@@ -1,29 +1,48 @@
-"""What a codec is, and what the built-in ones share."""
+"""The interface of a codec, and the base class of the built-in ones."""
 
 import copy
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import ClassVar, Protocol, Self, runtime_checkable
+from typing import Annotated, ClassVar, Protocol, Self, runtime_checkable
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from pydantic import Field
 
 from thinwire_link.codecs.context import CodecContext
-from thinwire_link.codecs.rates import Rates
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.common.records import check_finite
+from thinwire_link.entropy.rates import Rates
 from thinwire_link.entropy.wire import Reader, raw
 
 PAYLOAD_FORMAT = 2
 """The latest format. Every earlier one is read too."""
 _CRC_BYTES = 4
 
+# The types of the options that several codecs take.
+Count = Annotated[int, Field(ge=1, lt=2**62, strict=True)]
+Fraction = Annotated[float, Field(gt=0, le=1, strict=True)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
+Levels = Annotated[int, Field(ge=1, le=2**20, strict=True)]
+
 
 @runtime_checkable
 class Codec(Protocol):
-    """Turns arrays into bytes and back. A codec keeps no state between calls."""
+    """Turns a list of arrays into bytes and back. Any object with these two methods is a codec.
+
+    It keeps no state between calls, and both ends pass the same seed.
+
+    >>> class Half:
+    ...     def encode(self, arrays, seed):
+    ...         return np.concatenate(arrays, axis=None).astype("<f2").tobytes()
+    ...     def decode(self, payload, like, seed):
+    ...         parts = np.split(np.frombuffer(payload, "<f2"), np.cumsum([a.size for a in like]))
+    ...         return [part.reshape(a.shape) for part, a in zip(parts, like)]
+    >>> isinstance(Half(), Codec)
+    True
+    """
 
     def encode(self, arrays: Sequence[NDArray], seed: int) -> bytes:
         """Return the payload. Any randomness derives from `seed`."""
@@ -48,10 +67,10 @@ def saturate(values: NDArray, dtype: np.dtype) -> NDArray:
 
 
 class FloatCodec(ABC):
-    """A codec that defines only how non-empty float arrays are written and read.
+    """The base of the built-in codecs. A subclass defines `write` and `read`, for float arrays.
 
-    A payload is a format byte, the integer and boolean arrays as they are, the floats, and a
-    CRC-32 of all that. NaN and infinity are refused at both ends.
+    A payload is a format byte, the integer and boolean arrays as they are, the non-empty float
+    arrays, and a CRC-32 of all that. NaN and infinity are refused at both ends.
     """
 
     flat: ClassVar[bool] = True
@@ -60,14 +79,23 @@ class FloatCodec(ABC):
     context: ClassVar[CodecContext] = CodecContext()
 
     def given(self, context: CodecContext) -> Self:
-        """Return this codec for one message of a link."""
+        """Return a copy of this codec for one message, with its `context` set."""
         codec = copy.copy(self)
         object.__setattr__(codec, "context", context)
         return codec
 
     @property
+    def situation(self) -> CodecContext:
+        """The earlier name of `context`."""
+        return self.context
+
+    @situation.setter
+    def situation(self, context: CodecContext) -> None:
+        object.__setattr__(self, "context", context)
+
+    @property
     def is_identity(self) -> bool:
-        """Whether this is `none` in effect. A link then sends models, not differences."""
+        """Whether nothing is lost, as with `none`. A link then sends models, not differences."""
         return False
 
     @abstractmethod
@@ -85,9 +113,9 @@ class FloatCodec(ABC):
             if array.dtype.kind not in "biuf":
                 raise PayloadError(f"array {position} has dtype {array.dtype}, which is not real")
             check_finite(position, array)
-        parts = [bytes([self.payload_format]), *(raw(a) for a in arrays if not _coded(a))]
+        parts = [bytes([self.payload_format]), *(raw(a) for a in arrays if not _is_coded(a))]
         if floats := self.floats(arrays):
-            parts.append(self.beside(arrays).write(floats, seed))
+            parts.append(self.with_overhead(arrays).write(floats, seed))
         body = b"".join(parts)
         return body + zlib.crc32(body).to_bytes(_CRC_BYTES, "little")
 
@@ -95,8 +123,13 @@ class FloatCodec(ABC):
         """Return the arrays in `payload`, or raise `PayloadError`."""
         return self.unwrap(payload, like, lambda reader, floats: self.read(reader, floats, seed))
 
+    def round_trip(self, *arrays: ArrayLike, seed: int = 0) -> list[NDArray]:
+        """Return what a receiver would decode for `arrays`."""
+        sent = [np.asarray(array) for array in arrays]
+        return self.decode(self.encode(sent, seed), sent, seed)
+
     def ideal_rates(self, payload: bytes, like: Sequence[NDArray], seed: int) -> Rates | None:
-        """Return what papers would count for the floats in `payload`, where that is defined."""
+        """Return the bits that papers would count for the floats in `payload`, if defined."""
         rates = Rates()
 
         def read(reader: Reader, floats: list[NDArray]) -> list[NDArray]:
@@ -107,13 +140,13 @@ class FloatCodec(ABC):
         return rates
 
     def floats(self, arrays: Sequence[NDArray]) -> list[NDArray]:
-        """Return the arrays that `write` gets."""
-        return [array.reshape(-1) if self.flat else array for array in arrays if _coded(array)]
+        """Return those of `arrays` that `write` gets: the non-empty float arrays."""
+        return [array.reshape(-1) if self.flat else array for array in arrays if _is_coded(array)]
 
-    def beside(self, arrays: Sequence[NDArray]) -> Self:
-        """Return the codec with the rest of a payload for `arrays` counted in its situation."""
+    def with_overhead(self, arrays: Sequence[NDArray]) -> Self:
+        """Return this codec, with the bytes that `write` does not produce in `context.overhead`."""
         context = self.context
-        rest = 1 + sum(array.nbytes for array in arrays if not _coded(array)) + _CRC_BYTES
+        rest = 1 + sum(array.nbytes for array in arrays if not _is_coded(array)) + _CRC_BYTES
         size = context.model_bytes or sum(array.nbytes for array in arrays)
         return self.given(replace(context, overhead=context.overhead + rest, model_bytes=size))
 
@@ -126,22 +159,24 @@ class FloatCodec(ABC):
         """Check a payload and return its arrays, with `read` for the floats."""
         like = [np.asarray(array) for array in like]
         check_size(payload, like)
-        reader = _opened(memoryview(payload))
-        exact = iter([reader.raw(array.size, array.dtype) for array in like if not _coded(array)])
+        reader = _checked_reader(memoryview(payload))
+        exact = iter(
+            [reader.raw(array.size, array.dtype) for array in like if not _is_coded(array)]
+        )
         floats = self.floats(like)
         coded = iter(read(reader, floats) if floats else [])
         reader.finish()
-        arrays = [next(coded if _coded(array) else exact).reshape(array.shape) for array in like]
+        arrays = [next(coded if _is_coded(array) else exact).reshape(array.shape) for array in like]
         for position, array in enumerate(arrays):
             check_finite(position, array)
         return arrays
 
 
-def _coded(array: NDArray) -> bool:
+def _is_coded(array: NDArray) -> bool:
     return array.dtype.kind == "f" and array.size > 0
 
 
-def _opened(payload: memoryview) -> Reader:
+def _checked_reader(payload: memoryview) -> Reader:
     body = payload[:-_CRC_BYTES]
     reader = Reader(body)
     if not 1 <= (found := reader.take(1)[0]) <= PAYLOAD_FORMAT:

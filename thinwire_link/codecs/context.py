@@ -1,4 +1,4 @@
-"""What a link can tell a codec beside the arrays, and the optional parts of a codec that use it."""
+"""What a link tells a codec about a message, and the optional methods that a codec can offer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,10 +14,10 @@ MAX_MEMORY = 1 << 24
 
 @dataclass(frozen=True, kw_only=True)
 class CodecContext:
-    """The circumstances of one message. The defaults are those of a codec used on its own."""
+    """What is known of a message beside its arrays. The defaults are for a codec without a link."""
 
     memory: bytes = b""
-    """Both ends: what the downlink's codec has kept of the steps up to the shared model."""
+    """Both ends: the state that the downlink's codec has built from all earlier messages."""
     server_round: int = 1
     """The sender: this round, from 1."""
     rounds: int = 0
@@ -33,12 +33,12 @@ class CodecContext:
     curvature: Sequence[NDArray] | None = None
     """The sender, if the codec `uses_curvature`: how much an error in each value matters."""
     side: Sequence[NDArray] | None = None
-    """The receiver, if the codec is `Assisted`: its guess of the arrays."""
+    """The receiver, if the codec is `Assisted`: the side information, a guess of the arrays."""
 
 
 @runtime_checkable
 class ContextAware(Protocol):
-    """A codec that depends on its situation."""
+    """A codec that reads the `CodecContext` of each message."""
 
     def given(self, context: CodecContext) -> Self:
         """Return the codec for one message."""
@@ -46,7 +46,7 @@ class ContextAware(Protocol):
 
 @runtime_checkable
 class Remembering(Protocol):
-    """A codec that describes a step by earlier ones. The link carries its memory."""
+    """A codec that predicts a message from earlier ones. The link stores its `memory`."""
 
     def decode_and_remember(
         self, payload: bytes, like: Sequence[NDArray], seed: int
@@ -56,7 +56,7 @@ class Remembering(Protocol):
 
 @runtime_checkable
 class Bounded(Protocol):
-    """A codec that may be unable to carry a model at all."""
+    """A codec with a limit on its payload, which may be too small for a model."""
 
     def check_fits(self, like: Sequence[NDArray]) -> None:
         """Raise `InputError`, with the setting that would work, if no payload can be made."""
@@ -67,7 +67,7 @@ class Assisted(Protocol):
     """A codec whose receiver uses side information: the mean of the updates decoded before."""
 
     def unassisted_senders(self, senders: int) -> int:
-        """Return how many of a round's senders, the first ones, get no assistance. At least 1."""
+        """Return how many of a round's senders, the first ones, code without it. At least 1."""
 
 
 class WrongDecodeError(PayloadError):

@@ -15,8 +15,8 @@ from thinwire_link.codecs.buckets import (
     rounded_up,
     write_scales,
 )
+from thinwire_link.codecs.codec import Fraction, Levels
 from thinwire_link.codecs.context import WrongDecodeError
-from thinwire_link.codecs.options import Fraction, Levels
 from thinwire_link.common.errors import InputError
 from thinwire_link.entropy.symbols import read_symbols, write_symbols
 from thinwire_link.entropy.wire import Reader, raw, varint
@@ -26,23 +26,27 @@ _FARTHEST_GUESS = 2.0**20
 
 @dataclass(frozen=True, kw_only=True)
 class QSGD(BucketCodec):
-    """`qsgd(levels=s)`: QSGD (Alistarh et al., 2017) with the max norm.
+    """`qsgd(levels=1)`: stochastic rounding, QSGD (Alistarh et al., 2017) with the max norm.
 
-    A value is rounded at random to one of the two nearest multiples of Δ = ‖x‖∞/s, so E x̂ = x.
+    A value is rounded at random to one of the two nearest multiples of Δ = ‖x‖∞/`levels`, so that
+    E x̂ = x. Options of `BucketCodec` apply.
+
+    >>> QSGD(levels=2).round_trip([4.0, -2.0, 1.9])
+    [array([ 4., -2.,  2.])]
     """
 
     levels: Levels = 1
 
     def write_tensor(self, x: NDArray, tensor: Tensor) -> bytes:
-        peaks, indices = self._quantized(x, tensor)
+        peaks, indices = self._quantize(x, tensor)
         return write_scales(peaks) + write_symbols(indices + self.levels)
 
     def read_tensor(self, reader: Reader, tensor: Tensor) -> NDArray:
         steps = self._read_steps(reader, tensor)
         indices = read_symbols(reader, tensor.size, 2 * self.levels + 1) - self.levels
-        return np.asarray(steps * self._centred(indices, tensor))
+        return np.asarray(steps * self._without_dither(indices, tensor))
 
-    def _quantized(self, x: NDArray, tensor: Tensor, gain: float = 1) -> tuple[NDArray, NDArray]:
+    def _quantize(self, x: NDArray, tensor: Tensor, gain: float = 1) -> tuple[NDArray, NDArray]:
         """Return each bucket's ‖x‖∞, and round(gain·x/Δ + u) for a uniform u."""
         peaks = rounded_up(tensor.peaks(x))
         scaled = quotient(x, tensor.spread(peaks))
@@ -53,18 +57,22 @@ class QSGD(BucketCodec):
     def _read_steps(self, reader: Reader, tensor: Tensor) -> NDArray:
         return tensor.spread(read_scales(reader, tensor.buckets) / self.levels)
 
-    def _centred(self, indices: NDArray, tensor: Tensor) -> NDArray:
+    def _without_dither(self, indices: NDArray, tensor: Tensor) -> NDArray:
         return indices
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dithered(QSGD):
-    """`dithered(levels=s)`: QSGD's symbols q, decoded as Δ(q − u) with the sender's dither u.
+    """`dithered(levels=1)`: QSGD with a subtractive dither u, which both ends draw from the seed.
 
-    The error is uniform on ±Δ/2 whatever the value, so exact zeros get noise too.
+    It sends q = round(x/Δ + u) and decodes x̂ = Δ(q − u). The error is uniform on ±Δ/2 whatever the
+    value, so exact zeros get noise too. Its options are those of `QSGD`.
+
+    >>> Dithered(levels=400).round_trip([4.0, -2.0, 1.9])[0].round(1)
+    array([ 4. , -2. ,  1.9])
     """
 
-    def _centred(self, indices: NDArray, tensor: Tensor) -> NDArray:
+    def _without_dither(self, indices: NDArray, tensor: Tensor) -> NDArray:
         return np.asarray(indices - tensor.noise.dither(tensor.size))
 
 
@@ -72,10 +80,18 @@ class Dithered(QSGD):
 class Nested(Dithered):
     """`nested(levels=3, coarse=1)`: nested dithered quantization (Abdi and Fekri, 2019).
 
-    An assisted sender writes the index of α·x modulo ρ = levels/coarse, α being `shrink`. The
-    receiver takes the index nearest to its side information y, which is right if
-    α|x − y| < (ρ − 1)Δ/2; a checksum of the indices shows when it is not. The first `plain` of a
-    round's senders, and any without assistance, send as `dithered` does.
+    It sends round(αx/Δ + u) modulo ρ, and the receiver takes the index nearest to its side
+    information y. That is right if α|x − y| < (ρ − 1)Δ/2; a checksum shows when it is not.
+
+    Args:
+        levels, coarse: Δ = ‖x‖∞/`levels`, and ρ = `levels`/`coarse`, a whole number from 2 on.
+        shrink: α. Below 1 it reaches further from y, and is biased.
+        plain: The share of a round's senders that code as `dithered` does, and so make up y.
+
+    >>> from thinwire_link.codecs.context import CodecContext
+    >>> context = CodecContext(assisted=True, side=[np.array([3.9, -2.1])])
+    >>> Nested(levels=400, coarse=10).given(context).round_trip([4.0, -2.0])[0].round(1)
+    array([ 4., -2.])
     """
 
     levels: Levels = 3
@@ -89,17 +105,17 @@ class Nested(Dithered):
 
     @property
     def modulus(self) -> int:
-        """ρ."""
+        """The ratio ρ of the coarse step to the fine one."""
         return self.levels // self.coarse
 
     def unassisted_senders(self, senders: int) -> int:
-        """Return how many senders use the plain code."""
+        """Return how many senders code as `dithered` does."""
         return max(1, math.ceil(round(senders * self.plain, 9)))
 
     def write_tensor(self, x: NDArray, tensor: Tensor) -> bytes:
         if not self.context.assisted:
             return varint(0) + super().write_tensor(x, tensor)
-        peaks, indices = self._quantized(x, tensor, self.shrink)
+        peaks, indices = self._quantize(x, tensor, self.shrink)
         residues = (indices + self.modulus // 2) % self.modulus
         return varint(1) + write_scales(peaks) + write_symbols(residues) + _checksum(indices)
 
@@ -115,19 +131,11 @@ class Nested(Dithered):
             y = quotient(np.ldexp(side, -tensor.exponent, dtype=np.float64).clip(-4, 4), steps)
         y = y.clip(-_FARTHEST_GUESS, _FARTHEST_GUESS)
         dither, gain = tensor.noise.dither(tensor.size), self.shrink
-        indices = nearest_with_residue(gain * y + dither, residues, self.modulus)
+        wraps = np.rint((gain * y + dither - residues) / self.modulus).astype(np.int64)
+        indices = residues + self.modulus * wraps
         if _checksum(indices) != reader.take(4):
             raise WrongDecodeError("the side information is too far from the nested payload")
         return np.asarray(steps * (y + gain * (indices - dither - gain * y)))
-
-
-def nearest_with_residue(guess: NDArray, residues: NDArray, modulus: int) -> NDArray:
-    """Return the integers nearest to `guess` that equal `residues` modulo `modulus`.
-
-    >>> nearest_with_residue(np.array([0.2, 3.2]), np.array([1, 1]), 3)
-    array([1, 4])
-    """
-    return np.asarray(residues + modulus * np.rint((guess - residues) / modulus).astype(np.int64))
 
 
 def _checksum(indices: NDArray) -> bytes:

@@ -15,7 +15,11 @@ _MAX_SHIFT = 1024
 
 @dataclass(frozen=True)
 class Uncompressed(FloatCodec):
-    """`none`: every value as it is."""
+    """`none`: sends every value as it is.
+
+    >>> Uncompressed().round_trip([0.1, -2.0])
+    [array([ 0.1, -2. ])]
+    """
 
     payload_format: ClassVar[int] = 1
 
@@ -32,9 +36,12 @@ class Uncompressed(FloatCodec):
 
 @dataclass(frozen=True)
 class Float16(FloatCodec):
-    """`float16`: two bytes a value, with relative error at most 2⁻¹¹ in its normal range.
+    """`float16`: sends half precision, with a relative error of at most 2⁻¹¹ in its normal range.
 
     A tensor with values above 65504 is first divided by a power of two, which is sent with it.
+
+    >>> Float16().round_trip([100.0, 2049.0])
+    [array([ 100., 2048.])]
     """
 
     payload_format: ClassVar[int] = 1

@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, StrictBool
 from pydantic.dataclasses import dataclass
 
 from thinwire_link.codecs.buckets import BucketCodec, Tensor, quotient, read_scales, write_scales
-from thinwire_link.codecs.options import Levels, Switch
+from thinwire_link.codecs.codec import Levels
 from thinwire_link.common.errors import InputError
 from thinwire_link.entropy.symbols import read_symbols, write_symbols
 from thinwire_link.entropy.wire import Reader
@@ -21,18 +21,23 @@ Length = Annotated[int, Field(ge=2, le=2**24, strict=True)]
 class QCS(BucketCodec):
     """`qcs(k=128, bucket=512, levels=1)`: quantized compressive sampling (Abdi and Fekri, 2020).
 
-    Each bucket g gets random signs σ, and k of its Hadamard coefficients v = H(σ⊙g)/√k are
-    dithered to ±`levels`, or to ±½ with `onebit`. The `unbiased` variant has E‖ĝ − g‖² ≤ γ‖g‖².
-    `mmse` shrinks that result by α = 1/(1 + γ), and has E‖ĝ − g‖² ≤ (1 − α)‖g‖².
+    Each bucket g gets random signs σ, and k of its Hadamard coefficients v = H(σ⊙g)/√k are sent
+    with a dither. Then E ĝ = g and E‖ĝ − g‖² ≤ γ‖g‖², with γ from `gamma`.
 
-    Buckets are padded to a power of two. A tensor shorter than a bucket has fewer coefficients in
-    proportion. Without `k`, it is a quarter of the bucket.
+    Args:
+        bucket: The length of g, which is padded to a power of two.
+        k: By default a quarter of `bucket`. A shorter tensor gets fewer in proportion.
+        levels, onebit: v is rounded to ±`levels` steps, or with `onebit` to ±½.
+        variant: `mmse` shrinks ĝ by α = 1/(1 + γ), and has E‖ĝ − g‖² ≤ (1 − α)‖g‖².
+
+    >>> QCS(bucket=4, k=4, levels=1000).round_trip([4.0, -2.0, 1.0, 3.0])[0].round(1)
+    array([ 4., -2.,  1.,  3.])
     """
 
     bucket: Length = 512
     k: Length | None = None
     levels: Levels = 1
-    onebit: Switch = False
+    onebit: StrictBool = False
     variant: Literal["unbiased", "mmse"] = "unbiased"
 
     def __post_init__(self) -> None:
@@ -46,7 +51,7 @@ class QCS(BucketCodec):
         return 0.5 if self.onebit else self.levels
 
     def gamma(self, n: int, k: int) -> float:
-        """Return the bound γ for k of n coefficients."""
+        """Return γ = n/k − 1 + n·log k / (4Q²(k − 1)), for k of n coefficients in ±Q steps."""
         return n / k - 1 + n * math.log(k) / (4 * self._top**2 * (k - 1))
 
     def _orders(self, tensor: Tensor) -> tuple[int, int, int]:

@@ -1,4 +1,4 @@
-"""Quantizers that fit a scale a to fixed levels b, and send x̂ = a·b."""
+"""Quantizers that fit a scale a to fixed levels b by least squares, and send x̂ = a·b."""
 
 from functools import cached_property
 from typing import Annotated, ClassVar, Literal
@@ -19,7 +19,48 @@ _CURVATURE_FLOOR = 1e-3
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Levelled(BucketCodec):
+class OneBit(BucketCodec):
+    """`onebit`: 1-bit SGD (Seide et al., 2014). A value becomes the mean of those on its side of 0.
+
+    By default a bucket is one index of a tensor's first axis, or a whole vector. Each bucket's sum
+    is kept, and the error is orthogonal to the result. Options of `BucketCodec` apply.
+
+    >>> OneBit().round_trip([1.0, 3.0, -2.0, 0.0])
+    [array([ 2.,  2., -1., -1.])]
+    """
+
+    def default_bucket(self, array: NDArray) -> int:
+        return array.size // len(array) if array.ndim > 1 else array.size
+
+    def write_tensor(self, x: NDArray, tensor: Tensor) -> bytes:
+        above = x > 0
+        means = [quotient(tensor.sums(x * side), tensor.sums(side)) for side in (~above, above)]
+        return b"".join(map(write_scales, means)) + write_symbols(above)
+
+    def read_tensor(self, reader: Reader, tensor: Tensor) -> NDArray:
+        low, high = (tensor.spread(read_scales(reader, tensor.buckets)) for _ in range(2))
+        return np.where(read_symbols(reader, tensor.size, 2), high, low)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sign(BucketCodec):
+    """`sign`: one bit a value, x̂ = ±mean|x|. Zero is negative. Options of `BucketCodec` apply.
+
+    >>> Sign().round_trip([1.0, -3.0])
+    [array([ 2., -2.])]
+    """
+
+    def write_tensor(self, x: NDArray, tensor: Tensor) -> bytes:
+        means = tensor.sums(np.abs(x)) / tensor.sums(np.ones(x.size, bool))
+        return write_scales(means) + write_symbols(x > 0)
+
+    def read_tensor(self, reader: Reader, tensor: Tensor) -> NDArray:
+        scales = tensor.spread(read_scales(reader, tensor.buckets))
+        return np.where(read_symbols(reader, tensor.size, 2), scales, -scales)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FixedLevels(BucketCodec):
     """The levels are the integers −M to M, with M = 2^(bits − 1) − 1."""
 
     bits: Annotated[int, Field(ge=2, le=16, strict=True)] = 2
@@ -51,11 +92,16 @@ class _Levelled(BucketCodec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScaleFit(_Levelled):
-    """`scalefit(bits=2)`: from a = ‖x‖∞/M, it sets a = ⟨b,x⟩/⟨b,b⟩ and projects, `refits` times.
+class ScaleFit(_FixedLevels):
+    """`scalefit(bits=2)`: rounds to integer levels b, and refits their scale as a = ⟨b,x⟩/⟨b,b⟩.
 
-    With no refits, stochastic rounding is unbiased. With `rounding=nearest`, no refit raises the
-    error.
+    Args:
+        bits: The levels are −M to M, with M = 2^(`bits` − 1) − 1.
+        refits: How often it refits and rounds again, from a = ‖x‖∞/M. With 0 this is QSGD.
+        rounding: `stochastic`, or `nearest`, with which no refit raises the error.
+
+    >>> ScaleFit(rounding="nearest").round_trip([4.0, -3.0, 0.5])
+    [array([ 3.5, -3.5,  0. ])]
     """
 
     refits: Refits = 3
@@ -74,7 +120,7 @@ class ScaleFit(_Levelled):
 
 @dataclass(frozen=True, kw_only=True)
 class SGQ(ScaleFit):
-    """`sgq(bits=2)`: `scalefit` on the levels 0 and ±cot(πk/4M), k = 1 … M, to four decimals.
+    """`sgq(bits=2)`: `ScaleFit`, with its options, on the levels 0 and ±cot(πk/4M), k = 1 … M.
 
     >>> SGQ(bits=3).levels[3:].tolist()
     [0.0, 1.0, 1.7321, 3.7321]
@@ -92,11 +138,14 @@ class SGQ(ScaleFit):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LossAware(_Levelled):
-    """`lossaware(bits=2)`: lowers J = Σ d(a·b − x)² by turns in b and in a (Hou and Kwok, 2018).
+class LossAware(_FixedLevels):
+    """`lossaware(bits=2)`: loss-aware quantization (Hou and Kwok, 2018), on `ScaleFit`'s levels.
 
-    The weights d are the curvature that the link estimates for the sender; without one they are
-    equal. It stops after `refits` turns, or when no scale moves by more than 10⁻⁴ of itself.
+    It lowers J = Σ d(a·b − x)² in b and in a by turns, `refits` times or until no scale moves by
+    10⁻⁴ of itself. The weights d are the curvature that the link estimates, or else equal.
+
+    >>> LossAware().round_trip([4.0, -3.0, 0.5])
+    [array([ 3.5, -3.5,  0. ])]
     """
 
     uses_curvature: ClassVar[bool] = True

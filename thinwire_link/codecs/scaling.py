@@ -1,4 +1,4 @@
-"""A power of two that brings arrays within ±1, where a codec's sums cannot overflow."""
+"""Scales arrays by a power of two to within ±1, where a codec's sums cannot overflow."""
 
 from collections.abc import Iterable
 
@@ -22,7 +22,7 @@ def exponent_of(arrays: Iterable[NDArray]) -> int | None:
 
 
 def write_exponent(exponent: int | None) -> bytes:
-    """Write 0 for None, and move the exponents from 0 up by one."""
+    """Write an exponent as a signed varint: 0 stands for None, so those from 0 move up by one."""
     return signed_varint(0 if exponent is None else exponent + (exponent >= 0))
 
 

@@ -18,10 +18,13 @@ Bits = Annotated[int, Field(ge=1, le=EXACT_BITS, strict=True)]
 
 @dataclass(frozen=True, kw_only=True)
 class Uniform(FloatCodec):
-    """`uniform(bits=b)`: x̂ = Δ·round(x/Δ), with Δ = (|min x| + |max x|) / 2ᵇ for each tensor.
+    """`uniform(bits=8)`: rounds each value to the nearest point of an even grid.
 
-    The error is at most Δ/2, zeros stay zero, and 32 bits is the identity. The grid can have
-    2ᵇ + 1 points, so the alphabet is sized from the data and nothing is clipped.
+    x̂ = Δ·round(x/Δ), with Δ = (|min x| + |max x|) / 2^`bits` for each tensor. The error is at most
+    Δ/2, zeros stay zero, and nothing is clipped. `bits` is 1 to 32, and 32 sends the values whole.
+
+    >>> Uniform(bits=2).round_trip([-1.0, 0.0, 0.9, 3.0])
+    [array([-1.,  0.,  1.,  3.])]
     """
 
     bits: Bits = 8

@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire_link.common.errors import PayloadError
-from thinwire_link.entropy.compiler import compiled
+from thinwire_link.entropy.compiler import compiled, inlined
 
 Coder = NDArray[np.int64]
-"""The coder's state: the fields below."""
+"""The coder's state: an array of the five fields below."""
 _LOW, _HIGH, _VALUE, _PLACE, _READING = range(5)
 _WINDOW_BYTES = 5
 _TOP = 8 * (_WINDOW_BYTES - 1)
 _MASK = (1 << 8 * _WINDOW_BYTES) - 1
-_PRIOR, _SEEN = 2, 5
+PRIOR_COUNT, _INCREMENT = 2, 5
 """A context starts as if it had seen each bit 0.4 times."""
 _MAX_WEIGHT = 1 << 22
 
@@ -51,14 +51,9 @@ def _closing_byte(coder: Coder) -> int:
     return int(coder[_LOW] >> _TOP) + 1
 
 
-def new_counts(contexts: int) -> NDArray[np.int32]:
-    """Return what `code_bit` learns in, for contexts that have seen nothing."""
-    return np.full((contexts, 2), _PRIOR, np.int32)
-
-
-@compiled
+@inlined
 def exhausted(coder: Coder, buffer: NDArray[np.uint8]) -> bool:
-    """Whether the coder has run past its buffer, so that going on is useless."""
+    """Whether the coder has run past the end of its buffer."""
     return bool(coder[_PLACE] >= buffer.size)
 
 
@@ -84,14 +79,14 @@ def code_weighted(coder: Coder, buffer: NDArray[np.uint8], zeros: int, ones: int
     return bit
 
 
-@compiled
+@inlined
 def code_bit(
     coder: Coder, buffer: NDArray[np.uint8], counts: NDArray[np.int32], context: int, bit: int
 ) -> int:
-    """Code a bit with the odds that its context has seen so far, and count it there."""
+    """Code a bit with the odds in `counts[context]`, and count it there."""
     zeros, ones = counts[context, 0], counts[context, 1]
     bit = code_weighted(coder, buffer, zeros, ones, bit)
     if zeros + ones >= _MAX_WEIGHT:
         counts[context, 0], counts[context, 1] = zeros // 2 + 1, ones // 2 + 1
-    counts[context, bit] += _SEEN
+    counts[context, bit] += _INCREMENT
     return bit

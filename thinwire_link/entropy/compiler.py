@@ -1,41 +1,45 @@
-"""Numba, for the few loops that cannot be vectorized."""
+"""Compiles the loops that cannot be vectorized with Numba, and caches their machine code.
+
+Numba caches a function beside its source file, until that one file changes. But Flower unpacks an
+app into a new folder for each run, and our functions call those of other files. So Numba is given
+a copy of the file, in a cache folder that is named by the hash of all the codecs' source.
+"""
 
 import hashlib
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar, cast
 
 import numba
-from numba.core import caching
 
 _Function = TypeVar("_Function", bound=Callable)
-_FOLDER = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
+_SOURCES = sorted([*_PACKAGE.glob("codecs/**/*.py"), *_PACKAGE.glob("entropy/*.py")])
+_HASH = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:16]
 
 
-class _ByContent(caching.UserWideCacheLocator):  # type: ignore[misc]
-    """Keeps machine code under a hash of this package's source, instead of its path.
-
-    Flower unpacks an app into a new folder for each run, which would compile everything again.
-    """
-
-    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(_FOLDER.rglob("*.py")))))
-
-    @classmethod
-    def get_suitable_cache_subpath(cls, py_file: str) -> str:
-        return os.path.join("thinwire", cls.digest.hexdigest()[:16])
-
-    @classmethod
-    def from_function(cls, py_func: Callable, py_file: str) -> "_ByContent | None":
-        if not Path(py_file).is_relative_to(_FOLDER):
-            return None
-        return cast(_ByContent | None, super().from_function(py_func, py_file))
+def compiled(function: _Function, inline: str = "never") -> _Function:
+    """Compile a function of `codecs/` or `entropy/` at its first call."""
+    jit = partial(numba.njit, nogil=True, error_model="numpy", inline=inline)
+    try:
+        copy = _cached_copy(Path(function.__code__.co_filename))
+        function.__code__ = function.__code__.replace(co_filename=str(copy))
+        return cast(_Function, jit(function, cache=True))
+    except (OSError, RuntimeError):  # No cache can be written, so each process compiles.
+        return cast(_Function, jit(function))
 
 
-caching.CacheImpl._locator_classes.insert(0, _ByContent)
+def inlined(function: _Function) -> _Function:
+    """Compile a small function into its callers, as a call counts references to each array."""
+    return compiled(function, "always")
 
 
-def compiled(function: _Function) -> _Function:
-    """Compile a function at its first call. It may not allocate, and so passes arrays for free."""
-    options = {"cache": True, "nogil": True, "error_model": "numpy", "_nrt": False}
-    return cast(_Function, numba.njit(**options)(function))
+def _cached_copy(source: Path) -> Path:
+    cache = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    copy = Path(cache, "thinwire-link", _HASH).expanduser() / source.relative_to(_PACKAGE)
+    if not copy.exists():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(source.read_bytes())
+    return copy

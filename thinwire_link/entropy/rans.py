@@ -1,4 +1,4 @@
-"""A range ANS coder with a fixed table: ten times the arithmetic coder's speed, for long runs."""
+"""A range ANS coder with a fixed table, for long arrays: ten times the arithmetic coder's speed."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ def table_for(counts: NDArray) -> NDArray[np.int64] | None:
 
 
 def encode(symbols: NDArray[np.int64], table: NDArray[np.int64]) -> bytes:
-    """Return the stream."""
+    """Return the stream for `symbols`, whose frequencies are `table`."""
     buffer = np.empty(2 * symbols.size + _STATE_BYTES + 1, np.uint8)
     return buffer[_encode(symbols, table, np.cumsum(table) - table, buffer) :].tobytes()
 
@@ -30,9 +30,9 @@ def decode(stream: memoryview, table: NDArray[np.int64], symbols: NDArray[np.int
     """Fill `symbols` from an untrusted stream and table."""
     if table.sum() != TOTAL:
         raise PayloadError("the payload's table of symbols is corrupt")
-    owners = np.repeat(np.arange(table.size, dtype=np.uint16), table)
+    slot_symbols = np.repeat(np.arange(table.size, dtype=np.uint16), table)
     buffer = np.frombuffer(stream, np.uint8).copy()
-    if not _decode(buffer, table, np.cumsum(table) - table, owners, symbols):
+    if not _decode(buffer, table, np.cumsum(table) - table, slot_symbols, symbols):
         raise PayloadError("the payload holds the wrong number of symbols")
 
 
@@ -55,7 +55,7 @@ def _encode(symbols: NDArray, table: NDArray, starts: NDArray, buffer: NDArray) 
 
 @compiled
 def _decode(
-    buffer: NDArray, table: NDArray, starts: NDArray, owners: NDArray, symbols: NDArray
+    buffer: NDArray, table: NDArray, starts: NDArray, slot_symbols: NDArray, symbols: NDArray
 ) -> bool:
     """Return whether the stream ends with the last symbol, in the state that it began with."""
     state = place = 0
@@ -67,6 +67,6 @@ def _decode(
             place += 1
         if index < symbols.size:
             slot = state & TOTAL - 1
-            symbols[index] = symbol = owners[slot]
+            symbols[index] = symbol = slot_symbols[slot]
             state = table[symbol] * (state >> _PRECISION) + slot - starts[symbol]
     return state == _LOWEST and place == buffer.size

@@ -1,4 +1,4 @@
-"""Lossless coding of a run of small non-negative integers whose count both ends know."""
+"""Lossless coding of an array of small non-negative integers whose length both ends know."""
 
 import zlib
 from enum import IntEnum
@@ -6,35 +6,34 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from thinwire_link.codecs.rates import entropy_of_counts
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.entropy import arithmetic, rans
 from thinwire_link.entropy.arithmetic import Coder, code_bit, exhausted
 from thinwire_link.entropy.compiler import compiled
+from thinwire_link.entropy.rates import entropy
 from thinwire_link.entropy.wire import Reader, sized, varint
 
 MAX_WIDTH = 40
 _WIDTH_BITS = 6
 _RAW_DEFLATE = -15
-_LONG = 4096
-_TABLE_WIDTH = 16
-_TABLE_EXCESS = 1.02
-"""A table serves where it comes this near to the entropy, its own bytes included."""
+_RANS_MIN_COUNT = 4096
+_RANS_MAX_WIDTH = 16
+_RANS_MAX_EXCESS = 1.02
+"""rANS is used where it comes this near to the entropy, its table included."""
 
 # The contexts: equal to the centre; below it; then for each side, the length of the distance in
 # bits, and for each length a tree of the distance's leading bits.
 _TREE_BITS = 7
 _LENGTHS = 2
 _TREES = _LENGTHS + 2 * MAX_WIDTH
-_TREE_PRIOR = 12
-"""Neighbouring symbols are about equally likely until many have shown otherwise."""
+_TREE_PRIOR = 12  # Neighbouring symbols are about equally likely until many have shown otherwise.
 
 
 class _Method(IntEnum):
     PACKED = 0
     DEFLATED = 1  # Payloads of format 1 have it.
     ARITHMETIC = 2
-    TABLED = 3
+    RANS = 3
 
 
 def write_symbols(symbols: NDArray) -> bytes:
@@ -43,33 +42,33 @@ def write_symbols(symbols: NDArray) -> bytes:
     >>> read_symbols(Reader(write_symbols(np.array([0, 2, 1, 2]))), 4)
     array([0, 2, 1, 2])
     """
-    return _written(np.require(symbols, np.int64, ["C", "W"]), symbols.size >= _LONG)
+    return _write(np.require(symbols, np.int64, ["C", "W"]), symbols.size >= _RANS_MIN_COUNT)
 
 
-def _written(symbols: NDArray[np.int64], try_table: bool) -> bytes:
+def _write(symbols: NDArray[np.int64], try_rans: bool) -> bytes:
     width = int(symbols.max(initial=0)).bit_length()
     packed_size = (symbols.size * width + 7) // 8
-    method, body = _Method.TABLED, None
-    if try_table and 0 < width <= _TABLE_WIDTH:
-        body = _tabled(symbols)
+    method, body = _Method.RANS, None
+    if try_rans and 0 < width <= _RANS_MAX_WIDTH:
+        body = _rans_coded(symbols)
     if width and body is None:
-        method, body = _Method.ARITHMETIC, _adaptive(symbols, width, packed_size)
+        method, body = _Method.ARITHMETIC, _arithmetic_coded(symbols, width, packed_size)
     if body is None or len(body) >= packed_size:
         planes = [(symbols >> shift).astype(np.uint8) for shift in range(0, width, 8)]
         method, body = _Method.PACKED, _pack(planes, width)
     return bytes([method << _WIDTH_BITS | width]) + body
 
 
-def _tabled(symbols: NDArray[np.int64]) -> bytes | None:
+def _rans_coded(symbols: NDArray[np.int64]) -> bytes | None:
     counts = np.bincount(symbols)
     if (table := rans.table_for(counts)) is None:
         return None
-    body = varint(table.size) + _written(table, False) + sized(rans.encode(symbols, table))
-    return body if 8 * len(body) <= _TABLE_EXCESS * entropy_of_counts(counts) else None
+    body = varint(table.size) + _write(table, False) + sized(rans.encode(symbols, table))
+    return body if 8 * len(body) <= _RANS_MAX_EXCESS * entropy(counts) else None
 
 
-def _adaptive(symbols: NDArray[np.int64], width: int, capacity: int) -> bytes | None:
-    sample = np.sort(symbols[:: symbols.size // _LONG | 1])
+def _arithmetic_coded(symbols: NDArray[np.int64], width: int, capacity: int) -> bytes | None:
+    sample = np.sort(symbols[:: symbols.size // _RANS_MIN_COUNT | 1])
     centre = int(sample[sample.size // 2])
     coder, buffer = arithmetic.start_writing(capacity)
     _code(coder, buffer, _new_counts(width), symbols, centre, width, False)
@@ -90,8 +89,8 @@ def _read(reader: Reader, count: int, alphabet: int | None, last: _Method) -> ND
     if width > MAX_WIDTH or method > last:
         raise PayloadError("the payload names an unknown symbol code")
     symbols = np.zeros(count, np.int64)
-    if method == _Method.TABLED:
-        table = _read(reader, reader.varint(2**_TABLE_WIDTH), None, _Method.ARITHMETIC)
+    if method == _Method.RANS:
+        table = _read(reader, reader.varint(2**_RANS_MAX_WIDTH), None, _Method.ARITHMETIC)
         rans.decode(reader.sized(), table, symbols)
     elif method == _Method.ARITHMETIC:
         centre = reader.varint(2**width - 1)
@@ -112,8 +111,8 @@ def _read(reader: Reader, count: int, alphabet: int | None, last: _Method) -> ND
 
 
 def _new_counts(width: int) -> NDArray[np.int32]:
-    counts = arithmetic.new_counts(_TREES + (2 * (width + 1) << _TREE_BITS))
-    counts[_TREES:] = _TREE_PRIOR
+    counts = np.full((_TREES + (2 * (width + 1) << _TREE_BITS), 2), _TREE_PRIOR, np.int32)
+    counts[:_TREES] = arithmetic.PRIOR_COUNT
     return counts
 
 

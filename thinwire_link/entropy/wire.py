@@ -1,4 +1,4 @@
-"""Numbers and arrays as little-endian bytes, and a reader that trusts none of them."""
+"""Writes numbers and arrays as little-endian bytes, and reads them from untrusted bytes."""
 
 import math
 import struct
@@ -6,8 +6,8 @@ import struct
 import numpy as np
 from numpy.typing import NDArray
 
-from thinwire_link.codecs.rates import Rates
 from thinwire_link.common.errors import PayloadError
+from thinwire_link.entropy.rates import Rates
 
 _VARINT_BYTES = 10
 
@@ -37,7 +37,7 @@ def float64(value: float) -> bytes:
 
 
 def sized(data: bytes) -> bytes:
-    """Write bytes behind their length."""
+    """Write the length of `data`, and then `data`."""
     return varint(len(data)) + data
 
 
@@ -52,7 +52,7 @@ class Reader:
     def __init__(self, data: bytes | memoryview) -> None:
         self._rest = memoryview(data)
         self.rates: Rates | None = None
-        """If set, it is told of all symbols and floats that are read."""
+        """If set, all symbols and floats that are read are counted in it."""
 
     def take(self, size: int) -> memoryview:
         """Read `size` bytes."""
@@ -92,7 +92,7 @@ class Reader:
         return value
 
     def sized(self) -> memoryview:
-        """Read bytes that stand behind their length."""
+        """Read a length, and then so many bytes."""
         return self.take(self.varint())
 
     def raw(self, count: int, dtype: np.dtype) -> NDArray:

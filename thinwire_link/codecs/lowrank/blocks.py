@@ -1,4 +1,4 @@
-"""A model's float arrays, seen as matrices."""
+"""Arranges a model's float arrays as matrices, called blocks."""
 
 import math
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 
 from thinwire_link.codecs.scaling import from_unit, shifted
 
-MAX_PIECES = 128
+MAX_RANK = 128
 
 
 @dataclass(frozen=True)
 class Block:
-    """A layer as inputs × outputs, with its bias as one more input; or all other vectors as a row.
+    """A layer as inputs × outputs, with its bias as one more input; or all other arrays as a row.
 
-    `places` are the positions of its arrays. A `transposed` kernel has its outputs first.
+    `places` are the indices of its arrays. A `transposed` kernel has its outputs first.
     """
 
     places: tuple[int, ...]
@@ -24,13 +24,12 @@ class Block:
 
     @property
     def size(self) -> int:
-        """The number of values."""
         return math.prod(self.shape)
 
     @property
-    def max_pieces(self) -> int:
-        """The most pieces that a payload may hold for this block."""
-        return min(*self.shape, MAX_PIECES) if min(self.shape) > 1 else 0
+    def max_rank(self) -> int:
+        """The most rank-one terms that a payload may hold for this block."""
+        return min(*self.shape, MAX_RANK) if min(self.shape) > 1 else 0
 
     def gather(self, arrays: list[NDArray], exponent: int) -> NDArray[np.float32]:
         """Return the matrix, divided by 2^`exponent`."""
@@ -52,7 +51,7 @@ class Block:
         }
 
 
-def blocks_of(like: list[NDArray]) -> list[Block]:
+def blocks_of(like: list[NDArray]) -> tuple[Block, ...]:
     """Return the blocks for arrays of these shapes.
 
     A kernel's outputs are its last axis, as in Keras, or its first, as in PyTorch: whichever makes
@@ -78,4 +77,4 @@ def blocks_of(like: list[NDArray]) -> list[Block]:
     taken = {place for block in blocks for place in block.places}
     if rest := tuple(place for place in range(len(like)) if place not in taken):
         blocks.append(Block(rest, (1, sum(like[place].size for place in rest))))
-    return blocks
+    return tuple(blocks)

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from tests.federations import Federation, link_of
 from tests.link.roundtrip import through, vectors
 from thinwire_link import PayloadError, parse
-from thinwire_link.codecs.topk import read_positions, write_positions
-from thinwire_link.entropy.wire import Reader
+from thinwire_link.entropy.symbols import write_symbols
+from thinwire_link.entropy.wire import Reader, varint
 
 
 def test_selects_over_all_tensors_together():
@@ -43,9 +43,11 @@ def test_size_follows_k_and_not_the_model(rng):
     assert len(parse("topk(k=600, bits=8)").encode([x], 0)) < 600 * 2.7
 
 
-def test_a_position_outside_the_array_is_refused():
+@pytest.mark.parametrize("text", ["topk(k=2)", "ternary"])
+def test_a_position_outside_the_array_is_refused(text):
+    positions_2_and_5 = varint(2) + write_symbols(np.array([2, 2]))
     with pytest.raises(PayloadError, match="outside"):
-        read_positions(Reader(write_positions(np.array([2, 5]))), 5)
+        parse(text).read(Reader(positions_2_and_5), [np.zeros(5)], 0)
 
 
 def test_the_schedule_runs_from_k_towards_final_k_over_the_run():
@@ -59,3 +61,21 @@ def test_the_schedule_runs_from_k_towards_final_k_over_the_run():
         federation.round()
         kept.append(np.count_nonzero(federation.weights["w"] - before))
     assert kept == [10, 7, 5, 3]
+
+
+def test_ternary_selects_over_all_tensors_and_takes_each_ones_mean():
+    first, second = through("ternary(fraction=0.5)", [5.0, -7.0, 1.0], [2.0, -9.0, 0.0])
+    assert (first.tolist(), second.tolist()) == ([6, -6, 0], [0, -9, 0])
+
+
+@given(vectors, st.floats(0.01, 1))
+def test_ternary_keeps_the_places_of_top_k_and_errs_at_right_angles(x, fraction):
+    x = x.astype(float)
+    sent = through(f"ternary(fraction={fraction})", x)
+    assert np.array_equal(np.sign(sent), np.sign(through(f"topk(fraction={fraction})", x)))
+    assert abs((x - sent) @ sent) <= 1e-6 * (x @ x)
+
+
+def test_ternary_a_value_costs_its_position_and_a_sign(rng):
+    ideal = 2000 * (np.log2(100) + np.log2(np.e) + 1) / 8
+    assert len(parse("ternary").encode([rng.normal(size=200_000)], 0)) < 1.05 * ideal

@@ -42,10 +42,10 @@ def principal_rows(rows: NDArray) -> tuple[NDArray, NDArray]:
     """Rotate rows until they are nearly orthogonal. Return them, longest first, and their norms."""
     rows = np.array(rows, np.float64, order="C")
     count = len(rows)
-    gram, turn, rotated = np.zeros((count, count)), np.eye(count), np.zeros_like(rows)
+    gram, rotation, rotated = np.zeros((count, count)), np.eye(count), np.zeros_like(rows)
     _inner_products(np.ascontiguousarray(rows.T), gram)
-    _diagonalize(gram, turn)
-    for weights, row in zip(turn, rotated, strict=True):
+    _diagonalize(gram, rotation)
+    for weights, row in zip(rotation, rotated, strict=True):
         add_rows(weights, rows, row)
     norms = np.sqrt([dot(row, row) for row in rotated])
     order = np.argsort(-norms, kind="stable")
@@ -82,8 +82,8 @@ def _inner_products(columns: NDArray, gram: NDArray) -> None:
 
 
 @compiled
-def _diagonalize(gram: NDArray, turn: NDArray) -> None:
-    """Apply Jacobi's rotations to the rows' inner products, and gather them in `turn`."""
+def _diagonalize(gram: NDArray, rotation: NDArray) -> None:
+    """Apply Jacobi's rotations to the rows' inner products, and gather them in `rotation`."""
     count = len(gram)
     for _ in range(_SWEEPS):
         for p in range(count):
@@ -96,9 +96,9 @@ def _diagonalize(gram: NDArray, turn: NDArray) -> None:
                 cos = 1 / math.sqrt(tangent * tangent + 1)
                 sin = tangent * cos
                 for k in range(count):
-                    a, b, c, d = gram[p, k], gram[q, k], turn[p, k], turn[q, k]
+                    a, b, c, d = gram[p, k], gram[q, k], rotation[p, k], rotation[q, k]
                     gram[p, k], gram[q, k] = cos * a - sin * b, sin * a + cos * b
-                    turn[p, k], turn[q, k] = cos * c - sin * d, sin * c + cos * d
+                    rotation[p, k], rotation[q, k] = cos * c - sin * d, sin * c + cos * d
                 for k in range(count):
                     a, b = gram[k, p], gram[k, q]
                     gram[k, p], gram[k, q] = cos * a - sin * b, sin * a + cos * b

@@ -1,1 +1,0 @@
-"""Updates as sums of quantized rank-one pieces: the parts of `budget` and `lowrank`."""
