@@ -1,6 +1,10 @@
 """A plain Flower app: a small network in NumPy, on scikit-learn's digits.
 
-The two lines that end in `# thinwire` compress it.
+The two lines that end in `# thinwire` compress it. It needs `thinwire_link` and scikit-learn, and
+Ray only to be simulated. From the repository's root:
+
+    pip install ./thinwire_link scikit-learn "flwr[simulation]"
+    FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION=1 flwr run examples/flower_app --stream
 """
 
 import numpy as np
@@ -51,15 +55,16 @@ def forward(weights: list[NDArray], x: NDArray) -> tuple[NDArray, NDArray]:
 @client.train()
 def train(message: Message, context: Context) -> Message:
     first = message.content["arrays"].to_numpy_ndarrays()
-    weights, pull = [w.copy() for w in first], message.content["config"].get("proximal-mu", 0)
+    weights, mu = [w.copy() for w in first], message.content["config"].get("proximal-mu", 0)
     x, y = shard(context, test=False)
     for batch in np.array_split(np.arange(len(y)), 20):
-        hidden, outer = forward(weights, x[batch])
-        outer[np.arange(len(batch)), y[batch]] -= 1
-        inner = outer @ weights[2].T * (hidden > 0)
-        sums = [x[batch].T @ inner, inner.sum(axis=0), hidden.T @ outer, outer.sum(axis=0)]
+        hidden, output_error = forward(weights, x[batch])
+        output_error[np.arange(len(batch)), y[batch]] -= 1
+        hidden_error = output_error @ weights[2].T * (hidden > 0)
+        sums = [x[batch].T @ hidden_error, hidden_error.sum(axis=0)]
+        sums += [hidden.T @ output_error, output_error.sum(axis=0)]
         for weight, start, total in zip(weights, first, sums, strict=True):
-            weight -= 0.1 * (total / len(batch) + pull * (weight - start))
+            weight -= 0.1 * (total / len(batch) + mu * (weight - start))
     content = {"arrays": ArrayRecord(weights), "metrics": MetricRecord({"num-examples": len(y)})}
     return Message(RecordDict(content), reply_to=message)
 
@@ -67,6 +72,9 @@ def train(message: Message, context: Context) -> Message:
 @client.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
     x, y = shard(context, test=True)
-    _, chances = forward(message.content["arrays"].to_numpy_ndarrays(), x)
-    metrics = {"accuracy": float(np.mean(chances.argmax(axis=1) == y)), "num-examples": len(y)}
+    _, probabilities = forward(message.content["arrays"].to_numpy_ndarrays(), x)
+    metrics = {
+        "accuracy": float(np.mean(probabilities.argmax(axis=1) == y)),
+        "num-examples": len(y),
+    }
     return Message(RecordDict({"metrics": MetricRecord(metrics)}), reply_to=message)

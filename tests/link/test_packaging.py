@@ -1,0 +1,56 @@
+"""`thinwire_link` as a distribution of its own."""
+
+import ast
+import sys
+import tomllib
+import zipfile
+from importlib.metadata import packages_distributions
+
+from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
+
+from tests.support import ROOT
+
+PACKAGE = ROOT / "thinwire_link"
+SOURCES = sorted(PACKAGE.rglob("*.py"))
+OWN, MAIN = (tomllib.loads((f / "pyproject.toml").read_text())["project"] for f in (PACKAGE, ROOT))
+
+
+def requirements(project):
+    return {found.name: found for found in map(Requirement, project["dependencies"])}
+
+
+def imported_packages(source):
+    for node in ast.walk(ast.parse(source.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def test_the_wheel_holds_the_package_and_nothing_else(tmp_path):
+    [wheel] = WheelBuilder(str(PACKAGE)).build(directory=str(tmp_path), versions=["standard"])
+    with zipfile.ZipFile(wheel) as archive:
+        names = set(archive.namelist())
+    metadata = f"thinwire_link-{OWN['version']}.dist-info/"
+    expected = {path.relative_to(ROOT).as_posix() for path in [*SOURCES, PACKAGE / "py.typed"]}
+    assert {name for name in names if not name.startswith(metadata)} == expected
+    assert metadata + "METADATA" in names
+
+
+def test_it_depends_on_just_what_it_imports_and_not_on_tensorflow_or_ray():
+    imported = {name for source in SOURCES for name in imported_packages(source)}
+    foreign, owners = (
+        imported - {"thinwire_link", *sys.stdlib_module_names},
+        packages_distributions(),
+    )
+    declared = requirements(OWN)
+    assert {owners.get(name, [name])[0] for name in foreign} == set(declared)
+    assert not {"tensorflow", "keras", "ray"} & set(declared)
+    assert not any(found.extras for found in declared.values())  # flwr[simulation] brings Ray.
+
+
+def test_its_versions_are_those_of_the_main_wheel():
+    assert (OWN["version"], OWN["requires-python"]) == (MAIN["version"], MAIN["requires-python"])
+    for name, found in requirements(OWN).items():
+        assert found.specifier == requirements(MAIN)[name].specifier
