@@ -72,9 +72,6 @@ def train(message: Message, context: Context) -> Message:
 @client.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
     x, y = shard(context, test=True)
-    _, probabilities = forward(message.content["arrays"].to_numpy_ndarrays(), x)
-    metrics = {
-        "accuracy": float(np.mean(probabilities.argmax(axis=1) == y)),
-        "num-examples": len(y),
-    }
+    _, scores = forward(message.content["arrays"].to_numpy_ndarrays(), x)
+    metrics = {"accuracy": float(np.mean(scores.argmax(axis=1) == y)), "num-examples": len(y)}
     return Message(RecordDict({"metrics": MetricRecord(metrics)}), reply_to=message)

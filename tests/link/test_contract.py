@@ -1,8 +1,6 @@
 """What every built-in codec promises."""
 
-import json
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,28 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.federations import Federation, link_of
+from tests.link.roundtrip import PINNED, awkward
 from thinwire_link import CODECS, PayloadError, parse
 from thinwire_link.codecs.context import CodecContext
 from thinwire_link.codecs.floats import Float16
 
-PINNED = json.loads((Path(__file__).parent / "payloads.json").read_text())
 every_codec = pytest.mark.parametrize("text", PINNED)
-
-
-def awkward():
-    """Values from integer arithmetic, so that they are the same with any NumPy."""
-    ramp = (np.arange(240) ** 2 * 37 % 101 - 50) ** 3 / 2**17
-    return [
-        ramp.astype(np.float32).reshape(3, 4, 20),
-        np.array(2**60 + 1, np.int64),
-        np.array(-0.75, np.float32),
-        ramp[:7].astype(np.float16),
-        np.zeros((0, 4), np.float32),
-        np.full(5, 0.25, np.float32),
-        np.zeros(6, np.float32),
-        ramp[7:12],
-        np.array([True, False]),
-    ]
 
 
 def layout(arrays):

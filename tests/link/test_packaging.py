@@ -1,10 +1,11 @@
 """`thinwire_link` as a distribution of its own."""
 
 import ast
+import os
+import subprocess
 import sys
 import tomllib
 import zipfile
-from importlib.metadata import packages_distributions
 
 from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
@@ -40,12 +41,8 @@ def test_the_wheel_holds_the_package_and_nothing_else(tmp_path):
 
 def test_it_depends_on_just_what_it_imports_and_not_on_tensorflow_or_ray():
     imported = {name for source in SOURCES for name in imported_packages(source)}
-    foreign, owners = (
-        imported - {"thinwire_link", *sys.stdlib_module_names},
-        packages_distributions(),
-    )
     declared = requirements(OWN)
-    assert {owners.get(name, [name])[0] for name in foreign} == set(declared)
+    assert imported - {"thinwire_link", *sys.stdlib_module_names} == set(declared)
     assert not {"tensorflow", "keras", "ray"} & set(declared)
     assert not any(found.extras for found in declared.values())  # flwr[simulation] brings Ray.
 
@@ -54,3 +51,11 @@ def test_its_versions_are_those_of_the_main_wheel():
     assert (OWN["version"], OWN["requires-python"]) == (MAIN["version"], MAIN["requires-python"])
     for name, found in requirements(OWN).items():
         assert found.specifier == requirements(MAIN)[name].specifier
+
+
+def test_importing_it_changes_no_environment_variable_beyond_flowers_own():
+    code = "import os, flwr; before = {*os.environ.items()}; import thinwire_link; "
+    code += "print({*os.environ.items()} ^ before)"
+    bare = {key: os.environ[key] for key in ("HOME", "XDG_CACHE_HOME") if key in os.environ}
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=bare, capture_output=True)
+    assert done.stdout.strip() == b"set()", done.stderr.decode()

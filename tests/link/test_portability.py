@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.link.test_contract import PINNED, awkward
-from tests.support import ROOT
+from tests.link.roundtrip import PINNED, awkward
 from thinwire_link import parse
 from thinwire_link.codecs.context import CodecContext
+from thinwire_link.codecs.lowrank import portable
 
 STEPS = json.loads((Path(__file__).parent / "budget_steps.json").read_text())
 LIKE = [np.zeros((90, 50), np.float32), np.zeros(50, np.float32)]
@@ -27,6 +27,9 @@ def test_a_series_of_steps_leaves_the_same_arrays_and_memory():
 
 
 def check_all():
+    # The same loop, uncompiled, is several times as fast on Python's floats as on NumPy's.
+    diagonalize = portable._diagonalize
+    portable._diagonalize = lambda *matrices: diagonalize(*map(memoryview, matrices))
     test_a_series_of_steps_leaves_the_same_arrays_and_memory()
     for text, pinned in PINNED.items():
         arrays = parse(text).decode(bytes.fromhex(pinned["payload"]), awkward(), 7)
@@ -40,4 +43,5 @@ def test_without_the_compiler_and_with_the_plainest_instructions():
         "OPENBLAS_CORETYPE": "Nehalem",
     }
     code = "from tests.link.test_portability import check_all; check_all()"
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=os.environ | plain, check=True)
+    root = Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-c", code], cwd=root, env=os.environ | plain, check=True)

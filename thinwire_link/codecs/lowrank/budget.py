@@ -5,13 +5,12 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 from pydantic.dataclasses import dataclass
-from threadpoolctl import ThreadpoolController
 
 from thinwire_link.codecs.codec import Count, FloatCodec, Positive
 from thinwire_link.codecs.lowrank import approximation
@@ -37,7 +36,13 @@ _SPARE_DIRECTIONS = 24
 _WEIGHTS_FROM, _WEIGHTS_FULL = 0.08, 0.25
 """The bits for each value at which layers begin to be weighted, and are so in full."""
 _MAX_WEIGHT = 32.0
-_thread_pools = cache(ThreadpoolController)
+
+
+@cache
+def _thread_pools() -> Any:
+    from threadpoolctl import ThreadpoolController  # Late, as its import sets a variable of OpenMP.
+
+    return ThreadpoolController()
 
 
 class _LowRankCodec(FloatCodec):
