@@ -1,15 +1,18 @@
-"""RAD-DAR as its authors publish it: CLASS/RECORDING/FRAME.csv."""
+"""Matrices in CSV files, laid out as the radar data set RAD-DAR: CLASS/RECORDING/FRAME.csv."""
 
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from clients.data.csv_matrix import read_matrix
 from clients.data.dataset import TEST_FRACTION, Source
 from clients.natural import files, subfolders
+from strategies.text_file import is_numbering, read_table, to_number
 from thinwire_link.common.errors import InputError
+
+_LARGEST = 3.4e38  # What float32 holds.
 
 
 def find_frames(root: Path) -> dict[Path, list[Path]]:
@@ -41,6 +44,26 @@ def read_raddar(frames: dict[Path, list[Path]]) -> Source:
     test = _held_out(y, recording)
     groups = {"recording": recording[~test]}
     return Source(x[~test], y[~test], x[test], y[test], names, groups, notes=notes)
+
+
+def read_matrix(path: Path) -> NDArray[np.float32]:
+    """Read a table of numbers without a header. Unless commas separate them, a comma is decimal."""
+    table = read_table(path)
+    if not table.rows:
+        raise InputError(f"{path} is empty")
+    comma, width = table.separator != ",", max(map(len, table.rows.values()))
+    matrix = np.full((len(table.rows), width), np.nan)
+    for values, (line, row) in zip(matrix, table.rows.items(), strict=True):
+        with suppress(ValueError):
+            values[: len(row)] = [float(cell.replace(",", ".") if comma else cell) for cell in row]
+        if not np.abs(values).max() < _LARGEST:
+            numbers = (to_number(cell, decimal_comma=comma) for cell in [*row, ""])
+            column = next(n for n, x in enumerate(numbers) if x is None or abs(x) >= _LARGEST)
+            raise table.error(line, column, "is not a number; write plain numbers and no header")
+    for kind, edge in (("row", matrix[0]), ("column", matrix[:, 0])):
+        if len(edge) > 4 and is_numbering(edge.tolist()):
+            raise InputError(f"the first {kind} of {path} only counts; save it without the header")
+    return matrix.astype(np.float32)
 
 
 def _stacked(paths: list[Path]) -> NDArray:

@@ -1,4 +1,4 @@
-"""A schedule that the user has written down: a line of shards for each round."""
+"""A schedule in a text file: each line lists the shards that train in one round."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from strategies.text_file import lines_of
+from strategies.text_file import is_numbering, read_table
 from thinwire_link.common.errors import InputError
 
 _SHARD = re.compile(r"\d{1,9}(\.\d*)?([eE]\+?\d{1,2})?")
@@ -17,28 +17,30 @@ _FORM = "each line lists the shards of one round, from 0, with no header and no 
 
 @dataclass(frozen=True)
 class ScheduleFile:
-    """The rounds of a file, by their line numbers. After the last, they start again."""
+    """The shards of each round, by line number. After its last line, the schedule repeats."""
 
     path: Path
     lines: dict[int, list[int]]
 
     @classmethod
     def read(cls, path: Path) -> "ScheduleFile":
-        """Read numbers between commas, semicolons or spaces. `#` starts a comment."""
-        try:
-            text = lines_of(path)
-        except OSError as error:
-            raise InputError(f"{path}: {error.strerror}") from None
-        except UnicodeDecodeError:
-            raise InputError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
+        """Read numbers between commas, semicolons or spaces, or as Python prints lists."""
+        table = read_table(path)
         lines = {
             number: _shards(cells, f"{path}, line {number}")
-            for number, line in enumerate(text, 1)
-            if (cells := re.findall(r"[^\s,;\"'\[\]]+", line))
+            for number, row in table.rows.items()
+            if (cells := re.findall(r"[^\s,;\"'\[\]]+", " ".join(row)))
         }
         if not lines:
             raise InputError(f"{path} is empty; {_FORM}")
-        return cls(path, lines)
+        schedule, first_column = cls(path, lines), [shards[0] for shards in lines.values()]
+        may_be_header = table.titles and table.separator == " " and schedule.most_active > 1
+        if may_be_header and is_numbering(list(dict.fromkeys(first_column))):
+            raise InputError(
+                f"{path}, line {table.titles[-1]} may be a header above round numbers; {_FORM}. "
+                "If it is a title, start it with #"
+            )
+        return schedule
 
     @property
     def most_active(self) -> int:
@@ -65,7 +67,7 @@ def _shards(cells: list[str], where: str) -> list[int]:
     shards: dict[int, None] = {}
     for cell in cells:
         if not (_SHARD.fullmatch(cell) and float(cell).is_integer()):
-            raise InputError(f"{where}: {cell[:30]!r} is not a shard; {_FORM}")
+            raise InputError(f"{where}: {cell[:30]!r} is not a shard; {_FORM}; # starts a comment")
         if (shard := int(float(cell))) in shards:
             raise InputError(f"{where} has shard {shard} twice; {_FORM}")
         shards[shard] = None

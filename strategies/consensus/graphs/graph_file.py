@@ -1,7 +1,6 @@
-"""A graph that the user has saved: an adjacency matrix, a stack of them, or a list of edges."""
+"""A topology in a file: an adjacency matrix, a stack of them, or a list of edges."""
 
-import csv
-import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,13 +8,20 @@ import networkx as nx
 import numpy as np
 from numpy.typing import NDArray
 
-from strategies.text_file import lines_of
+from strategies.text_file import COMMENT, is_numbering, is_word, read_table, to_number
 from thinwire_link.common.errors import InputError, describe, one_line
+
+_NETWORKX_ATTRIBUTES = r"\{.*"
+_MAY_MEAN_NO_LINK = re.compile(r"0+([.,]0*)?\D*|no|off|false", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class GraphFile:
-    """A file's numbers. What they are depends on their shape and on the number of nodes."""
+    """The numbers in a topology's file. Calling it returns the graph of a round.
+
+    Row i of a matrix is not 0 for the nodes that node i receives from. A list of edges links two
+    nodes in each row, both ways, unless a third column is 0.
+    """
 
     path: Path
     table: NDArray
@@ -27,10 +33,10 @@ class GraphFile:
         try:
             path.stat()
             table = np.asarray(read(path), np.float64)
+        except InputError:
+            raise
         except OSError as error:
             raise InputError(f"{path}: {error.strerror or error}") from None
-        except UnicodeDecodeError:
-            raise InputError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
         except Exception as error:
             raise InputError(f"{path}: {one_line(describe(error))}") from None
         if table.ndim not in (2, 3) or not table.size or not (table >= 0).all():
@@ -39,7 +45,7 @@ class GraphFile:
 
     @property
     def period(self) -> int:
-        """The number of snapshots. After the last, they start again."""
+        """The number of graphs in the file, after which they repeat."""
         return int(self._stack.shape[2])
 
     @property
@@ -53,8 +59,8 @@ class GraphFile:
         rows, columns = table.shape
         listed = self.table.ndim == 2 and columns in (2, 3)
         # Two edges, or three with their weights, are a square too, but they name a node 2.
-        names = listed and table[:, :2].max() > 1 and (rows != nodes or not _symmetric(table))
-        if rows == columns and not names:
+        beyond_one = listed and table[:, :2].max() > 1
+        if rows == columns and not (beyond_one and (rows != nodes or (table != table.T).any())):
             if rows != nodes:
                 raise InputError(f"{self.path} is a matrix for {rows} nodes; the run has {nodes}")
             return nx.from_numpy_array(table.T != 0, create_using=nx.DiGraph)
@@ -78,10 +84,6 @@ class GraphFile:
         return graph
 
 
-def _symmetric(table: NDArray) -> bool:
-    return np.array_equal(table, table.T)
-
-
 def _numpy(path: Path) -> NDArray:
     with path.open("rb") as file:
         return np.lib.format.read_array(file, allow_pickle=False)
@@ -92,58 +94,69 @@ def _matlab(path: Path) -> NDArray:
 
     found = {name: value for name, value in read_mat(path).items() if not name.startswith("__")}
     if "graph" not in found and len(found) != 1:
-        raise InputError(f"it has no variable called graph, but {', '.join(found) or 'none'}")
+        raise InputError(f"{path} has no variable graph, but {', '.join(found) or 'none'}")
     value = found.get("graph", next(iter(found.values())))
     return np.asarray(value.toarray() if hasattr(value, "toarray") else value)
 
 
-def _text(path: Path) -> list[list[float]]:
-    """Read rows of numbers, without comments, a header, or the labels around a matrix."""
-    rows = _cells(path)
-    if rows and _is_header(first := next(iter(rows.values())), len(rows)):
-        del rows[next(iter(rows))]
-        named_corner = len(_trimmed(first)) == len(rows) + 1 > 3 and _number(first[0]) is None
-        if named_corner or not first[0]:
-            rows = {line: row[1:] for line, row in rows.items()}
-    table: list[list[float]] = []
+def _text(path: Path) -> list[list[float | None]]:
+    """Read rows of numbers, without a header, the labels of the rows, or columns of text."""
+    table = read_table(path, ignore=f"{COMMENT}|{_NETWORKX_ATTRIBUTES}")
+    rows, header = dict(table.rows), []
+    if rows and _is_header(rows[min(rows)], len(rows)):
+        header = rows.pop(min(rows))
+    end = _first_text_column(list(rows.values()))
+    named_corner = len(header[:end]) == len(rows) + 1 > 3 and _number(header[0]) is None
+    labelled = named_corner or header[:1] == [""]
+    start = 1 if labelled or all(is_word(row[0]) for row in rows.values()) else 0
+    named = _named_columns(header, start)
+    numbers: list[list[float | None]] = []
     for line, row in rows.items():
-        values = [_number(cell) for cell in _trimmed(row)]
+        columns = named or range(start, min(end, len(row)))
+        values = [_number("".join(row[column : column + 1])) for column in columns]
         if None in values:
-            cell = row[values.index(None)][:30]
-            raise InputError(f"line {line}: {cell!r} is not a number; only a header may have words")
-        if table and len(values) != len(table[0]):
+            problem = "is not a number; nodes have numbers, and # starts a comment"
+            raise table.error(line, columns[values.index(None)], problem)
+        if numbers and len(values) != len(numbers[0]):
             raise InputError(
-                f"line {line} has {len(values)} numbers, and the first {len(table[0])}"
+                f"{path}, line {line} has {len(values)} numbers, and the first {len(numbers[0])}"
             )
-        table.append([value or 0.0 for value in values])
-    return table
+        for column in () if named else range(end, len(row)):
+            if _MAY_MEAN_NO_LINK.fullmatch(row[column]):
+                problem = "may mean no link; put weights in the third column, as plain numbers"
+                raise table.error(line, column, problem)
+        numbers.append(values)
+    return numbers
 
 
-def _cells(path: Path) -> dict[int, list[str]]:
-    """Return the rows that have something by their lines, from the first column that has."""
-    # networkx writes an edge's attributes in braces.
-    lines = [line.partition("{")[0] for line in lines_of(path)]
-    separator = next((mark for mark in ";\t," if any(mark in line for line in lines)), " ")
-    read = enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True), 1)
-    rows = {line: [cell.strip() for cell in row] for line, row in read if "".join(row).strip()}
-    start = min((n for row in rows.values() for n, cell in enumerate(row) if cell), default=0)
-    return {line: row[start:] for line, row in rows.items()}
+def _named_columns(header: list[str], start: int) -> list[int]:
+    """Return the columns of an edge's ends and weight, if the header has them in other places."""
+    names = [name.lower() for name in header]
+    ends = [n for n, name in enumerate(names) if name in ("source", "target", "from", "to")]
+    weight = [n for n, name in enumerate(names) if name == "weight"]
+    usual = ends == [start, start + 1] and weight in ([], [start + 2])
+    return ends + weight[:1] if len(ends) == 2 and not usual else []
+
+
+def _first_text_column(rows: list[list[str]]) -> int:
+    """Return the first column from the third on with text and no number, or else the width."""
+    width = max(map(len, rows), default=0)
+    for column in range(2, width):
+        cells = [row[column] for row in rows if row[column:] and row[column]]
+        if all(_number(cell) is None for cell in cells) and any(
+            is_word(cell) or cell[0].isdigit() for cell in cells
+        ):
+            return column
+    return width
 
 
 def _is_header(first: list[str], rows: int) -> bool:
-    """Words, an empty corner, or the numbers of the columns above a square."""
-    numbers = [_number(cell) for cell in _trimmed(first)]
-    counts = numbers in ([*range(rows - 1)], [*range(1, rows)]) and len(numbers) > 3
-    return counts or not first[0] or all(number is None for number in numbers)
-
-
-def _trimmed(row: list[str]) -> list[str]:
-    return row[: max((place + 1 for place, cell in enumerate(row) if cell), default=0)]
+    """Whether a row has only words, labels after an empty corner, or a square's column numbers."""
+    numbers = [_number(cell) for cell in first]
+    numbered = len(first) == rows - 1 > 3 and is_numbering(numbers)
+    corner = not first[0] and len(set(first)) == len(first)
+    return numbered or corner or all(number is None for number in numbers)
 
 
 def _number(cell: str) -> float | None:
-    try:
-        value = float({"true": "1", "false": "0"}.get(cell.lower(), cell.replace(",", ".")))
-    except ValueError:
-        return None
-    return value if math.isfinite(value) else None
+    return to_number({"true": "1", "false": "0"}.get(cell.lower(), cell))

@@ -1,6 +1,6 @@
 import pytest
 
-from clients.data.csv_matrix import read_matrix
+from clients.data.raddar import read_matrix
 from thinwire_link.common.errors import InputError
 
 
@@ -19,6 +19,11 @@ def read(tmp_path, text, encoding="utf-8"):
         " -1.5e+00  2\n 3 4E1\n",
         '\n"-1.5", 2,\n,,\n3,40 ,\n\n',
         ",−1.5,2\n,3,40\n",
+        "sep=;\n-1,5;2\n3;40\n",
+        "sep=|\n-1.5|2\n3|40\n",
+        "Frame 7; drone,\n,\n-1.5,2\n3,40\n",
+        "Frame 7, a drone\n-1,5;2\n3;40\n",
+        "Frame of a drone\n-1.5 2\n3 40\n",
     ],
 )
 def test_as_people_save_it(tmp_path, text):
@@ -30,6 +35,8 @@ def test_as_people_save_it(tmp_path, text):
     [
         ("a,b\n1,2\n", "line 1, column 1: 'a' is not a number"),
         ("1,2\n\n3\n", "line 3, column 2: '' is not a number"),
+        ("NaN,\n1,2\n", "line 1, column 1: 'NaN'"),
+        ("1,2\n3,1e39\n", "line 2, column 2: '1e39'"),
         ("1,nan\n", "column 2: 'nan'"),
         ("0,1,2,3,4\n9,9,9,9,9\n", "first row of .* only counts"),
         ("\n", "is empty"),
