@@ -22,7 +22,7 @@ from simulations.plots.style import write as write_figure
 from thinwire_link.common.errors import InputError
 
 _Drawing = Callable[[Runs], Figure]
-_INSIDE: dict[str, _Drawing] = {
+_OF_ONE_RUN: dict[str, _Drawing] = {
     "Accuracy by class, node and round": plots.class_accuracy,
     "Label counts by node": plots.label_counts,
     "Participation and staleness": plots.participation,
@@ -33,7 +33,7 @@ _AGAINST: dict[str, Against] = {
     "bytes": "bytes",
     "simulated time": "simulated_seconds",
 }
-_LOCAL = ("output-dir", "base-dir", "label")
+_LOCAL = ("output-dir", "base-dir", "label", "engine", "launcher-dir")
 _MOST_OPEN = 2
 
 
@@ -60,13 +60,13 @@ def _pictures(
     return pictures
 
 
-def _inside(runs: Runs, variant: str, number: int, figures: Path | None) -> dict[str, object]:
-    """Show a variant by its first finished run, or else by the one that got furthest."""
+def _details(runs: Runs, variant: str, number: int, figures: Path | None) -> dict[str, object]:
+    """Return a variant's section, which shows its first finished run, or else its longest."""
     own = runs.only(variant=variant).runs
     finished = own[own.run_status == "finished"]
     run = (finished if len(finished) else own.nlargest(1, "last_round")).run.iloc[0]
     info, one, usual = runs.infos[run], runs.only(run=run), Config().as_run_config()
-    nodes, drawings = one.bare("nodes"), dict(_INSIDE)
+    nodes, drawings = one.bare("nodes"), dict(_OF_ONE_RUN)
     if (nodes.status == "trained").all() and not nodes.staleness.any():
         del drawings["Participation and staleness"]
     given = {"nodes": info.get("nodes"), **info.get("config", {})}
@@ -116,7 +116,7 @@ def write(
         several_tasks=runs.runs.data_hash[runs.runs.data_hash != ""].nunique() > 1,
         left_out=list(runs.left_out.itertuples()),
         pictures=_pictures(runs, drawings, figures),
-        insides=[_inside(runs, name, n, figures) for n, name in enumerate(runs.variants, 1)],
+        details=[_details(runs, name, n, figures) for n, name in enumerate(runs.variants, 1)],
         unfolded=len(runs.variants) <= _MOST_OPEN,
     )
     out.parent.mkdir(parents=True, exist_ok=True)

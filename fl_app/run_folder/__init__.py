@@ -1,19 +1,24 @@
-"""The files of a run: how a folder is claimed, written and read."""
+"""The run folder, which holds a run's description (`run.json`), its tables and its models."""
 
 import csv
 import itertools
 import json
 import math
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, ValidationError
 
 from fl_app.config import absolute
 from fl_app.run_folder import atomic
-from thinwire_link.common.errors import InputError
+from fl_app.run_folder.tables import TABLES as TABLES
+from fl_app.run_folder.tables import read_columns
+from strategies.text_file import read_json
+from thinwire_link.common.errors import InputError, one_line
 
 FORMAT = 1
 INFO = "run.json"
@@ -26,27 +31,8 @@ STOP = "STOP"
 BY_REQUEST, BY_FLOWER = "request", "flower"
 """Who interrupted a run: that file, or Flower, on `flwr stop` and when it crashes."""
 
-# fmt: off
-TABLES = {
-    "rounds": (
-        "round", "accuracy", "loss", "bytes_up", "bytes_down", "bytes_peer", "message_bytes",
-        "eval_bytes", "seconds", "simulated_seconds", "joules", "disagreement",
-        "validation_accuracy", "validation_loss", "nodes_trained", "bytes_uncompressed",
-        "ideal_raw_bits", "ideal_entropy_bits", "distortion", "carbon_kg", "worst_accuracy",
-    ),
-    "nodes": (
-        "round", "node", "status", "examples", "accuracy", "loss", "self_accuracy", "self_loss",
-        "shared_accuracy", "shared_loss", "train_loss", "staleness", "bytes_up", "bytes_down",
-        "resent", "load_seconds", "train_seconds", "eval_seconds", "coding_seconds", "reason",
-        "ideal_raw_bits", "ideal_entropy_bits", "distortion", "final_validation_loss", "bytes_peer",
-        "lost_state",
-    ),
-    "classes": ("round", "node", "class", "examples", "accuracy", "name"),
-    "shards": ("node", "class", "examples", "name"),
-    "links": ("sender", "receiver", "share"),
-}
-# fmt: on
 _ENDING = ("ended", "error", "stopped_by", "target", "waiting", "awaited")
+"""The keys of `run.json` that a resumed run forgets."""
 _FILES = {
     INFO,
     MODEL,
@@ -57,9 +43,39 @@ _FILES = {
 }
 
 
+_Count = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
+
+
+class _Data(BaseModel):
+    hash: str = ""
+    classes: list[str] = []
+
+
+class _Target(BaseModel):
+    rounds: _Count | None
+
+
+class _Info(BaseModel):
+    """The types of those keys of `run.json` that are computed with. Any may be absent."""
+
+    format: _Count = FORMAT
+    status: str = ""
+    error: str = ""
+    started: str = ""
+    stopped_by: str | None = None
+    config: dict[str, str | float | None] = {}
+    nodes: _Count | None = None
+    parameters: _Count | None = None
+    model_round: _Count | None = None
+    data: _Data = _Data()
+    target: _Target | None = None
+    notes: list[str] = []
+    resumed: list[str] = []
+
+
 @dataclass(frozen=True)
 class RunFolder:
-    """A folder that belongs to one run."""
+    """Reads and writes the files of one run."""
 
     path: Path
 
@@ -85,7 +101,7 @@ class RunFolder:
         return cls(path)
 
     def replacing(self, name: str) -> AbstractContextManager[Path]:
-        """Give a path to write to, which then becomes `name` in one step."""
+        """Give a temporary path to write to, which then replaces the file `name` atomically."""
         return atomic.replacing(self.path / name)
 
     def update_info(self, **changes: Any) -> None:
@@ -105,14 +121,22 @@ class RunFolder:
     def info(self) -> dict[str, Any]:
         """Return `run.json`, which is empty until the run starts."""
         path = self.path / INFO
+        if not (path.exists() and path.stat().st_size):
+            return {}
+        if not (info := read_json(path)):
+            raise InputError(f"{path} is damaged: it has no keys")
+        if isinstance(found := info.get("format"), int) and found > FORMAT:
+            raise InputError(f"{path} has format {found}, from a later thinwire")
         try:
-            info: dict[str, Any] = json.loads(
-                (path.read_bytes() if path.exists() else b"") or b"{}"
-            )
-        except ValueError as error:
-            raise InputError(f"{path} is damaged: {error}") from None
-        if info.get("format", FORMAT) > FORMAT:
-            raise InputError(f"{path} has format {info['format']}, from a later thinwire")
+            _Info.model_validate(info)
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = ".".join(map(str, first["loc"][:2]))
+            raise InputError(one_line(f"{path} is damaged: {key}: {first['msg']}")) from None
+        # A run that failed has its settings as they were given, which may be why it failed.
+        for key in ("num-server-rounds", "evaluate-last") * (info.get("status") == "finished"):
+            if type(value := info.get("config", {}).get(key, 0)) is not int or value < 0:
+                raise InputError(f"{path} is damaged: config.{key} is not a whole number")
         return info
 
     def append(self, table: str, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -124,26 +148,22 @@ class RunFolder:
             writer.writerows({key: cell(value) for key, value in row.items()} for row in rows)
 
     def rows(self, table: str) -> list[dict[str, str]]:
-        """Return the rows of a table that are complete so far."""
-        path = self.path / f"{table}.csv"
-        data = path.read_bytes() if path.exists() else b""
-        return list(csv.DictReader(data[: data.rfind(b"\n") + 1].decode().splitlines(True)))
+        """Return the rows of a table that are complete so far. See `tables.read_columns`."""
+        columns = read_columns(self.path, table, self.info())
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def _new_subfolder(parent: Path) -> Path:
     stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
     for attempt in itertools.count(1):
-        path = parent / (stamp if attempt == 1 else f"{stamp}-{attempt}")
-        try:
-            path.mkdir()
-        except FileExistsError:
-            continue
-        break
+        with suppress(FileExistsError):
+            (path := parent / (stamp if attempt == 1 else f"{stamp}-{attempt}")).mkdir()
+            break
     return path
 
 
 def cell(value: Any) -> Any:
-    """Return a value as a CSV file should have it."""
+    """Return a value for a CSV file: NaN as an empty cell, and text that is no formula."""
     if isinstance(value, float) and math.isnan(value):
         return None
     # A spreadsheet would run such text as a formula. Whole numbers, as in the label −1, are safe.

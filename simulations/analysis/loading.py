@@ -1,43 +1,46 @@
-"""Any number of run folders, finished or still going, as tidy frames."""
+"""Loads run folders, finished or still going, as pandas frames."""
 
-import io
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from clients.natural import natural_key
 from fl_app.config import KEYS, Config
 from fl_app.config.types import shown
-from fl_app.run_folder import INFO, TABLES, RunFolder
+from fl_app.run_folder import INFO, RunFolder
+from fl_app.run_folder.tables import TABLES, TEXT_COLUMNS, Columns, read_columns
 from thinwire_link.common.errors import InputError, one_line
 
 _INCIDENTAL = (
     *("seed", "label", "output-dir", "base-dir", "resume", "series", "checkpoint-share"),
-    *("ray-address", "round-timeout", "join-timeout"),
+    *("ray-address", "round-timeout", "join-timeout", "engine", "launcher-dir"),
 )
 """Runs that differ in these alone are repeats of one variant."""
-_TEXT = ("status", "reason", "name")
 _LINKS = ["bytes_up", "bytes_down", "bytes_peer"]
 
 
 @dataclass(frozen=True)
 class Runs:
-    """Each table has a run's rows with its `run`, its `variant` and its settings beside them.
+    """The tables of several runs, as `load` returns them.
 
-    `runs` has a row for each run. Settings are spelt with underscores. In the other tables,
-    `run_status` and `num_nodes` are the run's, and `status` and `node` the row's.
+    A variant is a group of runs with the same settings, apart from seeds and paths. `runs` has a
+    row for each run. `rounds`, `nodes`, `classes` and `shards` have the rows of all runs, each with
+    its `run`, its `variant` and its settings, spelt with underscores. There, `run_status` and
+    `num_nodes` are the run's, and `status` and `node` the row's.
     """
 
     runs: pd.DataFrame
     infos: dict[str, dict[str, Any]]
     """Each run's `run.json`."""
-    _read: Callable[[Path, str, int], pd.DataFrame] = field(default_factory=lambda: cache(_table))
+    _frames: dict[tuple[str, str], pd.DataFrame] = field(default_factory=dict)
+    """The tables that have been read, by run and name."""
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{n} {status}" for status, n in Counter(self.runs.run_status).items())
@@ -54,6 +57,18 @@ class Runs:
         columns = ["run", "variant", "run_status", "last_round", "error"]
         return self.runs.loc[self.runs.run_status != "finished", columns].reset_index(drop=True)
 
+    @cached_property
+    def finished(self) -> pd.DataFrame:
+        """The rows of `runs` that means are taken over.
+
+        Runs of one variant and seed with the same results are no independent samples, so only the
+        first of them is here.
+        """
+        runs = self.runs[self.runs.run_status == "finished"]
+        figures = (self._frames[run, "rounds"][["accuracy", "loss", *_LINKS]] for run in runs.run)
+        keys = runs[["variant", "seed"]].assign(figures=[f.to_csv() for f in figures])
+        return runs[~keys.duplicated()]
+
     def only(self, **values: Any) -> "Runs":
         """Return the runs that have these values, as in `only(strategy="consensus", seed=0)`."""
         kept = self.runs
@@ -64,24 +79,19 @@ class Runs:
         if kept.empty:
             raise InputError(f"no run has {values}")
         return Runs(
-            kept.reset_index(drop=True), {run: self.infos[run] for run in kept.run}, self._read
+            kept.reset_index(drop=True), {run: self.infos[run] for run in kept.run}, self._frames
         )
 
     def bare(self, table: str) -> pd.DataFrame:
         """Return a table with `run` and `variant`, but without the settings."""
-        parts = [
-            self._read(Path(run.folder), table, run.last_round).assign(
-                run=run.run, variant=run.variant
-            )
-            for run in self.runs.itertuples()
-        ]
+        parts = []
+        for run in self.runs.itertuples():
+            if (key := (run.run, table)) not in self._frames:
+                frame = _frame(Path(run.folder), table, self.infos[run.run])
+                unfinished = frame["round"] > run.last_round if "round" in frame else []
+                self._frames[key] = frame.drop(frame.index[unfinished])
+            parts.append(self._frames[key].assign(run=run.run, variant=run.variant))
         found = pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)
-        if "name" in found:  # The file's names may be marked for spreadsheets.
-            names = (
-                self.infos[run]["data"]["classes"][c]
-                for run, c in zip(found.run, found["class"], strict=True)
-            )
-            found["name"] = list(names)
         if table == "rounds":
             found["bytes"] = found[_LINKS].sum(axis=1)
             for column in ("bytes", "simulated_seconds", "joules"):
@@ -117,7 +127,11 @@ class Runs:
 
 
 def load(*paths: str | os.PathLike[str]) -> Runs:
-    """Load run folders, and all that lie within the other folders given."""
+    """Load the runs in these folders and in their subfolders.
+
+    A run and copies of its folder are one run. Of those, a finished one is taken if there is any,
+    and then the one with the most rounds.
+    """
     found: dict[Path, Path] = {}
     for path in (Path(path).expanduser() for path in paths):
         if not (folders := list(_within(path.parent if path.name == INFO else path))):
@@ -127,11 +141,41 @@ def load(*paths: str | os.PathLike[str]) -> Runs:
         raise InputError("give at least one folder")
     infos = {folder: RunFolder(folder).info() for folder in found}
     order = sorted(infos, key=lambda f: (infos[f].get("started", "~"), natural_key(str(f))))
+    rounds = {folder: _rounds(folder, infos[folder]) for folder in order}
+    originals: dict[Hashable, Path] = {}
+    for f in sorted(order, key=lambda f: (infos[f].get("status") != "finished", -len(rounds[f]))):
+        originals.setdefault(_identity(infos[f], rounds[f]) if infos[f] else f, f)
+    order = sorted(originals.values(), key=order.index)
     repeated = Counter(folder.name for folder in order)
     names = {f: f.name if repeated[f.name] == 1 else str(found[f]) for f in order}
-    runs = pd.DataFrame([_row(names[folder], folder, infos[folder]) for folder in order])
+    runs = pd.DataFrame([_row(names[f], f, infos[f], len(rounds[f]) - 1) for f in order])
     runs.insert(1, "variant", _variants(runs))
-    return Runs(runs, {names[folder]: infos[folder] for folder in order})
+    frames = {(names[folder], "rounds"): rounds[folder] for folder in order}
+    return Runs(runs, {names[folder]: infos[folder] for folder in order}, frames)
+
+
+def _rounds(folder: Path, info: dict[str, Any]) -> pd.DataFrame:
+    if info and "status" not in info:
+        raise InputError(f"{folder / INFO} is damaged, or not a run's: it has no status")
+    rounds, damaged = _frame(folder, "rounds", info), folder / "rounds.csv"
+    if info.get("status") == "finished" and rounds.empty:
+        raise InputError(f"{damaged} has no rounds, though the run is finished")
+    lacking = [column for column in _LINKS if rounds[column].isna().any()]
+    if rounds.accuracy.any() and rounds.accuracy[rounds.loss.notna()].isna().any():
+        lacking.append("accuracy")
+    if lacking:
+        raise InputError(f"{damaged} is not as the run wrote it: it lacks values of {lacking[0]}")
+    return rounds
+
+
+def _identity(info: dict[str, Any], rounds: pd.DataFrame) -> Hashable:
+    """Return what copies of a folder share, even after one of them was resumed.
+
+    Two real runs do not both start in the same second and take the same microseconds for round 0.
+    """
+    if "started" in info and rounds.seconds[:1].notna().any():
+        return info["started"], info.get("config", {}).get("seed"), rounds.seconds.iloc[0]
+    return repr(info), rounds.to_csv()
 
 
 def _within(path: Path) -> Iterator[Path]:
@@ -143,17 +187,18 @@ def _within(path: Path) -> Iterator[Path]:
                 yield from _within(child)
 
 
-def _row(name: str, folder: Path, info: dict[str, Any]) -> dict[str, Any]:
+def _row(name: str, folder: Path, info: dict[str, Any], last_round: int) -> dict[str, Any]:
     settings = Config().as_run_config() | info.get("config", {})
     return {
         "run": name,
         "run_status": info.get("status", "running"),
-        "last_round": len(RunFolder(folder).rows("rounds")) - 1,
+        "last_round": last_round,
         "error": info.get("error", ""),
         "num_nodes": info.get("nodes"),
         "parameters": info.get("parameters"),
         "data_hash": info.get("data", {}).get("hash", ""),
         **{_column(key): settings[key] for key in KEYS},
+        "label": str(settings["label"]),
         "folder": str(folder),
     }
 
@@ -165,7 +210,7 @@ def _column(key: str) -> str:
 def _variants(runs: pd.DataFrame) -> list[str]:
     """Name each run by its label, and by the settings that set it apart within that label.
 
-    A run that never began has `auto` where others have what it came to, and joins its label.
+    A run that never began still has `auto` for resolved settings, so it gets only its label.
     """
     keys = [_column(key) for key in KEYS if key not in _INCIDENTAL]
     settings = runs[keys].map(shown).assign(nodes=runs.num_nodes.astype("Int64").astype(str))
@@ -183,19 +228,21 @@ def _variants(runs: pd.DataFrame) -> list[str]:
     ]
 
 
-def _table(folder: Path, table: str, last_round: int) -> pd.DataFrame:
-    """Read the rows of complete rounds. Columns that an older run lacks are empty."""
-    path, columns = folder / f"{table}.csv", TABLES[table]
-    data = path.read_bytes() if path.exists() else b""
-    whole = data[: data.rfind(b"\n") + 1] or ",".join(columns).encode()
+def _frame(folder: Path, table: str, info: dict[str, Any]) -> pd.DataFrame:
+    """Read a table. Columns that an older run lacks are empty."""
+    columns = read_columns(folder, table, info) or {name: [] for name in TABLES[table]}
+    typed = {name: _typed(columns, name) for name in TABLES[table] if name in columns}
+    frame = pd.DataFrame(typed).reindex(columns=TABLES[table])
+    if "name" in frame:  # The file's names may be marked for spreadsheets, or changed by one.
+        names = dict(enumerate(info.get("data", {}).get("classes", ())))
+        frame["name"] = frame["class"].map(names).fillna(frame["name"])
+    return frame
+
+
+def _typed(columns: Columns, name: str) -> pd.Series:
+    if name in TEXT_COLUMNS:
+        return pd.Series([cell or None for cell in columns[name]], dtype=object).infer_objects()
     try:
-        options = {"keep_default_na": False, "na_values": [""]}
-        found = pd.read_csv(io.BytesIO(whole), dtype=dict.fromkeys(_TEXT, str), **options)
-        if columns[0] not in found:
-            raise ValueError(f"it has no column {columns[0]}")
-        found = found.reindex(columns=columns)
-        numbers = [column for column in columns if column not in _TEXT]
-        found = found.assign(**{column: pd.to_numeric(found[column]) for column in numbers})
-    except ValueError as error:
-        raise InputError(f"{path} is not as the run wrote it: {one_line(str(error))}") from None
-    return found[found["round"] <= last_round] if "round" in found else found
+        return pd.Series(np.array(columns[name], np.int64))
+    except (ValueError, OverflowError):
+        return pd.Series([float(cell or "nan") for cell in columns[name]])

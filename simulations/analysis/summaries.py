@@ -1,4 +1,4 @@
-"""Each variant's results over its seeds. Only finished runs count."""
+"""Means and error bars of each variant's finished runs."""
 
 import math
 from typing import Literal
@@ -44,9 +44,8 @@ def results(runs: Runs, last: int | None = None) -> pd.DataFrame:
     By default those are the scores of its `evaluate-last` rounds.
     """
     rows, tables = [], dict(list(runs.bare("rounds").groupby("run")))
-    for run in runs.runs[runs.runs.run_status == "finished"].itertuples():
-        if (rounds := tables.get(run.run)) is None:
-            raise InputError(f"{run.folder} is finished, but has no rounds.csv")
+    for run in runs.finished.itertuples():
+        rounds = tables[run.run]
         scored = rounds[rounds.accuracy.notna() & ((rounds["round"] > 0) | (len(rounds) == 1))]
         scores = scored.tail(last or run.evaluate_last)[["accuracy", "worst_accuracy"]].mean()
         totals = rounds[
@@ -61,7 +60,7 @@ def results(runs: Runs, last: int | None = None) -> pd.DataFrame:
 
 
 def to_target(runs: Runs, target: float | None = None) -> pd.DataFrame:
-    """Return what each finished run took until its test accuracy first was `target`, from 0 to 1.
+    """Return the costs of each finished run until its test accuracy first reached `target`.
 
     Without one, it is the run's own stopping target, and runs that have none are left out. Where
     `reached` is false, the costs are NaN.
@@ -69,7 +68,7 @@ def to_target(runs: Runs, target: float | None = None) -> pd.DataFrame:
     if target is not None and not 0 < target <= 1:
         raise InputError(f"target: should be an accuracy above 0 and up to 1, not {target}")
     rows, tables = [], dict(list(runs.bare("rounds").groupby("run")))
-    for run in runs.runs[runs.runs.run_status == "finished"].itertuples():
+    for run in runs.finished.itertuples():
         rounds, own = tables[run.run], runs.infos[run.run].get("target") or {}
         if target is None and not own:
             continue
@@ -87,13 +86,20 @@ def summarize(
     """Return a row for each variant: `n` finished runs, their means, and each mean's `_error`.
 
     `ratio` is how many times fewer bytes it sent than the same exchanges take uncompressed. A cost
-    `_to_target` is NaN unless all n runs `reached` it: a mean of the lucky ones would flatter.
+    `_to_target` is NaN unless all n runs `reached` it: a mean of only those that did
+    would be too low. `reruns` counts the runs that `Runs.finished` leaves out as repetitions.
+
+    Args:
+        target: A test accuracy from 0 to 1, as in `to_target`.
+        last: The number of last evaluations whose mean is a run's accuracy.
+        error: The kind of error bar, a key of `ERROR_BARS`.
     """
     finished, targets, rows = results(runs, last), to_target(runs, target), []
     for variant in runs.variants:
         own, met = finished[finished.variant == variant], targets[targets.variant == variant]
         row = {"variant": variant, "n": len(own), "error_bar": error}
         row["left_out"] = int((runs.left_out.variant == variant).sum())
+        row["reruns"] = int((runs.runs.variant == variant).sum()) - row["left_out"] - len(own)
         measures = dict(own.drop(columns=["run", "variant"]).items())
         measures["ratio"] = own.bytes_uncompressed / own.bytes.where(own.bytes > 0)
         if len(targets):
@@ -104,11 +110,11 @@ def summarize(
             row |= {name: values.mean(), f"{name}_error": spread(values, error)}
         rows.append(row)
     summary = pd.DataFrame(rows).set_index("variant")
-    summary["best_for_bytes"] = _unbeaten(summary)
+    summary["best_for_bytes"] = _pareto_optimal(summary)
     return summary
 
 
-def _unbeaten(summary: pd.DataFrame) -> list[bool]:
+def _pareto_optimal(summary: pd.DataFrame) -> list[bool]:
     """Mark the variants that no other beats in accuracy or in bytes without losing in the other."""
     points = summary[["accuracy", "bytes"]].to_numpy() * [1, -1]
     return [

@@ -1,4 +1,4 @@
-"""A summary as a table for people: on the screen, in LaTeX, or as CSV."""
+"""Formats a summary as Markdown, LaTeX or CSV."""
 
 import math
 import os
@@ -71,15 +71,17 @@ def _reached(mean: str, reached: float, n: int) -> str:
 
 
 def caption(summary: pd.DataFrame) -> str:
-    """Return what a reader must know of the table's numbers."""
+    """Return the caption, which explains n and the error bars."""
     bars = f" ± is the {ERROR_BARS[summary.error_bar.iloc[0]]}." if summary.n.max() > 1 else ""
     count = summary.left_out.sum()
     rest = f" Left out: {count} that failed or did not finish." if count else ""
+    if count := summary.reruns.sum():
+        rest += f" Not counted again: {count} with the seed and the results of another run."
     return f"Means over n finished runs.{bars}{rest}"
 
 
 def parts(summary: pd.DataFrame) -> list[pd.DataFrame]:
-    """Return the table in pieces that fit a page: the results, and what the target took."""
+    """Return the table in pieces that fit a page: the results, and the costs to the target."""
     table = presented(summary)
     costs = [name for name in table if name.endswith(TO_TARGET)]
     return [table.drop(columns=costs), *([table[["variant", "n", *costs]]] if costs else [])]
@@ -109,7 +111,7 @@ def _latex(part: pd.DataFrame, title: str) -> str:
 
 
 def as_csv(summary: pd.DataFrame) -> str:
-    """Return every number in full. A target that was not reached stays that."""
+    """Return every number in full, and "not reached" for the costs of a missed target."""
     table = summary.reset_index().astype(object)
     for cost in _COSTS if "reached" in summary else ():
         table.loc[(summary.reached < summary.n).to_numpy(), f"{cost}_to_target"] = NOT_REACHED

@@ -81,7 +81,7 @@ def _means(
     rounds, curves = runs.bare("rounds").dropna(subset=[x, y]), {}
     for variant, own in runs.runs.groupby("variant", sort=False):
         going = own[own.run_status != "failed"].nlargest(1, "last_round")
-        shown = own[own.run_status == "finished"] if summary.n[variant] else going
+        shown = own[own.run.isin(runs.finished.run)] if summary.n[variant] else going
         by_round = rounds[rounds.run.isin(shown.run)].groupby("round")
         curve = pd.DataFrame({"x": by_round[x].mean(), "y": by_round[y].mean()})
         curve["bar"] = by_round[y].agg(spread, error) if len(shown) > 1 else np.nan

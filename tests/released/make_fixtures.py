@@ -88,7 +88,7 @@ def half_done_run(name, settings):
 def device_state():
     """A federation, the state of its device 0 after two rounds, and the messages of round 3."""
     from flwr.app import ConfigRecord, Context, Message, RecordDict
-    from simulations.cli import main
+    from strategies.compression import frames
     from strategies.compression.broadcast import Broadcast
 
     from clients.models import get_weights
@@ -96,8 +96,8 @@ def device_state():
     from fl_app.config import load_config
     from fl_app.deployment import envelope
     from fl_app.deployment.experiment import ServerExperiment
+    from simulations.cli import main
     from strategies import records
-    from strategies.compression import frames
 
     rng = np.random.default_rng(0)
     np.savez("toy.npz", x=rng.normal(size=(60, 40)).astype("f4"), y=np.arange(60) % 3)
@@ -129,13 +129,12 @@ def device_state():
 
 def frames_and_packets():
     """Frames 1 to 3 and a packet, each of which brings a node from zeros to the stored model."""
+    from strategies.compression import Link, frames, parse
     from strategies.compression.broadcast import Broadcast
     from strategies.compression.introduction import Introduction
     from strategies.compression.mirrors import Mirrors
     from strategies.consensus.mixing import Standing
     from strategies.consensus.packets import Kind, Packet
-
-    from strategies.compression import Link, frames, parse
 
     link = Link(uplink=parse("budget(bytes=80)"), downlink=parse("budget(bytes=80)"), seed=5)
     zeros, rng = {"w": np.zeros((12, 9), "f4"), "b": np.zeros(9, "f4")}, np.random.default_rng(1)

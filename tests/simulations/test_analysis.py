@@ -1,3 +1,5 @@
+import json
+import shutil
 import subprocess
 import sys
 
@@ -5,8 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fl_app.run_folder import RunFolder
 from simulations import analysis
-from simulations.analysis.tables import as_latex
+from simulations.analysis.tables import as_latex, caption
 from tests.simulations.folders import made_up
 from thinwire.cli import main
 from thinwire_link.common.errors import InputError
@@ -111,17 +114,79 @@ def test_what_is_no_run_is_named(folder, capsys):
     assert "a0/rounds.csv is not as the run wrote it" in capsys.readouterr().err
 
 
-def test_neither_tensorflow_nor_ray_is_imported(folder):
-    check = "assert not {'tensorflow', 'keras', 'ray'} & set(sys.modules)"
-    script = f"import sys; from simulations.cli import main; main(sys.argv[1:]); {check}"
-    command = [
-        sys.executable,
-        "-c",
-        script,
-        "report",
-        folder / "a0",
-        "--out",
-        folder / "report.html",
-    ]
+def edit_info(folder, **changes):
+    (folder / "run.json").write_text(json.dumps(RunFolder(folder).info() | changes))
+
+
+def timed(path, accuracies, seconds, **settings):
+    """Make a run that has a start and real times, as those of thinwire do."""
+    edit_info(made_up(path, accuracies, **settings), started="2026-01-01T00:00:00+00:00")
+    table = path / "rounds.csv"
+    pd.read_csv(table).assign(seconds=seconds).to_csv(table, index=False)
+
+
+def test_a_copy_of_a_folder_is_the_same_run(tmp_path):
+    timed(tmp_path / "a", [0.1, 0.5], 0.25)
+    timed(tmp_path / "b", [0.1, 0.7], 0.25, seed=1)
+    made_up(tmp_path / "untimed", [0.1, 0.9], seed=2)
+    for name in ("a", "untimed"):
+        shutil.copytree(tmp_path / name, tmp_path / f"{name} copy")
+    runs = analysis.load(tmp_path)
+    assert runs.runs.run.tolist() == ["a", "b", "untimed"]
+    assert analysis.summarize(runs)[["n", "accuracy"]].iloc[0].tolist() == pytest.approx([3, 0.7])
+
+
+@pytest.mark.parametrize(("status", "kept"), [("finished", "resumed"), ("running", "first")])
+def test_a_resumed_copy_replaces_the_run_once_it_has_finished(tmp_path, status, kept):
+    timed(tmp_path / "first", [0.1, 0.5], 0.25, num_server_rounds=1)
+    timed(tmp_path / "resumed", [0.1, 0.5, 0.8], 0.25, num_server_rounds=2, status=status)
+    assert analysis.load(tmp_path).runs.run.tolist() == [kept]
+
+
+def test_runs_of_one_seed_count_once_if_their_results_are_the_same(tmp_path):
+    timed(tmp_path / "a", [0.1, 0.5], 0.25, engine="local", launcher_dir="a")
+    timed(tmp_path / "b", [0.1, 0.5], 0.26, engine="flower")
+    timed(tmp_path / "c", [0.1, 0.7], 0.27)
+    runs = analysis.load(tmp_path)
+    summary = analysis.summarize(runs)
+    assert (len(runs.runs), summary.n.tolist(), summary.accuracy.tolist()) == (3, [2], [0.6])
+    assert "Not counted again: 1 with the seed" in caption(summary)
+
+
+@pytest.mark.parametrize("reason", ["on_round", "diverged", "unknown"])
+def test_a_run_may_have_stopped_early_for_any_reason(tmp_path, reason):
+    edit_info(made_up(tmp_path / "run", [0.1, 0.5]), stopped_by=reason, model_round=1)
+    assert analysis.summarize(analysis.load(tmp_path)).accuracy.tolist() == [0.5]
+
+
+@pytest.mark.parametrize("column", ["bytes_down", "accuracy"])
+def test_a_cell_that_was_emptied_is_not_passed_over(tmp_path, column):
+    table = made_up(tmp_path / "run", [0.1, 0.5]) / "rounds.csv"
+    pd.read_csv(table).assign(loss=1, **{column: [0.1, None]}).to_csv(table, index=False)
+    with pytest.raises(InputError, match=rf"rounds\.csv .* lacks values of {column}"):
+        analysis.load(tmp_path)
+
+
+REPORT = """
+import os, sys
+import fl_app.config, matplotlib, numpy, pandas
+
+def state():
+    options = pandas.describe_option(_print_desc=False), numpy.get_printoptions()
+    return dict(os.environ), list(sys.path), dict(dict.items(matplotlib.rcParams)), options
+
+before = state()
+import simulations.analysis, simulations.plots, simulations.report
+assert state() == before
+from simulations.cli import main
+assert main(sys.argv[1:]) == 0
+assert not {"tensorflow", "keras", "ray", "matplotlib.pyplot"} & set(sys.modules)
+"""
+
+
+def test_importing_changes_nothing_global_and_needs_neither_tensorflow_nor_ray(tmp_path):
+    run = made_up(tmp_path / "run", [0.1, 0.5], nodes=1)
+    (run / "classes.csv").unlink()
+    command = [sys.executable, "-c", REPORT, "report", run, "--out", tmp_path / "report.html"]
     subprocess.run(command, check=True)
-    assert (folder / "report.html").exists()
+    assert (tmp_path / "report.html").exists()
