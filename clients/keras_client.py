@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from clients.backend import keras
 from clients.data import Dataset
+from clients.data.scaling import full_scale
 from clients.shards import Plan, rebalanced
-from clients.training.augmentation import Changes, augment, full_scale
+from clients.training.augmentation import Changes, augment
 from clients.training.config import TrainConfig
 from clients.training.evaluation import Evaluator, Score
-from clients.training.loop import Trainer
+from clients.training.loop import Trainer, assign
 from thinwire_link.common.randomness import generator
 from thinwire_link.common.records import SERVER_ROUND
 
@@ -26,7 +27,7 @@ WHOLE_TEST_SET = "whole-test-set"
 
 @dataclass(frozen=True)
 class ModelCache:
-    """What is slow to make and belongs to no node. A worker keeps one for all its nodes."""
+    """The data, the model and its compiled functions, which all nodes of a process share."""
 
     data: Dataset
     plan: Plan
@@ -51,10 +52,15 @@ class ModelCache:
 
 
 class KerasClient(NumPyClient):
-    """One node. It is cheap to make, and its results depend on no other node's.
+    """Trains and evaluates a model on one node's samples, independently of other nodes.
 
-    `evaluations` chooses among `self`, `shared` and `classes`. `optimizer_state` is where the
-    optimizer starts, None being fresh; `fit` leaves the new state there.
+    Args:
+        cache: The data and the model.
+        shard: The node's number, from 0.
+        evaluations: What `evaluate` scores: the node's training samples (`self`), the test samples
+            that all nodes share (`shared`), and its own test samples, by class (`classes`).
+        optimizer_state: The optimizer's variables, or None for a fresh optimizer. `fit` leaves
+            their new values in the attribute of this name.
     """
 
     def __init__(
@@ -79,11 +85,8 @@ class KerasClient(NumPyClient):
     ) -> tuple[NDArrays, int, dict[str, Scalar]]:
         """Train for one round. The count returned is of the examples left after rebalancing."""
         start = time.perf_counter()
-        cache, train_config, shard = (
-            self.cache,
-            self.cache.train_config,
-            self.cache.plan.shards[self.shard],
-        )
+        cache, train_config = self.cache, self.cache.train_config
+        shard = cache.plan.shards[self.shard]
         server_round = int(config.get(SERVER_ROUND, 1))
 
         def rng(purpose: str) -> np.random.Generator:
@@ -118,7 +121,7 @@ class KerasClient(NumPyClient):
     def validation(self, parameters: NDArrays) -> Score:
         """Score the weights on the validation samples, which all nodes share."""
         cache, indices = self.cache, self.cache.plan.validation
-        cache.model.set_weights(parameters)
+        assign(cache.model.weights, parameters)
         return cache.evaluator.score(cache.data.x_train, indices, cache.data.y_train[indices])
 
     def evaluate(
@@ -131,7 +134,7 @@ class KerasClient(NumPyClient):
         """
         data, plan, score = self.cache.data, self.cache.plan, self.cache.evaluator.score
         shard = plan.shards[self.shard]
-        self.cache.model.set_weights(parameters)
+        assign(self.cache.model.weights, parameters)
         metrics: dict[str, Scalar] = {}
         for name, x, indices, labels in (
             ("self", data.x_train, shard.train, shard.labels),

@@ -1,4 +1,4 @@
-"""One compiled training loop, which a worker keeps and uses for any node."""
+"""The compiled training loop. A process traces it once, and uses it for all its nodes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,8 +13,14 @@ _CHUNK_VALUES = 1 << 22
 """Batches go to the compiled loop in chunks of about this many values, which bounds memory."""
 
 
+def assign(variables: Sequence[keras.Variable], values: Sequence[NDArray]) -> None:
+    """Set variables as Keras' `set_weights` does, in half its time."""
+    for variable, value in zip(variables, values, strict=True):
+        variable.value.assign(value, read_value=False)
+
+
 class Trainer:
-    """Trains `model` by a recipe. After `start`, nothing is left of any earlier node."""
+    """Trains `model` as `train_config` says. `start` resets all state of an earlier node."""
 
     def __init__(self, model: keras.Model, train_config: TrainConfig) -> None:
         self.model = model
@@ -35,7 +41,7 @@ class Trainer:
         x, y = tf.TensorSpec((None, *sample_shape), tf.float32), tf.TensorSpec((None,), tf.int32)
         bounds, rates = tf.TensorSpec((None,), tf.int32), tf.TensorSpec((None,), tf.float32)
         self._loop = tf.function(self._steps, input_signature=[x, y, bounds, rates])
-        self._slopes = tf.function(self._gradient, input_signature=[x, y])
+        self._compiled_gradient = tf.function(self._gradient, input_signature=[x, y])
 
     def optimizer_state(self) -> list[NDArray]:
         """Return the optimizer's step count and slots."""
@@ -48,12 +54,10 @@ class Trainer:
         rng: np.random.Generator,
     ) -> None:
         """Set the weights and the optimizer (fresh, without a state), and reseed dropout."""
-        self.model.set_weights(weights)
-        values = optimizer_state or self._fresh_optimizer
-        for variable, value in zip(self._optimizer.variables, values, strict=True):
-            variable.assign(value)
-        for state in self._random_states:
-            state.assign(np.array([rng.integers(2**31), 0], state.dtype))
+        assign(self.model.weights, weights)
+        assign(self._optimizer.variables, optimizer_state or self._fresh_optimizer)
+        seeds = [np.array([rng.integers(2**31), 0], state.dtype) for state in self._random_states]
+        assign(self._random_states, seeds)
 
     def train(
         self,
@@ -77,7 +81,10 @@ class Trainer:
 
     def gradient(self, samples: NDArray, labels: NDArray) -> list[NDArray]:
         """Return the gradient of one batch's loss, for the trainable weights in their order."""
-        return [np.asarray(part) for part in self._slopes(np.asarray(samples, np.float32), labels)]
+        return [
+            np.asarray(part)
+            for part in self._compiled_gradient(np.asarray(samples, np.float32), labels)
+        ]
 
     def _gradient(self, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
         trainable = {id(weight) for weight in self.model.trainable_weights}
@@ -88,7 +95,7 @@ class Trainer:
         return [tf.zeros_like(w) if g is None else tf.convert_to_tensor(g) for g, w in pairs]
 
     def _loss(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Return what is minimized, and each example's cross-entropy."""
+        """Return the loss with its regularizers, and each example's cross-entropy."""
         losses = keras.losses.sparse_categorical_crossentropy(y, self.model(x, training=True))
         losses = tf.cast(losses, tf.float32)
         penalties = [tf.cast(tf.reduce_sum(p), tf.float32) for p in self.model.losses]
