@@ -1,4 +1,4 @@
-"""Faults that a node plays in an experiment. They derive from the seed, round and shard."""
+"""Simulated faults of nodes. Each is determined by the seed, the round and the shard."""
 
 from collections.abc import Collection
 
@@ -14,9 +14,9 @@ def drops_out(rate: float, seed: int, server_round: int, shard: int) -> bool:
 def untrained(
     initial: Weights, kept: Collection[str], seed: int, server_round: int, shard: int
 ) -> Weights:
-    """Return a fresh model: the initial one with each array shuffled, but for those `kept`.
+    """Return an untrained model: `initial` with each array shuffled, except those in `kept`.
 
-    For initializers that draw each value alike, that is as good as another draw.
+    For initializers with i.i.d. values, that has the distribution of a new draw.
     """
     rng = generator(seed, "bad-node", server_round, shard)
     return {

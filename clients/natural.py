@@ -1,4 +1,4 @@
-"""Files and names in the order that people number them."""
+"""Natural sort order, in which `model2` comes before `model10`, for names and files."""
 
 import re
 from pathlib import Path
@@ -15,7 +15,7 @@ def natural_key(name: str) -> list[str | int]:
 
 
 def children(folder: Path) -> list[Path]:
-    """Return what is in `folder` in natural order, less what systems and editors leave there."""
+    """Return the entries of `folder` in natural order, without hidden and temporary ones."""
     paths = [path for path in folder.iterdir() if not path.name.startswith((".", "__", "~$"))]
     return sorted(paths, key=lambda path: (natural_key(path.name), path.name))
 

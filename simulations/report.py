@@ -34,7 +34,8 @@ _AGAINST: dict[str, Against] = {
     "simulated time": "simulated_seconds",
 }
 _LOCAL = ("output-dir", "base-dir", "label", "engine", "launcher-dir")
-_MOST_OPEN = 2
+"""Settings that the report leaves out."""
+_MAX_UNFOLDED = 2
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ def write(
         left_out=list(runs.left_out.itertuples()),
         pictures=_pictures(runs, drawings, figures),
         details=[_details(runs, name, n, figures) for n, name in enumerate(runs.variants, 1)],
-        unfolded=len(runs.variants) <= _MOST_OPEN,
+        unfolded=len(runs.variants) <= _MAX_UNFOLDED,
     )
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic.replacing(out) as draft:

@@ -17,7 +17,7 @@ COMMENT = r"#(?!N/A|[A-Z/0]+[!?]).*"
 """A spreadsheet's error, such as #REF!, is no comment: it would hide the rest of its line."""
 _MAX_DOCUMENT_BYTES, _MAX_DEPTH = 1 << 24, 32
 _EXCEL_SEPARATOR = re.compile(r'"?sep=(.)\W*', re.IGNORECASE)
-_DATA_LINE = re.compile(r"\W*\d|\W*[;\t,]$")
+_DATA_LINE = re.compile(r"\W*\d|\W*[;\t,] *$")
 """It begins with a number, or has only separators."""
 _STANDS_FOR_VALUE = re.compile(r"#.*|[-+]?(inf|nan)|n/?a|null|none|all|true|false", re.IGNORECASE)
 
@@ -91,11 +91,14 @@ class Table:
     margin: int
     """The number of empty columns that were removed on the left."""
 
+    def cell(self, line: int, column: int) -> str:
+        """Return a cell, which is empty beyond the end of its row. `column` counts from 0."""
+        return "".join(self.rows[line][column : column + 1])
+
     def error(self, line: int, column: int, problem: str) -> InputError:
-        """Return an error that names a cell of `rows`. `column` counts from 0."""
-        cell = "".join(self.rows[line][column : column + 1])
+        """Return an error that names the file, the line and the cell."""
         place = f"line {line}, column {self.margin + column + 1}"
-        return InputError(f"{self.path}, {place}: {cell[:30]!r} {problem}")
+        return InputError(f"{self.path}, {place}: {self.cell(line, column)[:30]!r} {problem}")
 
 
 def read_table(path: Path, ignore: str = COMMENT) -> Table:
@@ -115,7 +118,7 @@ def read_table(path: Path, ignore: str = COMMENT) -> Table:
             [cells] = csv.reader([line], delimiter=separator, skipinitialspace=True)
         except (csv.Error, ValueError) as error:
             raise InputError(f"{path}, line {number} is not a row of a table: {error}") from None
-        row = [cell.strip() for cell in cells]
+        row = list(map(str.strip, cells))
         while row and not row[-1]:
             row.pop()
         if row:

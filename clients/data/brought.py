@@ -1,4 +1,4 @@
-"""Data that a device brings itself, which must fit the task of its federation."""
+"""Loads a device's own data, with the sample shape and the classes of its federation."""
 
 from dataclasses import replace
 
@@ -17,7 +17,9 @@ def load_like(dataset: str, task: Dataset) -> Dataset:
     """
     try:
         source = locate(dataset)[0]()
-        data = prepare(source if source.class_names else _named(source, task.class_names))
+        data = prepare(
+            source if source.class_names else _with_class_names(source, task.class_names)
+        )
         shape, wanted = data.sample_shape, task.sample_shape
         if [n for n in shape if n != 1] != [n for n in wanted if n != 1]:
             raise InputError(f"its samples have shape {shape}, but the federation's {wanted}")
@@ -43,12 +45,12 @@ def _check_known(found: list[str], names: list[str]) -> None:
         raise InputError(f"it has the class {unknown[0]!r}, but the federation's are {known}")
 
 
-def _named(source: Source, names: list[str]) -> Source:
+def _with_class_names(source: Source, names: list[str]) -> Source:
     """Give a file without class names those of the federation."""
     parts = [y for y in (source.y_train, source.y_test) if y is not None]
     if source.y_train.size != len(source.x_train):  # One-hot rows have a place for every class.
         return replace(source, class_names=names)
-    words = [_words(part) for part in parts]
+    words = [_as_text(part) for part in parts]
     found = np.unique(np.concatenate(words, axis=None)).tolist()
     if all(word.isdecimal() for word in found) and not any(name.isdecimal() for name in names):
         if not {"0", str(len(names))} & set(found):
@@ -62,7 +64,7 @@ def _named(source: Source, names: list[str]) -> Source:
     return replace(source, y_train=words[0], y_test=tested, class_names=names)
 
 
-def _words(labels: NDArray) -> NDArray:
+def _as_text(labels: NDArray) -> NDArray:
     text = np.char.decode(labels) if labels.dtype.kind == "S" else labels.astype(str)
     if labels.dtype.kind == "b":
         text = labels.astype(int).astype(str)

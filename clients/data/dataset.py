@@ -16,7 +16,7 @@ TEST_FRACTION = 0.2
 
 @dataclass(frozen=True)
 class Source:
-    """What a reader found. Without a test part, `prepare` holds one out."""
+    """Samples and labels as a file has them. Without a test part, `prepare` holds one out."""
 
     x_train: NDArray
     y_train: NDArray
@@ -41,8 +41,9 @@ class Dataset:
     """For keys such as `recording`, a number for each training sample."""
     scaling: Scaling
     digest: str
+    """The SHA-256 of the samples and labels."""
     notes: list[str]
-    """What the user should know of how the data was read."""
+    """Warnings for the user about how the data was read."""
     full_scale: tuple[float, float] | None = None
     """The range of values for augmentation, if the samples are a part of a larger set."""
 
@@ -58,7 +59,12 @@ class Dataset:
 
 
 def prepare(source: Source) -> Dataset:
-    """Check a source, and bring its samples and labels into one form."""
+    """Validate a source, number its classes, and hold out a test set if it has none.
+
+    >>> data = prepare(Source(np.eye(10), np.array(["cat", "dog"] * 5)))
+    >>> data.class_names, data.x_train.shape, data.y_test.tolist().count(1)
+    (['cat', 'dog'], (8, 10), 1)
+    """
     x_train, notes, groups = _samples(source.x_train, "training"), [*source.notes], source.groups
     given = {"training": (source.y_train, len(x_train))}
     if source.x_test is None or source.y_test is None:
@@ -66,16 +72,12 @@ def prepare(source: Source) -> Dataset:
         held = stratified(labels, TEST_FRACTION, np.random.default_rng(0))
         if not held.any():
             raise InputError("there are too few samples of each class to hold out a test set")
-        x_train, y_train, x_test, y_test = (
-            x_train[~held],
-            labels[~held],
-            x_train[held],
-            labels[held],
-        )
+        x_train, x_test = x_train[~held], x_train[held]
+        y_train, y_test = labels[~held], labels[held]
         groups = {key: values[~held] for key, values in groups.items()}
         notes.append(f"the data has no test part, so {len(y_test)} samples are held out as one")
     else:
-        x_test = _like(_samples(source.x_test, "test"), x_train)
+        x_test = _with_shape_of(_samples(source.x_test, "test"), x_train)
         given["test"] = (source.y_test, len(x_test))
         [y_train, y_test], names = number_labels(given, source.class_names)
     if unseen := [names[label] for label in np.setdiff1d(y_test, y_train)]:
@@ -113,7 +115,7 @@ def _samples(x: NDArray, part: str) -> NDArray:
     return x[:, None] if x.ndim == 1 else x
 
 
-def _like(x_test: NDArray, x_train: NDArray) -> NDArray:
+def _with_shape_of(x_test: NDArray, x_train: NDArray) -> NDArray:
     if x_test[0].squeeze().shape != x_train[0].squeeze().shape:
         raise InputError(
             f"training samples have shape {x_train.shape[1:]}, test samples {x_test.shape[1:]}"

@@ -1,4 +1,4 @@
-"""Labels as people store them, turned into class numbers from 0."""
+"""Turns labels (numbers, text or one-hot rows) into class numbers from 0."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,7 @@
 """Matrices in CSV files, laid out as the radar data set RAD-DAR: CLASS/RECORDING/FRAME.csv."""
 
 from collections import Counter
-from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -51,15 +51,17 @@ def read_matrix(path: Path) -> NDArray[np.float32]:
     table = read_table(path)
     if not table.rows:
         raise InputError(f"{path} is empty")
-    comma, width = table.separator != ",", max(map(len, table.rows.values()))
-    matrix = np.full((len(table.rows), width), np.nan)
-    for values, (line, row) in zip(matrix, table.rows.items(), strict=True):
-        with suppress(ValueError):
-            values[: len(row)] = [float(cell.replace(",", ".") if comma else cell) for cell in row]
-        if not np.abs(values).max() < _LARGEST:
-            numbers = (to_number(cell, decimal_comma=comma) for cell in [*row, ""])
-            column = next(n for n, x in enumerate(numbers) if x is None or abs(x) >= _LARGEST)
-            raise table.error(line, column, "is not a number; write plain numbers and no header")
+    rows, comma = list(table.rows.values()), table.separator != ","
+    try:
+        cells = [[cell.replace(",", ".") for cell in row] for row in rows] if comma else rows
+        matrix = np.array([list(map(float, row)) for row in cells])
+    except ValueError:
+        matrix = np.array([[np.nan]])
+    if not np.abs(matrix).max() < _LARGEST:
+        for line, column in product(table.rows, range(max(map(len, rows)))):
+            value = to_number(table.cell(line, column), decimal_comma=comma)
+            if value is None or abs(value) >= _LARGEST:
+                raise table.error(line, column, "is not a number; write plain numbers, no header")
     for kind, edge in (("row", matrix[0]), ("column", matrix[:, 0])):
         if len(edge) > 4 and is_numbering(edge.tolist()):
             raise InputError(f"the first {kind} of {path} only counts; save it without the header")

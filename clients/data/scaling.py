@@ -1,4 +1,4 @@
-"""How raw samples are scaled. The model does it, in its first layers."""
+"""Chooses the scaling of raw samples, which the model applies in its first layers."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,13 +1,12 @@
-"""Which reader the setting `dataset` calls for."""
+"""Chooses the reader for the setting `dataset`."""
 
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from clients.data.array_files import read_mmwave, read_npz
 from clients.data.dataset import Source
-from clients.data.mmwave import read_mmwave
 from clients.data.named import NAMED, canonical_name
-from clients.data.npz import read_npz
 from clients.data.raddar import find_frames, read_raddar
 from clients.natural import files
 from thinwire_link.common.errors import InputError

@@ -10,12 +10,12 @@ Shape = tuple[int, ...]
 Architecture = Callable[[Shape, int], keras.Model]
 
 
-def _stack(shape: Shape, classes: int, *hidden: keras.Layer, **init: Any) -> keras.Model:
+def _sequential(shape: Shape, classes: int, *hidden: keras.Layer, **init: Any) -> keras.Model:
     output = layers.Dense(classes, activation="softmax", **init)
     return keras.Sequential([keras.Input(shape), *hidden, output])
 
 
-def _narrow_normal() -> dict[str, Any]:
+def _truncated_normal() -> dict[str, Any]:
     """Kernels from N(0, 0.1²) truncated at ±0.2, and biases of 0.1."""
     return {
         "kernel_initializer": keras.initializers.TruncatedNormal(stddev=0.1),
@@ -25,8 +25,8 @@ def _narrow_normal() -> dict[str, Any]:
 
 def _perceptron(*widths: int) -> Architecture:
     def build(shape: Shape, classes: int) -> keras.Model:
-        hidden = [layers.Dense(width, activation="relu", **_narrow_normal()) for width in widths]
-        return _stack(shape, classes, layers.Flatten(), *hidden, **_narrow_normal())
+        hidden = [layers.Dense(width, activation="relu", **_truncated_normal()) for width in widths]
+        return _sequential(shape, classes, layers.Flatten(), *hidden, **_truncated_normal())
 
     return build
 
@@ -37,22 +37,22 @@ def _conv(filters: int, size: int = 3, **options: Any) -> keras.Layer:
 
 def lenet(shape: Shape, classes: int) -> keras.Model:
     """Two padded 5×5 convolutions with pooling, and a dense layer of 512."""
-    return _stack(
+    return _sequential(
         shape,
         classes,
-        _conv(32, 5, padding="same", **_narrow_normal()),
+        _conv(32, 5, padding="same", **_truncated_normal()),
         layers.MaxPool2D(padding="same"),
-        _conv(64, 5, padding="same", **_narrow_normal()),
+        _conv(64, 5, padding="same", **_truncated_normal()),
         layers.MaxPool2D(padding="same"),
         layers.Flatten(),
-        layers.Dense(512, activation="relu", **_narrow_normal()),
-        **_narrow_normal(),
+        layers.Dense(512, activation="relu", **_truncated_normal()),
+        **_truncated_normal(),
     )
 
 
 def cnn_small(shape: Shape, classes: int) -> keras.Model:
     """Two unpadded 3×3 convolutions with pooling, and a dense layer of 64."""
-    return _stack(
+    return _sequential(
         shape,
         classes,
         _conv(32),
@@ -74,12 +74,12 @@ def cifar_cnn(shape: Shape, classes: int) -> keras.Model:
     for width in (512, 100):
         hidden += [layers.Dense(width), layers.BatchNormalization()]
         hidden += [layers.ReLU(), layers.Dropout(0.5)]
-    return _stack(shape, classes, *hidden)
+    return _sequential(shape, classes, *hidden)
 
 
 def radar_cnn(shape: Shape, classes: int) -> keras.Model:
     """Three unpadded convolutions with strides 4, 2 and 1, and a dense layer of 512."""
-    return _stack(
+    return _sequential(
         shape,
         classes,
         _conv(32, 8, strides=4),

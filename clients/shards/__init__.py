@@ -1,4 +1,4 @@
-"""Which samples each node trains on and is judged on. Every process derives the same plan."""
+"""Splits a data set into a shard for each node. Every process derives the same split."""
 
 import hashlib
 from collections.abc import Collection, Sequence
@@ -39,7 +39,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class Plan:
-    """The shards, and the samples that belong to no single node."""
+    """A data set's split: the nodes' shards, and the samples that belong to no single node."""
 
     shards: list[Shard]
     shared: NDArray
@@ -56,7 +56,15 @@ class Plan:
 
 @dataclass(frozen=True, kw_only=True)
 class Sharding:
-    """The settings that decide a plan. `folder` takes the place of `partition`."""
+    """The settings that decide how a data set is split among nodes.
+
+    Args:
+        partition: A key of `partitions.PARTITIONS` with its options, or `module:function`.
+        folder: A folder of index files, which takes the place of `partition`.
+        shared_files: Index files of training samples that every node gets.
+        shared_per_class: The number of random samples of each class that every node gets.
+        validation_fraction: The share of the training samples that no node gets.
+    """
 
     partition: str = "iid"
     folder: Path | None = None
@@ -66,7 +74,7 @@ class Sharding:
     seed: int = 0
 
     def plan(self, data: Dataset, nodes: int, noisy: Collection[int] = ()) -> Plan:
-        """Deal `data` to `nodes` nodes. Those that are `noisy` get random samples and labels."""
+        """Split `data` among `nodes` nodes. The `noisy` ones get random samples and labels."""
         own, given = self.own_indices(data, nodes)
         held = stratified(
             data.y_train, self.validation_fraction, generator(self.seed, "validation")
@@ -94,7 +102,7 @@ class Sharding:
         """Return each node's own training indices, and its test indices."""
         if self.folder is None:
             own = partitions.split(self.partition, data, nodes, self.seed)
-            return own, self._deal_test(data, own)
+            return own, self._split_test(data, own)
         folders = index_files.node_folders(self.folder)
         if len(folders) != nodes:
             raise InputError(
@@ -105,7 +113,7 @@ class Sharding:
             index_files.read_index(folder / index_files.INDEX, len(data.y_train), allow_noisy=True)
             for folder in folders
         ]
-        evaluation = self._deal_test(data, own)
+        evaluation = self._split_test(data, own)
         for node, folder in enumerate(folders):
             if (path := folder / index_files.EVALUATION_INDEX).exists():
                 evaluation[node] = index_files.read_index(path, len(data.y_test))
@@ -124,8 +132,8 @@ class Sharding:
         parts += [index_files.read_index(path, len(data.y_train)) for path in paths]
         return np.unique(np.concatenate(parts))
 
-    def _deal_test(self, data: Dataset, own: list[NDArray]) -> list[NDArray]:
-        """Deal each class of the test set in the shares in which the nodes hold that class."""
+    def _split_test(self, data: Dataset, own: list[NDArray]) -> list[NDArray]:
+        """Split each class of the test set in the proportions of the nodes' training samples."""
         even = np.full(data.num_classes, 1 / data.num_classes)
         counts = np.array(
             [
@@ -140,7 +148,7 @@ class Sharding:
         for label, shares in enumerate(counts.T):
             members = rng.permutation(np.flatnonzero(data.y_test == label))
             if shares.any() and len(members):
-                owner[members] = partitions.deal(len(members), shares, rng)
+                owner[members] = partitions.allocate(len(members), shares, rng)
         return [np.flatnonzero(owner == node) for node in range(len(own))]
 
 
@@ -167,7 +175,7 @@ def rebalanced(labels: NDArray, classes: int, rng: np.random.Generator) -> NDArr
 
 
 def remarks(plan: Plan, classes: int, batch_size: int, rebalance: bool) -> list[str]:
-    """Return what the user should know of empty, tiny, noisy and unbalanceable shards."""
+    """Return warnings about shards that are empty, tiny, noisy or cannot be rebalanced."""
     counts = plan.label_counts(classes)
     sizes, fewest = counts.sum(axis=1), counts.min(axis=1)
     used = np.where(rebalance & (fewest > 0), fewest * classes, sizes)
@@ -187,6 +195,6 @@ def remarks(plan: Plan, classes: int, batch_size: int, rebalance: bool) -> list[
 
 
 def listed(nodes: Sequence[int] | NDArray, most: int = 12) -> str:
-    """Return the first few of some nodes, as text."""
+    """Return node numbers as text, such as `1, 2 and 5 more`."""
     more = f" and {len(nodes) - most} more" if len(nodes) > most else ""
     return ", ".join(map(str, nodes[:most])) + more

@@ -1,4 +1,4 @@
-"""The part of a data set that one machine of a federation holds, and its two files."""
+"""The part of a data set that one machine of a federation holds."""
 
 import json
 from dataclasses import asdict, dataclass, replace
@@ -19,7 +19,11 @@ _NONE = np.zeros(0, np.int64)
 
 @dataclass(frozen=True)
 class LocalData:
-    """The training samples are the machine's own, and after them those for `validation`."""
+    """One machine's samples, stored as `samples.npz` and `task.json`.
+
+    The training samples of `data` are the machine's own, followed by `validation` shared ones.
+    `evaluation` and `shared_evaluation` are indices into its test samples, as in a `Plan`.
+    """
 
     data: Dataset
     validation: int
@@ -31,7 +35,7 @@ class LocalData:
     def cut(
         cls, data: Dataset, plan: Plan, shard: int | None, *, validation: bool, whole_test_set: bool
     ) -> "LocalData":
-        """Return a shard's portion, in its order, or one without training samples."""
+        """Return the samples of a shard, in its order. With None, there are none to train on."""
         own = Shard(_NONE, data.y_train[:0], _NONE) if shard is None else plan.shards[shard]
         held = plan.validation if validation else _NONE
         alike = _NONE if shard is None else plan.shared_evaluation
@@ -53,23 +57,23 @@ class LocalData:
         """The number of samples to train on."""
         return len(self.data.y_train) - self.validation
 
-    def with_own(self, brought: Dataset) -> "LocalData":
-        """Return the portion with a device's own data in the place of what it was dealt."""
+    def with_own(self, own_data: Dataset) -> "LocalData":
+        """Return a copy with a device's own data in place of its shard."""
         data = self.data
-        tested = data if self.whole_test_set else brought
+        tested = data if self.whole_test_set else own_data
         joined = replace(
             data,
-            x_train=np.concatenate([brought.x_train, data.x_train[self.own :]]),
-            y_train=np.concatenate([brought.y_train, data.y_train[self.own :]]),
+            x_train=np.concatenate([own_data.x_train, data.x_train[self.own :]]),
+            y_train=np.concatenate([own_data.y_train, data.y_train[self.own :]]),
             x_test=tested.x_test,
             y_test=tested.y_test,
-            notes=brought.notes,
+            notes=own_data.notes,
         )
         evaluation = np.arange(len(tested.y_test))
         return replace(self, data=joined, evaluation=evaluation, shared_evaluation=_NONE)
 
     def plan(self, shard: int | None, nodes: int) -> Plan:
-        """Return a plan in which the other shards are empty."""
+        """Return the split as this machine sees it: all other shards are empty."""
         shards = [Shard(_NONE, _NONE, _NONE)] * nodes
         if shard is not None:
             shards[shard] = Shard(
@@ -96,7 +100,7 @@ class LocalData:
 
     @classmethod
     def read(cls, folder: Path) -> "LocalData":
-        """Read them."""
+        """Read the files that `write` made."""
         try:
             task = json.loads((folder / TASK).read_bytes())
             with np.load(folder / SAMPLES, allow_pickle=False) as file:

@@ -1,4 +1,4 @@
-"""Ways to deal the training samples to nodes. Each is seeded, disjoint and complete."""
+"""Partitions of the training samples among nodes. Each sample goes to exactly one node."""
 
 import heapq
 from collections.abc import Callable
@@ -39,7 +39,7 @@ class Blocks:
 
 @dataclass(frozen=True, kw_only=True)
 class Dirichlet:
-    """`dirichlet(alpha=…)`: each class is dealt in shares drawn from Dirichlet(alpha).
+    """`dirichlet(alpha=…)`: each class is split in shares drawn from Dirichlet(alpha).
 
     There is one draw and no retry. Nodes below `min_size` are then filled from the largest.
     """
@@ -54,7 +54,7 @@ class Dirichlet:
         owner = np.zeros(total, np.int64)
         for members in _members(data.y_train, rng):
             shares = rng.dirichlet(np.full(nodes, np.clip(self.alpha, *_ALPHA_RANGE)))
-            owner[members] = deal(len(members), shares, rng)
+            owner[members] = allocate(len(members), shares, rng)
         parts = [rng.permutation(part).tolist() for part in _by_owner(owner, nodes)]
         donors = [(-len(part), node) for node, part in enumerate(parts)]
         heapq.heapify(donors)
@@ -149,8 +149,12 @@ def split(text: str, data: Dataset, nodes: int, seed: int) -> list[NDArray]:
     return parts
 
 
-def deal(count: int, shares: NDArray, rng: np.random.Generator) -> NDArray:
-    """Return the node that gets each of `count` samples, in proportion to the nodes' `shares`."""
+def allocate(count: int, shares: NDArray, rng: np.random.Generator) -> NDArray:
+    """Return the node that gets each of `count` samples, in proportion to the nodes' `shares`.
+
+    >>> allocate(4, np.array([3, 1]), np.random.default_rng(0)).tolist()
+    [0, 0, 0, 1]
+    """
     ends = np.cumsum(shares)
     # A random offset rounds without favouring any node.
     places = (np.arange(count) + rng.random()) / count * ends[-1]

@@ -1,4 +1,4 @@
-"""Random changes to images that leave their labels alone."""
+"""Data augmentation for images: random flips, brightness, hue and contrast."""
 
 from dataclasses import dataclass
 
@@ -6,15 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clients.backend import tf
-from clients.data.scaling import full_scale
 from clients.models.choice import channels_first, network_shape
-
-__all__ = ["Changes", "augment", "full_scale"]
 
 
 @dataclass(frozen=True)
 class Changes:
-    """One draw for each image."""
+    """The random changes of a batch, with one value for each image."""
 
     flip_left_right: NDArray
     flip_up_down: NDArray
@@ -26,7 +23,7 @@ class Changes:
 
     @classmethod
     def draw(cls, count: int, rng: np.random.Generator) -> "Changes":
-        """Draw even flips, brightness in ±0.2, hue in ±0.1 and contrast from 0.5 to 2."""
+        """Draw flips at a rate of ½, brightness in ±0.2, hue in ±0.1 and contrast in 0.5 to 2."""
         return cls(
             rng.random(count) < 0.5,
             rng.random(count) < 0.5,
@@ -37,7 +34,7 @@ class Changes:
 
 
 def augment(samples: NDArray, changes: Changes, scale: tuple[float, float]) -> NDArray:
-    """Apply the changes in their order, saturating after each. Hue needs three channels."""
+    """Apply the changes, clipping to `scale` (black, white). Hue needs three channels."""
     low, span = scale[0], (scale[1] - scale[0]) or 1.0
     planar = channels_first(samples.shape[1:])
     images = np.moveaxis(samples, 1, -1) if planar else samples

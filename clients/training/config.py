@@ -1,4 +1,4 @@
-"""How a node trains in one round: its batches and their learning rates."""
+"""The settings of local training, and the batches and learning rates that follow from them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,7 +13,12 @@ from clients.training.optimizers import SGD, Optimizer
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    """The settings of local training. `steps` above 0 overrides `epochs`."""
+    """How a node trains in one round.
+
+    `steps` above 0 overrides `epochs`. The learning rate is multiplied by `decay` every
+    `decay_steps`. `clip_norm` above 0 bounds the gradient's norm, by tensor or as a whole.
+    `rebalance` undersamples each class to the size of the smallest.
+    """
 
     epochs: int = 1
     steps: int = 0
@@ -49,7 +54,7 @@ class TrainConfig:
         return [batch for _ in range(self.epochs) for batch in epoch(range(0, examples, size))]
 
     def work(self, examples: int) -> int:
-        """Return how many examples those batches hold together."""
+        """Return the number of examples in all batches of one round."""
         return self.steps * min(self.batch_size, examples) if self.steps else self.epochs * examples
 
     def rates(self, server_round: int, steps: int) -> NDArray[np.float32]:

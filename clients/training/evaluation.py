@@ -13,7 +13,7 @@ _BATCH_VALUES = 1 << 18
 
 @dataclass(frozen=True)
 class Score:
-    """Counts for each class, and the mean cross-entropy. Without examples, means are NaN."""
+    """The examples and the correct ones by class, and the mean cross-entropy (NaN of none)."""
 
     examples: NDArray
     correct: NDArray
@@ -21,7 +21,7 @@ class Score:
 
     @property
     def accuracy(self) -> float:
-        """The share of all examples that are right."""
+        """The share of all examples that are classified correctly."""
         total = int(self.examples.sum())
         return int(self.correct.sum()) / total if total else math.nan
 
@@ -34,14 +34,14 @@ class Evaluator:
         sample_shape = tuple(model.input_shape[1:])
         self._batch = max(1, _BATCH_VALUES // math.prod(sample_shape))
         self._predict = tf.function(
-            self._judge,
+            self._score_batch,
             input_signature=[
                 tf.TensorSpec((None, *sample_shape), tf.float32),
                 tf.TensorSpec((None,), tf.int32),
             ],
         )
 
-    def _judge(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _score_batch(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         scores = self.model(x, training=False)
         losses = tf.cast(keras.losses.sparse_categorical_crossentropy(y, scores), tf.float64)
         right = (tf.argmax(scores, 1, tf.int32) == y) & tf.math.is_finite(losses)

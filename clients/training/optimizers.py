@@ -15,7 +15,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer:
-    """The options of the Keras optimizer with this class's name."""
+    """Base class. A subclass has the name of a Keras optimizer, and its options as fields."""
 
     default_rate: ClassVar[float] = 0.001
 
@@ -26,7 +26,7 @@ class Optimizer:
 
 @dataclass(frozen=True, kw_only=True)
 class SGD(Optimizer):
-    """`sgd`: plain, unless it is given momentum."""
+    """`sgd`: stochastic gradient descent, by default without momentum."""
 
     default_rate: ClassVar[float] = 0.05
     momentum: Decay = 0.0
@@ -36,7 +36,7 @@ class SGD(Optimizer):
 
 @dataclass(frozen=True, kw_only=True)
 class Adam(Optimizer):
-    """`adam`."""
+    """`adam`: steps scaled by running means of the gradient and of its square."""
 
     beta_1: Decay = 0.9
     beta_2: Decay = 0.999
@@ -52,7 +52,7 @@ class AdamW(Adam):
 
 @dataclass(frozen=True, kw_only=True)
 class RMSprop(Optimizer):
-    """`rmsprop`."""
+    """`rmsprop`: steps scaled by a running mean of the squared gradient."""
 
     rho: Decay = 0.9
     momentum: Decay = 0.0
@@ -61,7 +61,7 @@ class RMSprop(Optimizer):
 
 @dataclass(frozen=True, kw_only=True)
 class Adagrad(Optimizer):
-    """`adagrad`."""
+    """`adagrad`: steps scaled by the sum of all squared gradients."""
 
     initial_accumulator_value: Positive = 0.1
     epsilon: Positive = 1e-7

@@ -1,4 +1,4 @@
-"""The folders of a federation: one for its server, and one for each device."""
+"""The files in the folders of a federation's server and devices, and their settings."""
 
 import re
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ FORMAT = 1
 AUTHORITY, CERTIFICATE, TLS_KEY = "ca.pem", "certificate.pem", "tls.key"
 NODE_KEY, PUBLIC_KEYS = "node.key", "keys"
 STATE = "state"
-"""All that a server or a device writes while it runs."""
+"""The subfolder for all that a server or a device writes while it runs."""
 RESIDENT = "resident"
 """In a node's config: one process answers all messages of a run."""
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9][\w.-]*)(?::(\d{1,5}))?", re.ASCII)
@@ -40,7 +40,9 @@ Address = Annotated[str, AfterValidator(lambda text: ":".join(map(str, split_add
 Port = Annotated[int, Field(gt=0, lt=2**16)]
 
 
-class _Description(BaseModel):
+class _SettingsFile(BaseModel):
+    """The keys that the TOML files of the server and of the devices share."""
+
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
@@ -70,16 +72,16 @@ class _Description(BaseModel):
             raise InputError(f"{path}: {'; '.join(notation.complaints(error))}") from None
 
 
-class ServerSettings(_Description):
-    """`devices` are the addresses for direct links, and `settings` the defaults of every run."""
+class ServerSettings(_SettingsFile):
+    """The server's file: `devices` are addresses for direct links, `settings` runs' defaults."""
 
     FILE: ClassVar[str] = "federation.toml"
     devices: list[Address] = []
     settings: dict[str, Any] = {}
 
 
-class DeviceSettings(_Description):
-    """`data` is the path of the device's own data, if it brings some."""
+class DeviceSettings(_SettingsFile):
+    """A device's file. `data` is the path of its own data set, if it has one."""
 
     FILE: ClassVar[str] = "device.toml"
     shard: Annotated[int, Field(ge=0)]
@@ -99,7 +101,7 @@ def node_name(shard: int) -> str:
 
 @dataclass(frozen=True)
 class DeviceFolder:
-    """A device's folder, and the data that takes the place of the one named there."""
+    """A device's folder. `data`, if given, overrides the data set that `device.toml` names."""
 
     folder: Path
     data: str = ""

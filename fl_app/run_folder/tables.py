@@ -54,7 +54,7 @@ def read_columns(folder: Path, table: str, info: Mapping[str, Any]) -> Columns:
     try:
         columns = _parse(text, table, finished) if text else {}
         if finished and ended < len(data) and any(columns.get("worst_accuracy", ())):
-            _check_last_cell(columns, read_columns(folder, "nodes", {}))
+            _check_last_cell(columns, read_columns(folder, "nodes", info))
         if "round" in columns:
             rounds = list(map(int, columns["round"]))
             order = sorted(range(len(rounds)), key=rounds.__getitem__)

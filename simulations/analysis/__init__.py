@@ -1,4 +1,4 @@
-"""Run folders as pandas frames, tables and figures. It imports neither TensorFlow nor Ray."""
+"""Run folders as pandas frames and summary tables. It imports neither TensorFlow nor Ray."""
 
 from simulations.analysis.loading import Runs, load
 from simulations.analysis.summaries import summarize, to_target

@@ -26,7 +26,7 @@ _INCIDENTAL = (
 _LINKS = ["bytes_up", "bytes_down", "bytes_peer"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Runs:
     """The tables of several runs, as `load` returns them.
 
@@ -90,8 +90,10 @@ class Runs:
                 frame = _frame(Path(run.folder), table, self.infos[run.run])
                 unfinished = frame["round"] > run.last_round if "round" in frame else []
                 self._frames[key] = frame.drop(frame.index[unfinished])
-            parts.append(self._frames[key].assign(run=run.run, variant=run.variant))
+            parts.append(self._frames[key])
         found = pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)
+        for column in ("run", "variant"):
+            found[column] = self.runs[column].repeat(list(map(len, parts))).reset_index(drop=True)
         if table == "rounds":
             found["bytes"] = found[_LINKS].sum(axis=1)
             for column in ("bytes", "simulated_seconds", "joules"):
@@ -112,17 +114,17 @@ class Runs:
 
     @cached_property
     def nodes(self) -> pd.DataFrame:
-        """`nodes.csv`."""
+        """`nodes.csv`: a row for each node and round."""
         return self._with_settings("nodes")
 
     @cached_property
     def classes(self) -> pd.DataFrame:
-        """`classes.csv`."""
+        """`classes.csv`: each node's accuracy by class and round."""
         return self._with_settings("classes")
 
     @cached_property
     def shards(self) -> pd.DataFrame:
-        """`shards.csv`."""
+        """`shards.csv`: each node's training samples by class."""
         return self._with_settings("shards")
 
 

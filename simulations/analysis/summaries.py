@@ -34,7 +34,7 @@ def spread(values: pd.Series, error: ErrorBar) -> float:
         raise InputError(f"error: should be one of {', '.join(ERROR_BARS)}, not {error!r}")
     if (n := values.count()) < 2:
         return math.nan
-    factor = {"sd": math.sqrt(n), "sem": 1, "ci95": stats.t.ppf(0.975, n - 1)}[error]
+    factor = stats.t.ppf(0.975, n - 1) if error == "ci95" else {"sd": math.sqrt(n), "sem": 1}[error]
     return float(values.sem() * factor)
 
 
@@ -97,9 +97,9 @@ def summarize(
     finished, targets, rows = results(runs, last), to_target(runs, target), []
     for variant in runs.variants:
         own, met = finished[finished.variant == variant], targets[targets.variant == variant]
+        done = runs.runs.run_status[runs.runs.variant == variant] == "finished"
         row = {"variant": variant, "n": len(own), "error_bar": error}
-        row["left_out"] = int((runs.left_out.variant == variant).sum())
-        row["reruns"] = int((runs.runs.variant == variant).sum()) - row["left_out"] - len(own)
+        row |= {"left_out": int((~done).sum()), "reruns": int(done.sum()) - len(own)}
         measures = dict(own.drop(columns=["run", "variant"]).items())
         measures["ratio"] = own.bytes_uncompressed / own.bytes.where(own.bytes > 0)
         if len(targets):

@@ -1,6 +1,7 @@
 """Figures that compare variants. A variant's number is its row in the summary."""
 
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -24,6 +25,7 @@ _AXES = {
 }
 _WIDE_RANGE = 20
 """Where the variants' totals differ by this factor, the axis is logarithmic."""
+_summary = lru_cache(maxsize=1)(summarize)  # A report draws several figures of the same runs.
 
 
 def accuracy(runs: Runs, against: Against = "rounds", *, error: ErrorBar = "sd") -> Figure:
@@ -42,7 +44,7 @@ def disagreement(runs: Runs, *, error: ErrorBar = "sd") -> Figure:
 
 
 def _colours(summary: pd.DataFrame, drawn: Collection[str]) -> dict[str, str]:
-    """A variant has one colour in all figures. Of too many, those best for their bytes get one."""
+    """Return colours that are the same in all figures. Pareto-optimal variants come first."""
     ranked = summary.sort_values(["best_for_bytes", "accuracy"], ascending=False).index
     chosen = [variant for variant in summary.index if variant in ranked[: len(COLOURS)]]
     return {name: colour for name, colour in zip(chosen, COLOURS, strict=False) if name in drawn}
@@ -51,7 +53,7 @@ def _colours(summary: pd.DataFrame, drawn: Collection[str]) -> dict[str, str]:
 def _curves(runs: Runs, column: str, against: Against, error: ErrorBar) -> tuple[Figure, Axes]:
     if against not in _AXES:
         raise InputError(f"against: should be one of {', '.join(_AXES)}, not {against!r}")
-    (x, title, unit), summary = _AXES[against], summarize(runs)
+    (x, title, unit), summary = _AXES[against], _summary(runs)
     curves = _means(runs, summary, x, column, error)
     ends = [curve.x.max() for curve in curves.values() if curve.x.max() > 0]
     if not ends:
@@ -77,7 +79,7 @@ def _curves(runs: Runs, column: str, against: Against, error: ErrorBar) -> tuple
 def _means(
     runs: Runs, summary: pd.DataFrame, x: str, y: str, error: ErrorBar
 ) -> dict[str, pd.DataFrame]:
-    """A variant without a finished run shows its furthest one that has not failed."""
+    """Return each variant's mean curve; if no run has finished, that of its longest one."""
     rounds, curves = runs.bare("rounds").dropna(subset=[x, y]), {}
     for variant, own in runs.runs.groupby("variant", sort=False):
         going = own[own.run_status != "failed"].nlargest(1, "last_round")
@@ -120,7 +122,7 @@ def _legend(
 
 
 def best_for_bytes(runs: Runs, *, last: int | None = None, error: ErrorBar = "sd") -> Figure:
-    """Draw final accuracy against all bytes. A line joins the variants that none beats in both."""
+    """Draw final accuracy against total bytes, with a line along the Pareto front."""
     summary = summarize(runs, last=last, error=error)
     if (points := summary[summary.bytes > 0].dropna(subset="accuracy")).empty:
         raise NothingToShow("no finished run has sent any bytes")
@@ -132,25 +134,13 @@ def best_for_bytes(runs: Runs, *, last: int | None = None, error: ErrorBar = "sd
         if row.bytes == 0:
             axes.axhline(row.accuracy, color=colour, linestyle=":")
         elif variant in points.index:
-            axes.errorbar(
-                row.bytes,
-                row.accuracy,
-                row.accuracy_error,
-                fmt="o",
-                color=colour,
-                zorder=2 + (colour != GREY),
-            )
+            point, layer = (row.bytes, row.accuracy), 2 + (colour != GREY)
+            axes.errorbar(*point, row.accuracy_error, fmt="o", color=colour, zorder=layer)
             if colour != GREY:
                 offset: dict[str, Any] = {"xytext": (5, 4), "textcoords": "offset points"}
-                axes.annotate(
-                    str(number), (row.bytes, row.accuracy), color=colour, fontsize=9, **offset
-                )
-    _x_axis(
-        axes,
-        "payload bytes of the whole run",
-        "B",
-        points.bytes.max() > _WIDE_RANGE * points.bytes.min(),
-    )
+                axes.annotate(str(number), point, color=colour, fontsize=9, **offset)
+    wide = points.bytes.max() > _WIDE_RANGE * points.bytes.min()
+    _x_axis(axes, "payload bytes of the whole run", "B", wide)
     axes.set_ylabel("final test accuracy")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     _legend(figure, summary, colours, summary.accuracy.count(), f"bars: {ERROR_BARS[error]}")

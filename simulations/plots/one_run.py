@@ -1,4 +1,4 @@
-"""Figures of the inside of one run. Given several, they show the first."""
+"""Figures of one run's nodes and classes. Given several runs, they show the first."""
 
 import math
 from typing import Any
@@ -17,8 +17,7 @@ from matplotlib.ticker import FuncFormatter, PercentFormatter
 from simulations.analysis import Runs
 from simulations.plots.style import COLOURS, NothingToShow, Plot, literal, tidy, whole_numbers
 
-_MOST_PANELS, _MOST_NAMES, _MOST_NUMBERED, _MOST_RELAXED = 12, 20, 30, 200
-_MOST_ROWS = 100
+_MAX_PANELS, _MAX_NAMES, _MAX_NUMBERED, _MAX_SPRING_LAYOUT, _MAX_ROWS = 12, 20, 30, 200, 100
 _ACCURACY: dict[str, Any] = {
     "cmap": colormaps["viridis"].with_extremes(bad="#f2f2f2"),
     "vmin": 0,
@@ -51,7 +50,7 @@ def _heatmap(axes: Axes, grid: pd.DataFrame, names: pd.Series | None = None, **o
         axis.set_major_locator(
             whole_numbers(4 if axis is axes.xaxis and index.name == "round" else 10)
         )
-        if index.name == "class" and len(index) <= _MOST_NAMES:
+        if index.name == "class" and len(index) <= _MAX_NAMES:
             axis.set_ticks(range(len(index)))
         axis.set_major_formatter(_naming(labels))
     axes.tick_params(labelsize=8)
@@ -71,7 +70,7 @@ def label_counts(runs: Runs) -> Figure:
     shards = _table(runs, "shards", "not begun")
     counts, figure = shards.pivot(index="class", columns="node", values="examples"), Plot(8, 3.6)
     image = _heatmap(axes := figure.subplots(), counts, _names(shards), cmap="Blues", vmin=0)
-    if max(counts.shape) <= _MOST_NAMES:
+    if max(counts.shape) <= _MAX_NAMES:
         for (row, column), count in np.ndenumerate(counts):
             colour = "white" if count > 0.6 * counts.to_numpy().max() else "black"
             axes.text(column, row, count or "", ha="center", va="center", fontsize=7, color=colour)
@@ -93,7 +92,7 @@ def class_accuracy(runs: Runs) -> Figure:
     """Draw each class's accuracy by round and node. Many nodes are pooled, and shown at the end."""
     classes = _table(runs, "classes", "no scores by class; node-evaluation asks for them")
     names, nodes = _names(classes), sorted(classes.node.unique())
-    if len(nodes) > _MOST_PANELS:
+    if len(nodes) > _MAX_PANELS:
         figure = Plot(8, 6)
         upper, lower = panels = figure.subplots(2)
         latest = classes[classes["round"] == classes.groupby("node")["round"].transform("max")]
@@ -122,7 +121,7 @@ def class_accuracy(runs: Runs) -> Figure:
 
 
 def participation(runs: Runs) -> Figure:
-    """Draw what became of each node in each round and, if any update was stale, how stale."""
+    """Draw each node's status in each round, and a histogram of staleness if there was any."""
     nodes = _table(runs, "nodes", "no round yet")
     ranks = nodes.assign(rank=nodes.status.map({status: n for n, status in enumerate(_STATUSES)}))
     grid, stale = ranks.groupby(["node", "round"])["rank"].max().unstack(), nodes.staleness.dropna()
@@ -130,7 +129,7 @@ def participation(runs: Runs) -> Figure:
     panels = figure.subplots(
         1, 1 + stale.any(), squeeze=False, width_ratios=[5, 2][: 1 + stale.any()]
     )[0]
-    if len(grid) <= _MOST_ROWS:
+    if len(grid) <= _MAX_ROWS:
         _heatmap(panels[0], grid, cmap=colours, vmin=-0.5, vmax=len(_STATUSES) - 0.5)
         panels[0].set(xlabel="round", ylabel="node")
     else:  # A row would be thinner than a pixel, and a rare fault would vanish.
@@ -154,26 +153,22 @@ def participation(runs: Runs) -> Figure:
 
 
 def topology(runs: Runs) -> Figure:
-    """Draw who hears whom, with each node's last accuracy. A link that is often absent is faint."""
+    """Draw the links between nodes and their last accuracies. A link that is rarely up is faint."""
     links, nodes = _table(runs, "links", "no list of links"), _table(runs, "nodes", "no round yet")
     graph, figure = nx.empty_graph(int(nodes.node.max()) + 1), Plot(6, 4.4)
     graph.add_edges_from(ends := links[["sender", "receiver"]].to_numpy().tolist())
     layout = nx.circular_layout(graph)
-    if len(graph) <= _MOST_RELAXED and nx.is_connected(graph) and nx.density(graph) < 0.5:
+    if len(graph) <= _MAX_SPRING_LAYOUT and nx.is_connected(graph) and nx.density(graph) < 0.5:
         layout = nx.kamada_kawai_layout(graph, pos=layout)
     places = np.array([layout[node] for node in graph])
-    axes, few = figure.subplots(), len(graph) <= _MOST_NUMBERED
+    axes, few = figure.subplots(), len(graph) <= _MAX_NUMBERED
     strength = np.clip(links.share / links.share.max() * min(1, 300 / len(links) + 0.1), 0.03, 1)
     axes.add_collection(
         LineCollection(
             list(places[ends]), colors="#555555", alpha=strength, linewidths=0.9, zorder=1
         )
     )
-    for start, end in (
-        places[[pair for pair in ends if pair[::-1] not in ends] or np.zeros((0, 2), int)]
-        if few
-        else ()
-    ):
+    for start, end in (places[pair] for pair in ends if few and pair[::-1] not in ends):
         arrow = {"arrowstyle": "->", "color": "#555555"}
         axes.annotate("", 0.35 * start + 0.65 * end, 0.45 * start + 0.55 * end, arrowprops=arrow)
     scores = nodes.groupby("node").accuracy.last().reindex(graph)

@@ -1,4 +1,4 @@
-"""What all figures share."""
+"""Colours, axes and file formats that all figures share."""
 
 import io
 import os
@@ -44,7 +44,7 @@ def literal(text: object, limit: int = 60) -> str:
 
 
 def tidy(axes: Axes) -> Axes:
-    """Give a chart a light grid and two sides."""
+    """Give a chart a light grid, and remove its top and right borders."""
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#ececec")
     axes.set_axisbelow(True)

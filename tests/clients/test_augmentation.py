@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from clients.training.augmentation import Changes, augment, full_scale
+from clients.data.scaling import full_scale
+from clients.training.augmentation import Changes, augment
 
 
 def changed(image, scale=(0, 255), left_right=False, up_down=False, **amounts):

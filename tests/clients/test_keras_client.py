@@ -14,7 +14,7 @@ from clients.training.optimizers import Adam
 from tests.support import toy_dataset
 
 
-def bench_of(data, plan, model="tests.own:small", **options):
+def cache_of(data, plan, model="tests.own:small", **options):
     built = build_model(model, data.sample_shape, data.num_classes, Scaling(), 0)
     return ModelCache(data, plan, built, TrainConfig(**options))
 
@@ -22,7 +22,7 @@ def bench_of(data, plan, model="tests.own:small", **options):
 def test_evaluation_by_hand():
     data = toy_dataset([0, 0, 0, 1, 1, 2], test_labels=[0, 1, 1, 0, 2])
     shard = Shard(np.arange(5), data.y_train[:5], evaluation=np.arange(4))
-    client = KerasClient(bench_of(data, Plan([shard], [], np.array([0, 4]), [])), 0)
+    client = KerasClient(cache_of(data, Plan([shard], [], np.array([0, 4]), [])), 0)
     assert isinstance(client, NumPyClient)
     # The model says class 0 for samples 0 and 1, and class 1 for the rest.
     _, examples, metrics = client.evaluate([np.float32([[0, 2, 0]]), np.float32([0, -3, -9])], {})
@@ -36,7 +36,7 @@ def test_evaluation_by_hand():
 
 def test_the_count_is_of_the_rebalanced_data():
     data = toy_dataset([0] * 9 + [1] * 3)
-    client = KerasClient(bench_of(data, Sharding().plan(data, 1), rebalance=True, batch_size=2), 0)
+    client = KerasClient(cache_of(data, Sharding().plan(data, 1), rebalance=True, batch_size=2), 0)
     _, examples, _ = client.fit(client.get_parameters({}), {})
     assert examples == 6
     assert client.optimizer_state[0] == 3  # Steps taken.
@@ -54,7 +54,7 @@ def test_a_compiled_recurrent_model_on_sequences_trains_repeatably(rng, monkeypa
     monkeypatch.setitem(ARCHITECTURES, "mlp", recurrent)
     x, y = rng.normal(size=(20, 5, 2)), np.arange(20) % 2
     data = prepare(Source(x, y, x, y))
-    client = KerasClient(bench_of(data, Sharding().plan(data, 1), "mlp"), 0)
+    client = KerasClient(cache_of(data, Sharding().plan(data, 1), "mlp"), 0)
     start = client.get_parameters({})
     first, second = (client.fit(start, {})[0][0] for _ in range(2))
     assert np.array_equal(first, second)
@@ -66,7 +66,7 @@ def test_a_cached_model_carries_nothing_over_from_another_node(rng):
     data = prepare(Source(x, y, x, y))
     model = "tests.own:small(dropout=0.5, batch_norm=true)"
     options = {"optimizer": Adam(), "augment": True, "batch_size": 8, "learning_rate": 0.01}
-    cache = bench_of(data, Sharding().plan(data, 3), model, **options)
+    cache = cache_of(data, Sharding().plan(data, 3), model, **options)
     start = cache.model.get_weights()
 
     def fit(shard, number):

@@ -112,7 +112,7 @@ def test_rebalancing_keeps_the_smallest_count_of_each_class_or_everything(labels
     assert len(set(kept)) == len(kept)
 
 
-def test_odd_shards_are_remarked_on(on_disk):
+def test_unusual_shards_get_a_warning(on_disk):
     plan = on_disk([], [1, 2], np.arange(100), [-1] * 200, [*range(10), *range(10, 900, 10)])
     assert remarks(plan, 10, batch_size=50, rebalance=True) == [
         "empty shards, which never train: 0",

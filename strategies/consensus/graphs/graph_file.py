@@ -113,7 +113,7 @@ def _text(path: Path) -> list[list[float | None]]:
     numbers: list[list[float | None]] = []
     for line, row in rows.items():
         columns = named or range(start, min(end, len(row)))
-        values = [_number("".join(row[column : column + 1])) for column in columns]
+        values = [_number(table.cell(line, column)) for column in columns]
         if None in values:
             problem = "is not a number; nodes have numbers, and # starts a comment"
             raise table.error(line, columns[values.index(None)], problem)

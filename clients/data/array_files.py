@@ -1,4 +1,4 @@
-"""Data sets in NumPy's .npz files."""
+"""Data sets in files of named arrays: NumPy's .npz, and mmWave radar maps in MATLAB's .mat."""
 
 import zipfile
 from pathlib import Path
@@ -8,6 +8,7 @@ from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
 from clients.data.dataset import Source
+from clients.data.scaling import Scaling
 from thinwire_link.common.errors import InputError, describe
 
 _LAYOUTS = [
@@ -19,6 +20,7 @@ _LAYOUTS = [
     ("data", "labels"),
 ]
 _CLASS_NAMES = "class_names"
+_MMWAVE = ("mmwave_data_train", "label_train", "mmwave_data_test", "label_test")
 
 
 def read_npz(path: Path) -> Source:
@@ -72,7 +74,7 @@ def _groups(
         try:
             values = _array(file, key).squeeze()
         except InputError:
-            continue  # An extra array need not be ours to read; `groups` names those that are.
+            continue  # An extra array may be meant for another program.
         if values.shape == shape:
             groups[name] = values
     return groups
@@ -80,3 +82,37 @@ def _groups(
 
 def _text(name: object) -> str:
     return (name.decode() if isinstance(name, bytes) else str(name)).strip()
+
+
+def read_mmwave(paths: list[Path]) -> Source:
+    """Read the mmWave variables from one or several MATLAB files, of version 5 or 7.3."""
+    from pymatreader import read_mat
+
+    found: dict[str, NDArray] = {}
+    for path in paths:
+        try:
+            variables = read_mat(path, variable_names=_MMWAVE)
+        except Exception as error:
+            raise InputError(f"{path.name} is no whole MATLAB file: {describe(error)}") from error
+        for name in sorted(variables.keys() & set(_MMWAVE)):
+            if name in found:
+                raise InputError(f"{name} is in {path.name} and in another file; keep one")
+            found[name] = np.asarray(variables[name])
+    if missing := [name for name in _MMWAVE if name not in found]:
+        hint = "; if another file has them, give the folder that holds both" if found else ""
+        raise InputError(f"the variables {', '.join(missing)} are missing{hint}")
+    x_train, y_train, x_test, y_test = (found[name] for name in _MMWAVE)
+    return Source(
+        _samples_first(x_train, y_train),
+        y_train,
+        _samples_first(x_test, y_test),
+        y_test,
+        scaling=Scaling(1 / 1000, rectify=True),
+    )
+
+
+def _samples_first(maps: NDArray, labels: NDArray) -> NDArray:
+    """MATLAB users often stack maps along the last axis."""
+    if maps.shape[:1] != labels.shape[:1] and maps.shape[-1:] == labels.shape[:1]:
+        return np.moveaxis(maps, -1, 0)
+    return maps
