@@ -14,6 +14,7 @@ from clients.models import choice
 from clients.training import optimizers
 from clients.training.config import TrainConfig
 from fl_app.config import Config, conditions, peers
+from strategies.consensus.graphs.network import Network
 from strategies.registry import NodeInfo
 from strategies.scheduling.schedule_file import ScheduleFile
 from thinwire_link.common.errors import FederationError, InputError
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Experiment:
-    """A config with its data. Making one checks all that can be checked without TensorFlow."""
+    """A config with its data. Only `build_model` and `link` need TensorFlow."""
 
     def __init__(self, config: Config, given: data.Dataset | None = None) -> None:
         self.config = config
@@ -32,10 +33,11 @@ class Experiment:
         if config.augment and len(self.data.sample_shape) not in (2, 3):
             raise InputError(f"augment: samples of shape {self.data.sample_shape} are not images")
         self._plans: dict[int, shards.Plan] = {}
+        self._networks: dict[int, Network] = {}
 
     @cached_property
     def sharding(self) -> shards.Sharding:
-        """How the data is dealt."""
+        """How the data is split into shards."""
         config = self.config
         return shards.Sharding(
             partition=config.partition,
@@ -53,10 +55,22 @@ class Experiment:
             self._plans = {nodes: self.sharding.plan(self.data, nodes, noisy)}
         return self._plans[nodes]
 
-    def check(self, nodes: int) -> None:
-        """Refuse settings that do not fit so many nodes."""
+    def network(self, nodes: int) -> Network:
+        """Return the graph between `nodes` nodes. It is built and surveyed only once."""
+        if nodes not in self._networks:
+            self._networks = {nodes: peers.network(self.config, nodes)}
+        return self._networks[nodes]
+
+    def check(self, nodes: int, *, deployed: bool = False) -> None:
+        """Refuse settings that do not fit so many nodes, or that a new run would ignore.
+
+        `deployed` says that the nodes are devices, even if the config names no federation.
+        """
         config = self.config
+        if not config.resume:
+            config.refuse_ignored([*self._stored_keys(), *["quorum"] * deployed])
         conditions.clock(config, nodes)
+        conditions.Roles.of(config, nodes)
         if config.active_nodes > nodes:
             raise InputError(f"active-nodes: it is {config.active_nodes}, but the run has {nodes}")
         if config.quorum > (most := config.active(nodes)):
@@ -64,8 +78,15 @@ class Experiment:
         self.peer_addresses()
         if isinstance(schedule := config.parsed_schedule(), ScheduleFile):
             schedule.check(nodes)
-        peers.remarks(config, nodes)
+        network = self.network(nodes)
+        # The last two checks are slow with many nodes.
         self.plan(nodes)
+        if config.has_peers:
+            peers.check_graph(config, network)
+
+    def _stored_keys(self) -> list[str]:
+        """Return the keys whose values were stored earlier, and not given for this run."""
+        return []
 
     def peer_addresses(self) -> list[str]:
         """Return where the devices listen for neighbours, or nothing if packets are relayed."""
@@ -76,7 +97,7 @@ class Experiment:
         return []
 
     def node_info(self, number: int, nodes: int) -> NodeInfo:
-        """Return what a shard's node says of itself."""
+        """Return a shard's answer to the registry's query."""
         shard = self.plan(nodes).shards[number]
         return NodeInfo(
             shard=number,
@@ -92,7 +113,7 @@ class Experiment:
             raise FederationError(f"node {info.shard} has other data or shards than the server")
 
     def training_samples(self, nodes: int) -> int:
-        """Return how many there are."""
+        """Return the number of samples that are not held out for validation."""
         return len(self.data.y_train) - len(self.plan(nodes).validation)
 
     @property
@@ -110,12 +131,11 @@ class Experiment:
     def notes(self, nodes: int) -> list[str]:
         """Return what the user should know of the data and the shards."""
         config, classes = self.config, self.data.num_classes
-        remarks = shards.remarks(self.plan(nodes), classes, config.batch_size, config.rebalance)
         return [
             *self.data.notes,
-            *remarks,
-            *conditions.remarks(config, nodes),
-            *peers.remarks(config, nodes),
+            *shards.remarks(self.plan(nodes), classes, config.batch_size, config.rebalance),
+            *conditions.notes(config, nodes),
+            *(peers.notes(config, self.network(nodes)) if config.has_peers else ()),
         ]
 
     @cached_property
@@ -157,12 +177,12 @@ class Experiment:
             exact=non_trainable(model),
             seed=self.config.seed,
             frozen=frozen(model),
-            rounds=self.config.turns(self.config.set_active(nodes)),
+            rounds=self.config.synchronous_rounds(self.config.nominal_active(nodes)),
             record_rates=self.config.record_rates,
         )
 
     def resolved_config(self) -> dict[str, Any]:
-        """Return the config with what `auto` came to."""
+        """Return the config with the model and the learning rate that `auto` stands for."""
         resolved = {"model": self.model_name, "learning-rate": self.config.rate}
         return self.config.as_run_config() | resolved
 

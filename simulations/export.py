@@ -11,6 +11,7 @@ import pandas as pd
 from scipy.io import savemat
 
 from fl_app.run_folder import RunFolder
+from strategies import STRATEGIES
 from strategies.scheduling.schedules import active_count
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError
@@ -32,14 +33,14 @@ def _table(folder: RunFolder, name: str) -> pd.DataFrame:
 def _matlab(folder: RunFolder) -> Files:
     info = folder.info()
     config, devices = info["config"], info["nodes"]
-    strategy = config["strategy"]
+    strategy = STRATEGIES[config["strategy"]]
     sizes = _table(folder, "shards").groupby("node").examples.sum()
-    samples = sizes.sum() if strategy == "centralized" else round(sizes.mean())
+    samples = sizes.sum() if strategy.pools_samples else round(sizes.mean())
     active = info.get("active_nodes", active_count(config["fraction-train"], devices))
-    steps = config["local-steps"] * (active if strategy == "centralized" else 1)
+    steps = config["local-steps"] * (active if strategy.pools_samples else 1)
     values = {
-        "federated": strategy in ("consensus", "local"),
-        "parameter_server": strategy in ("fedavg", "parameter-server"),
+        "federated": strategy.own_models,
+        "parameter_server": strategy.aggregates,
         "devices": devices,
         "batches": steps or config["local-epochs"] * math.ceil(samples / config["batch-size"]),
         "batch_size": config["batch-size"],
@@ -50,7 +51,7 @@ def _matlab(folder: RunFolder) -> Files:
     rounds = _table(folder, "rounds")
     histories = dict.fromkeys(range(devices), rounds.loss.dropna())
     name = "CL_samples_{samples}_devices_{devices}"
-    if strategy == "centralized":
+    if strategy.pools_samples:
         histories = {0: histories[0]}
     else:
         values["active_devices"] = active

@@ -6,7 +6,8 @@ from typing import Any
 
 from clients.shards.index_files import node_folders
 from fl_app.checkpoints import resumption
-from fl_app.config import Config, absolute, load_config
+from fl_app.config import Config, absolute, keys_with, load_config, marks
+from fl_app.config.types import Flag, Replaces
 from fl_app.deployment.folders import ServerSettings, server_folder
 from fl_app.run_folder import RunFolder
 from strategies.registry import MAX_NODES
@@ -36,12 +37,20 @@ def parse_overrides(pairs: Iterable[str]) -> dict[str, str]:
 def overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     """Return settings with others on top of them."""
     values = dict(below)
-    # Each of these takes the other's place, so either one above displaces the other below.
-    for pair in (("shards", "partition"), ("active-nodes", "fraction-train")):
-        for given, displaced in (pair, pair[::-1]):
+    for key, other in marks(Replaces):  # Either one above displaces the other below.
+        for given, displaced in ((key, other.key), (other.key, key)):
             if given in above:
                 values.pop(displaced, None)
     return values | dict(above)
+
+
+def over_federation(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return settings on top of those of the federation that they name, if any."""
+    if not (place := values.get("federation")):
+        return dict(values)
+    folder = server_folder(absolute(str(place), str(values.get("base-dir", ""))))
+    prepared = ServerSettings.read(folder)
+    return overlaid({**prepared.settings, "nodes": prepared.nodes}, values)
 
 
 def gather(
@@ -51,11 +60,7 @@ def gather(
 
     The command line wins over the file, and both over the settings of a federation.
     """
-    values = overlaid(read_file(file) if file else {}, overrides)
-    if place := values.get("federation"):
-        folder = server_folder(absolute(str(place), str(values.get("base-dir", ""))))
-        prepared = ServerSettings.read(folder)
-        values = overlaid({**prepared.settings, "nodes": prepared.nodes}, values)
+    values = over_federation(overlaid(read_file(file) if file else {}, overrides))
     listed = values.pop("nodes", None)
     config = load_config(values)
     wanted = nodes or listed
@@ -67,11 +72,11 @@ def gather(
 
 
 def gather_resumed(folder: Path, overrides: Mapping[str, Any]) -> tuple[Config, int]:
-    """Return the same for a run that is to go on, with the few settings that may change."""
+    """Return the config and the number of nodes of a stored run, with `overrides` on top."""
     start = resumption.started_with(RunFolder(folder))
     moved = {
         key: str(path)
-        for key in ("dataset", "shards", "federation")
+        for key in keys_with(Flag.MOVABLE)
         if key in overrides and (path := absolute(overrides[key], "")).exists()
     }
     values = {**start["config"], **overrides, **moved, "output-dir": str(folder), "resume": True}

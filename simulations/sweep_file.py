@@ -1,31 +1,25 @@
-"""A sweep as it is written down, and the runs that it stands for."""
+"""The sweep file, and its expansion into runs."""
 
 import hashlib
 import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from fl_app.config import KEYS
-from fl_app.config.types import Count, items, shown
-from simulations.settings import overlaid, read_file
+from fl_app.config import KEYS, marks, parse_config
+from fl_app.config.types import Applies, Count, Needs, SetBySweep, items, shown
+from simulations.settings import over_federation, overlaid, read_file
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError
 
 MAX_RUNS = 10_000
 _LONGEST_NAME, _LONGEST_LABEL = 80, 200
-_OF_THE_SWEEP = {
-    "seed": "list them under seeds",
-    "output-dir": "each run gets a folder of its own",
-    "resume": "runs are resumed by themselves",
-    "series": "the sweep sets it",
-}
 Settings = dict[str, Any]
 
 
@@ -81,7 +75,7 @@ class Sweep(BaseModel):
         try:
             if (extends or named) and isinstance(base := values.get("base", {}), dict):
                 beneath = read_file(extends or path.parent / str(named))
-                values["base"] = overlaid(beneath, _untied(base))
+                values["base"] = overlaid(beneath, _split_keys(base))
             return cls.of(values)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
@@ -93,21 +87,22 @@ class Sweep(BaseModel):
         )
         if count > MAX_RUNS:
             raise InputError(f"the sweep has {count} runs; the limit is {MAX_RUNS}")
-        base = overlaid(_untied(self.base), {"nodes": self.nodes} if self.nodes is not None else {})
+        base = overlaid(
+            _split_keys(self.base), {"nodes": self.nodes} if self.nodes is not None else {}
+        )
         base, variants = overlaid(base, overrides or {}), list(self._labelled())
         for label, times in Counter(label for label, _ in variants).items():
             if times > 1:
                 raise InputError(f"two variants are called {label!r}")
-        for key in {key for _, own in variants for key in (*own, *base)} & set(_OF_THE_SWEEP):
-            raise InputError(f"{key}: it has no place in a sweep; {_OF_THE_SWEEP[key]}")
-        names = _folder_names([label for label, _ in variants])
+        for key, mark in marks(SetBySweep):
+            if key in base or any(key in own for _, own in variants):
+                raise InputError(f"{key}: it has no place in a sweep; {mark.reason}")
+        labels, settings = zip(*variants, strict=True)
+        settings = _applied(base, settings, grid=_split_keys(self.grid))
         return [
-            Planned(
-                f"{name}seed{seed}",
-                overlaid(base, own) | {"seed": seed, "label": label[:_LONGEST_LABEL]},
-            )
+            Planned(f"{name}seed{seed}", values | {"seed": seed, "label": label[:_LONGEST_LABEL]})
             for seed in self.seeds
-            for name, (label, own) in zip(names, variants, strict=True)
+            for name, label, values in zip(_folder_names(labels), labels, settings, strict=True)
         ]
 
     def _labelled(self) -> Iterator[tuple[str, Settings]]:
@@ -117,13 +112,40 @@ class Sweep(BaseModel):
             own = {key: value for key, value in variant.items() if key != "name"}
             point = dict(zip(self.grid, values, strict=True))
             words = [str(variant["name"])] if "name" in variant else _words(own)
-            if clash := set(_untied(own)) & set(_untied(point)):
+            if clash := set(_split_keys(own)) & set(_split_keys(point)):
                 raise InputError(f"{min(clash)}: it is both in the grid and in a variant")
-            yield ", ".join([*words, *_words(point)]), _untied(own) | _untied(point)
+            yield ", ".join([*words, *_words(point)]), _split_keys(own) | _split_keys(point)
 
 
-def _untied(settings: Settings) -> Settings:
-    """A key such as "uplink, downlink" gives several settings the same value."""
+def _applied(base: Settings, variants: Sequence[Settings], grid: Settings) -> tuple[Settings, ...]:
+    """Return each variant on top of `base`, without the shared settings that do not apply to it.
+
+    A setting that applies to no variant stays, so that the check of the runs refuses it.
+    """
+    whole = [overlaid(base, own) for own in variants]
+    kept = [dict(values) for values in whole]
+    for values, own in zip(kept, variants, strict=True):
+        explicit = set(own) - set(grid)
+        while keys := _unmet(values, Needs) - set(own) | _unmet(values, Applies) - explicit:
+            for key in keys:
+                del values[key]
+    used = set().union(*kept)
+    return tuple(
+        {key: value for key, value in given.items() if key in values or key not in used}
+        for given, values in zip(whole, kept, strict=True)
+    )
+
+
+def _unmet(values: Settings, kind: type[Applies]) -> set[str]:
+    try:
+        config = parse_config({k: v for k, v in over_federation(values).items() if k != "nodes"})
+    except InputError:
+        return set()  # The check of the run reports it, with the run's name.
+    return set(config.unmet(kind)) & set(values)
+
+
+def _split_keys(settings: Settings) -> Settings:
+    """Split a key such as "uplink, downlink" into settings with the same value."""
     return {key: value for keys, value in settings.items() for key in items(keys)}
 
 
@@ -131,7 +153,7 @@ def _words(settings: Settings) -> list[str]:
     return [f"{'='.join(items(key))}={shown(value)}" for key, value in settings.items()]
 
 
-def _folder_names(labels: list[str]) -> list[str]:
+def _folder_names(labels: Sequence[str]) -> list[str]:
     """A label that would not stay apart from others as a file's name gets a hash."""
     names = []
     for label in labels:

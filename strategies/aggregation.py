@@ -1,4 +1,4 @@
-"""How a server makes one model of many: their mean, or a defence against bad ones."""
+"""How a server combines the nodes' models: by their mean, or by a rule that resists bad ones."""
 
 import math
 from collections.abc import Callable
@@ -17,15 +17,15 @@ from thinwire_link.common.saving import Saved
 
 
 class Total(Protocol):
-    """Takes models one at a time."""
+    """A running aggregate, which takes models one at a time."""
 
     total_weight: int
 
     def add(self, weights: Weights, weight: int) -> None:
-        """Count a model in, with the number of examples that its node claims."""
+        """Add a model, with the number of examples that its node claims."""
 
     def result(self) -> Weights:
-        """Return the one model."""
+        """Return the aggregate."""
 
 
 Aggregation = Callable[[Weights], Total]
@@ -45,7 +45,7 @@ class Median:
     """Each value's median (Yin et al., 2018). It holds while fewer than half the models are bad."""
 
     def __call__(self, like: Weights) -> Total:
-        return _Ranking(like, lambda count: (count - 1) // 2)
+        return _TrimmedTotal(like, lambda count: (count - 1) // 2)
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,11 @@ class TrimmedMean:
         return math.floor(round(self.fraction * count, 9))
 
     def __call__(self, like: Weights) -> Total:
-        return _Ranking(like, self.cut)
+        return _TrimmedTotal(like, self.cut)
 
 
-class _Ranking(Saved):
-    """Keeps every model, and ignores what their nodes claim to weigh."""
+class _TrimmedTotal(Saved):
+    """Keeps every model, and averages each value without the `cut` highest and lowest."""
 
     SAVED = {"_models": "_models", "total_weight": "total_weight"}
 
@@ -99,7 +99,7 @@ AGGREGATIONS: dict[str, Callable[..., Aggregation]] = {
 }
 
 
-def parse(text: str) -> Aggregation:
-    """Return the aggregation that `text` names."""
-    aggregation: Aggregation = notation.build(text, AGGREGATIONS)
-    return aggregation
+def parse(rule: Aggregation | str) -> Aggregation:
+    """Return the aggregation that a text names, or the one that is given."""
+    found: Aggregation = notation.build(rule, AGGREGATIONS) if isinstance(rule, str) else rule
+    return found

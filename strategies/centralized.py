@@ -1,6 +1,5 @@
 """The baseline that federated learning avoids: all data goes to the server."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,7 +9,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
-from strategies.base import ScheduledStrategy
+from strategies.base import NamedStrategy, RunParts, ScheduledStrategy
 from strategies.registry import NodeRegistry
 from strategies.simulated.clock import Clock
 from thinwire_link.common import records
@@ -23,7 +22,7 @@ MESSAGE_TYPE = "query.samples"
 
 
 class Training(Saved, ABC):
-    """The server's own trainer."""
+    """The server's training on the pooled samples."""
 
     @abstractmethod
     def __call__(self, weights: Weights, server_round: int) -> tuple[Weights, int]:
@@ -31,12 +30,21 @@ class Training(Saved, ABC):
 
 
 class Centralized(ScheduledStrategy):
-    """In round 1 the nodes send their samples as they are stored. Then the server trains alone.
+    """The baseline in which the nodes send their samples in round 1, and the server trains alone.
 
-    `like` has a sample as `x` and a label as `y`. `prepare` gets the pooled ones, and returns the
-    training of a round. The server is `speed` times as fast as a node of speed 1.
+    A node answers the message `query.samples` with the arrays `x` and `y`.
+
+    Args:
+        like: One sample as `x` and one label as `y`, against which the nodes' arrays are checked.
+        prepare: Called once with all samples and labels. It returns the `Training`.
+        speed: How many times as fast as a node of speed 1 the server is, on the `clock`.
+
+    >>> like = {"x": np.zeros(64, "float32"), "y": np.int64(0)}
+    >>> Centralized(NodeRegistry(10), Clock(), like, prepare=lambda x, y: ...).pools_samples
+    True
     """
 
+    pools_samples = True
     SAVED = {**ScheduledStrategy.SAVED, "_samples": "_samples", "_training": "_training"}
 
     def __init__(
@@ -56,9 +64,11 @@ class Centralized(ScheduledStrategy):
         self._model: Weights = {}
         self._sent: dict[int, Message] = {}
 
-    def summary(self) -> None:
-        """Log the name."""
-        logging.getLogger("flwr").info("Centralized")
+    @classmethod
+    def for_run(cls, run: RunParts) -> NamedStrategy:
+        """Build the strategy from a run's settings."""
+        speed = run.config.server_speed
+        return cls(run.registry, run.clock, run.sample, run.pooled_training, speed=speed)
 
     def restore(self, state: State) -> None:
         """Go on from a state, which holds the pooled samples."""
@@ -71,7 +81,7 @@ class Centralized(ScheduledStrategy):
     ) -> Iterable[Message]:
         """Ask for the samples, once."""
         self._model, nodes = records.from_record(arrays), self.registry.node_ids
-        shards = [] if self._training else self._ready()
+        shards = [] if self._training else self._available()
         self._sent = {n: Message(RecordDict(), nodes[n], MESSAGE_TYPE) for n in shards}
         return list(self._sent.values())
 
@@ -79,7 +89,7 @@ class Centralized(ScheduledStrategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, RoundMetrics]:
         """Train for one round."""
-        metrics = RoundMetrics({}, [Outcome(n, self._rest(n)) for n in range(self.registry.nodes)])
+        metrics = RoundMetrics({}, [self._idle_outcome(n) for n in range(self.registry.nodes)])
         metrics.simulated_seconds = 0.0
         self._training = self._training or self._pooled(replies, metrics)
         model, work = self._training(self._model, server_round)

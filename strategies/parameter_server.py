@@ -1,104 +1,145 @@
-"""A parameter server that works in rounds."""
+"""The parameter server: FedAvg with a step size, in rounds or asynchronously."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
 from typing import Any
 
 from flwr.app import ArrayRecord, Message
 
-from strategies.fedavg import FedAvg
+from strategies import aggregation
+from strategies.asynchronous.fedbuff import FedBuff
+from strategies.base import NamedStrategy, RunParts, ScheduledStrategy
+from strategies.fedavg import Delay, DelayedFedAvg, QuantizedFedAvg
 from strategies.registry import NodeRegistry
 from strategies.updates import Update
+from thinwire_link import Compressed, Link
 from thinwire_link.common import records
-from thinwire_link.common.reports import Outcome, RoundMetrics, Status
+from thinwire_link.common.errors import InputError
+from thinwire_link.common.reports import RoundMetrics
 from thinwire_link.common.stepping import stepped
 
-
-@dataclass(frozen=True)
-class Delay:
-    """Shards that train in rounds 1, 1 + D, 1 + 2D, …, and whose results join D `rounds` later."""
-
-    shards: Collection[int] = ()
-    rounds: int = 1
-
-    def is_due(self, server_round: int) -> bool:
-        """Whether the last results join in this round, and the next training starts."""
-        return (server_round - 1) % self.rounds == 0
+__all__ = ["Delay", "ParameterServer", "SynchronousServer"]
 
 
-class ParameterServer(FedAvg):
-    """w ← w + μ(Σ pⱼwⱼ − w) over the active nodes, where μ is `step`. μ = 1 is FedAvg.
+class ParameterServer(QuantizedFedAvg):
+    """A server that takes a step μ towards the nodes' models, with a codec on each link.
 
-    A node that says it has finished is not asked again. With `hand_over`, the server moves towards
-    the first such node's model alone. `statistics` names the arrays that are no trained weights.
+        in rounds       w ← w + μ(Σ nⱼwⱼ / Σ nⱼ − w), so μ = 1 is FedAvg: see `SynchronousServer`
+        asynchronously  w ← w + (μ/K) Σⱼ s(τⱼ)·(nⱼ/n̄)·δⱼ (Nguyen et al., 2022): see `FedBuff`
+
+    The ClientApp needs what `QuantizedFedAvg` says. In rounds and with no codec given, plain
+    arrays travel, and it needs no mod. A node whose metrics hold `finished=1` is not asked again.
+
+    Args:
+        asynchronous: Apply updates as they arrive. A round is then one step of the server.
+        step: μ. By default, one update of each active node moves as far as a round of FedAvg.
+        hand_over: Take the model of the first node that finishes, and not the aggregate.
+        options: Those of `QuantizedFedAvg`, and in asynchronous mode those of `FedBuff`.
+
+    >>> ParameterServer(uplink="topk(fraction=0.01)", step=0.9).step
+    0.9
+    >>> strategy = ParameterServer(asynchronous=True, buffer_size=4, uplink="qsgd", downlink="qsgd")
+    >>> result = strategy.start(grid, initial_arrays, num_rounds=300)  # doctest: +SKIP
     """
 
-    SAVED = {**FedAvg.SAVED, "_late": "_late"}
+    node_targets = True
+
+    def __init__(self, registry: NodeRegistry | None = None, **options: Any) -> None:
+        if (step := options.get("step")) is not None and not 0 < step < math.inf:
+            raise InputError(f"step: should be a number above 0, not {step}")
+        self._plain = not {"uplink", "downlink", "link"} & set(options)
+        super().__init__(registry, **options)
+
+    def _build(
+        self, registry: NodeRegistry | None, link: Link, timeout: float, **options: Any
+    ) -> tuple[ScheduledStrategy, Compressed | ScheduledStrategy]:
+        if options.pop("asynchronous", False):
+            fedbuff = FedBuff(registry, link=link, timeout=timeout, **options)
+            return fedbuff, fedbuff
+        server = SynchronousServer(registry, **{"statistics": link.exact, **options})
+        return server, server if self._plain else Compressed(server, link, timeout=timeout)
+
+    def _adjust_link(self, **known: Any) -> None:
+        super()._adjust_link(**known)
+        if isinstance(self.server, SynchronousServer) and not self._plain:
+            self.server.statistics = self.server.statistics or known.get("exact", ())
+
+    @classmethod
+    def for_run(cls, run: RunParts, **options: Any) -> NamedStrategy:
+        """Build the strategy from a run's settings."""
+        config = run.config
+        options["step"] = None if config.server_step == "auto" else config.server_step
+        if config.asynchronous:
+            cap, strength = config.max_staleness, config.delay_compensation
+            order = config.arrival_order
+            options |= {
+                "asynchronous": True,
+                "buffer_size": config.buffer_size,
+                "discount": config.staleness_discount,
+                "max_staleness": {"auto": None, "none": math.inf}.get(cap, cap),
+                "balance": config.balance_speeds,
+                "delay_compensation": None if strength == "off" else strength,
+                "clock": run.clock,
+                "real_order": run.deployed if order == "auto" else order == "real",
+                "mirror_bytes": 1e6 * config.mirror_megabytes,
+                "scratch": run.scratch,
+            }
+        return super().for_run(run, hand_over=config.hand_over, **options)
+
+    @classmethod
+    def conflicts(cls, config: Any) -> Iterator[str]:
+        """Refuse a robust aggregation of too few updates."""
+        rule = aggregation.parse(config.aggregation)
+        robust = isinstance(rule, aggregation.Median | aggregation.TrimmedMean)
+        if robust and config.asynchronous and config.buffer_size < 3:
+            yield "aggregation: it works within the buffer, so it needs a buffer-size of 3 or more"
+
+    def replies_to_save(self, *, deployed: bool) -> list[str]:
+        """Return the messages that an asynchronous server has in flight."""
+        return self.server.replies_to_save(deployed=deployed)
+
+    def close(self) -> None:
+        """Delete an asynchronous server's temporary files."""
+        self.server.close()
+
+
+class SynchronousServer(DelayedFedAvg):
+    """The parameter server's rounds, on plain arrays: w ← w + μ(Σ nⱼwⱼ / Σ nⱼ − w).
+
+    `statistics` names the arrays that are not trained, which never move past the nodes' values.
+    """
 
     def __init__(
         self,
-        registry: NodeRegistry,
+        registry: NodeRegistry | None = None,
         *,
-        step: float = 1.0,
+        step: float | None = None,
         hand_over: bool = False,
-        delay: Delay | None = None,
         statistics: Collection[str] = (),
         **options: Any,
     ) -> None:
         super().__init__(registry, **options)
-        self.step = step
-        self.hand_over = hand_over
-        self.delay = delay or Delay()
-        self.statistics = statistics
-        self._late: list[Update] = []
-        self._first: Update | None = None
-
-    def _cohort(self, server_round: int) -> list[int]:
-        ready, delayed = self._ready(), set(self.delay.shards)
-        prompt = self._sample(server_round, [shard for shard in ready if shard not in delayed])
-        return sorted(
-            {*prompt, *(delayed.intersection(ready) if self.delay.is_due(server_round) else ())}
-        )
+        self.step, self.hand_over, self.statistics = step or 1.0, hand_over, statistics
+        self._handed_over: Update | None = None
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, RoundMetrics]:
-        """Move towards the aggregate of the usable replies, and of delayed ones that are due."""
-        self._first = None
-        target, metrics = self._aggregate(self._noted(self._on_time(server_round, replies)))
-        waiting = {update.outcome.shard for update in self._late}
-        metrics.outcomes = [
-            replace(o, status=Status.DELAYED) if o.shard in waiting and o.node_id is None else o
-            for o in metrics.outcomes
-        ]
-        if self._first:
-            target, metrics.exact, self._late = self._first.model, True, []
-        metrics.all_finished = bool(self.finished) and not self._ready()
+        """Step towards the aggregate of the usable replies."""
+        self._handed_over = None
+        target, metrics = self._aggregate(self._updates(server_round, replies))
+        if self._handed_over:
+            target, metrics.exact, self._late = self._handed_over.model, True, []
         if target is None:
             return None, metrics
         model = stepped(self._model, target, self.step, statistics=self.statistics)
         return records.to_record(model), metrics
 
-    def _on_time(self, server_round: int, replies: Iterable[Message]) -> Iterator[Update]:
-        """Yield the results that count in this round, and put those of delayed shards aside."""
-        if self.delay.is_due(server_round):
-            late, self._late = self._late, []
-            yield from late
-        for update in self._updates(replies):
-            outcome = update.outcome
-            if outcome.shard in self.delay.shards and update.model is not None:
-                self._late.append(
-                    Update(replace(outcome, staleness=self.delay.rounds), update.model)
-                )
-                update = Update(Outcome(outcome.shard, Status.DELAYED, node_id=outcome.node_id))
-            yield update
-            del update
-
-    def _noted(self, updates: Iterable[Update]) -> Iterator[Update]:
-        for update in updates:
+    def _updates(self, server_round: int, replies: Iterable[Message]) -> Iterator[Update]:
+        for update in super()._updates(server_round, replies):
             if update.finishes:
                 if self.hand_over and update.model is not None:
-                    self._first = self._first or update
+                    self._handed_over = self._handed_over or update
                 self.finished.add(update.outcome.shard)
             yield update
             del update

@@ -1,4 +1,4 @@
-"""Which Flower node holds which shard. Node ids are random, so each node is asked once."""
+"""Which Flower node holds which shard of the data. Node ids are random, so each is asked."""
 
 import logging
 import time
@@ -21,7 +21,7 @@ _log = logging.getLogger("flwr")
 
 @savable("Hello")
 class NodeInfo(BaseModel, frozen=True, strict=True):
-    """What a node says of itself."""
+    """A node's answer to the registry's query."""
 
     shard: int = Field(ge=0, lt=MAX_NODES)
     nodes: int = Field(ge=1, le=MAX_NODES)
@@ -36,11 +36,11 @@ class NodeInfo(BaseModel, frozen=True, strict=True):
     """A hash of a device's thinwire code."""
 
     def reply_to(self, message: Message) -> Message:
-        """Return the answer to the roster's query."""
-        said = self.model_dump(
+        """Return this as the reply to the query."""
+        fields = self.model_dump(
             exclude={key for key in ("labels", "code") if not getattr(self, key)}
         )
-        return Message(RecordDict({_INFO: ConfigRecord(said)}), reply_to=message)
+        return Message(RecordDict({_INFO: ConfigRecord(fields)}), reply_to=message)
 
 
 class NodeRegistry(Saved):
@@ -68,11 +68,15 @@ class NodeRegistry(Saved):
         self._join_timeout = join_timeout or timeout
         self._check = check
         self.on_absence: Callable[[list[int]], None] = lambda shards: None
-        """Is told which shards are awaited, whenever that changes."""
-        self._awaiting: list[int] = []
+        """Called with the shards that are awaited, whenever they change."""
+        self._reported: list[int] = []
         self._asked: set[int] = set()
-        self._doubles: dict[int, NodeInfo] = {}
-        self._greeted: dict[str, tuple[int, float]] = {}
+        self._duplicates: dict[int, NodeInfo] = {}
+        self._queries: dict[str, tuple[int, float]] = {}
+
+    def has_data(self, shard: int) -> bool:
+        """Whether a connected shard has samples to train on."""
+        return bool(self.infos[shard].examples)
 
     def wait(self, grid: Grid, enough: int = 0) -> None:
         """Return once every shard has a node, or at the timeout if `enough` of them have.
@@ -81,17 +85,17 @@ class NodeRegistry(Saved):
         """
         deadline = time.monotonic() + self._join_timeout
         while True:
-            if refusals := self._greet(grid, patiently=True):
+            if refusals := self._poll(grid, blocking=True):
                 others = f" ({len(refusals) - 1} more nodes failed)" if refusals[1:] else ""
                 raise FederationError(refusals[0] + others)
-            self._await(self._absent)
+            self._report_absent(self._absent)
             if self.nodes and len(self.node_ids) == self.nodes:
                 return
             if time.monotonic() > deadline:
                 if 0 < enough <= len(self.node_ids):
-                    self._await([])
+                    self._report_absent([])
                     return
-                raise FederationError(self._absence())
+                raise FederationError(self._absence_message())
             time.sleep(_POLL_SECONDS)
 
     def wait_for_quorum(self, grid: Grid, quorum: int) -> None:
@@ -100,43 +104,46 @@ class NodeRegistry(Saved):
         self.refresh(grid)
         while len(self.node_ids) < quorum:
             if time.monotonic() > deadline:
-                raise FederationError(f"there is no quorum of {quorum}: {self._absence()}")
-            self._await(self._absent)
+                raise FederationError(f"there is no quorum of {quorum}: {self._absence_message()}")
+            self._report_absent(self._absent)
             time.sleep(_POLL_SECONDS)
             self.refresh(grid)
-        self._await([])
+        self._report_absent([])
 
     @property
     def _absent(self) -> list[int]:
         return [shard for shard in range(self.nodes) if shard not in self.node_ids]
 
-    def _await(self, shards: list[int]) -> None:
-        if shards != self._awaiting:
-            self._awaiting = shards
+    def _report_absent(self, shards: list[int]) -> None:
+        if shards != self._reported:
+            self._reported = shards
             self.on_absence(shards)
 
-    def _absence(self) -> str:
+    def _absence_message(self) -> str:
         who = f"for shards {one_line(str(self._absent), 100)} " if self._absent else ""
         return f"no node connected {who}within {self._join_timeout:g} s"
 
     def refresh(self, grid: Grid) -> None:
-        """Forget the nodes that left and admit those that came, without waiting for them."""
-        for refusal in self._greet(grid, patiently=not self.infos):
+        """Forget the nodes that left and admit new ones. Wait only if their number is unknown."""
+        if not self.nodes:
+            self.wait(grid)
+        for refusal in self._poll(grid, blocking=not self.infos):
             _log.warning("Refused a node: %s", refusal)
 
-    def _greet(self, grid: Grid, *, patiently: bool) -> list[str]:
+    def _poll(self, grid: Grid, *, blocking: bool) -> list[str]:
         connected = set(grid.get_node_ids())
         self.node_ids = {shard: node for shard, node in self.node_ids.items() if node in connected}
-        # A node that restarts under a new id is a double until Flower misses the old one.
-        self._doubles = {node: said for node, said in self._doubles.items() if node in connected}
-        for node, info in list(self._doubles.items()):
+        # A node that restarts under a new id is a duplicate until Flower misses the old one.
+        self._duplicates = {n: info for n, info in self._duplicates.items() if n in connected}
+        for node, info in list(self._duplicates.items()):
             if info.shard not in self.node_ids:
-                self._register(node, self._doubles.pop(node))
+                self._register(node, self._duplicates.pop(node))
         self._asked &= connected
-        new = connected - self._asked - {node for node, _ in self._greeted.values()}
+        new = connected - self._asked - {node for node, _ in self._queries.values()}
         queries = [Message(RecordDict(), node, MessageType.QUERY) for node in sorted(new)]
         refusals = []
-        for node, reply in (self._awaited if patiently else self._arrived)(grid, queries):
+        ask = self._ask_and_wait if blocking else self._ask_and_go_on
+        for node, reply in ask(grid, queries):
             if not (reply.has_error() and reply.error.code in UNANSWERED):  # Or it is asked again.
                 self._asked.add(node)
                 try:
@@ -145,18 +152,18 @@ class NodeRegistry(Saved):
                     refusals.append(str(error))
         return sorted(refusals)
 
-    def _awaited(self, grid: Grid, queries: list[Message]) -> list[tuple[int, Message]]:
+    def _ask_and_wait(self, grid: Grid, queries: list[Message]) -> list[tuple[int, Message]]:
         replies = grid.send_and_receive(queries, timeout=max(self._timeout, self._join_timeout))
         return [(query.metadata.dst_node_id, reply) for query, reply in paired(queries, replies)]
 
-    def _arrived(self, grid: Grid, queries: list[Message]) -> list[tuple[int, Message]]:
+    def _ask_and_go_on(self, grid: Grid, queries: list[Message]) -> list[tuple[int, Message]]:
         now = time.monotonic()
         for query in queries:
             for key in filter(None, grid.push_messages([query])):
-                self._greeted[key] = query.metadata.dst_node_id, now + self._join_timeout
-        replies = grid.pull_messages(list(self._greeted)) if self._greeted else ()
-        found = [(self._greeted.pop(r.metadata.reply_to_message_id)[0], r) for r in replies]
-        self._greeted = {key: sent for key, sent in self._greeted.items() if sent[1] > now}
+                self._queries[key] = query.metadata.dst_node_id, now + self._join_timeout
+        replies = grid.pull_messages(list(self._queries)) if self._queries else ()
+        found = [(self._queries.pop(r.metadata.reply_to_message_id)[0], r) for r in replies]
+        self._queries = {key: sent for key, sent in self._queries.items() if sent[1] > now}
         return found
 
     def _admit(self, node_id: int, reply: Message) -> None:
@@ -174,7 +181,7 @@ class NodeRegistry(Saved):
         if self._check:
             self._check(info)
         if info.shard in self.node_ids:
-            self._doubles[node_id] = info
+            self._duplicates[node_id] = info
             raise FederationError(f"two nodes claim shard {info.shard}")
         self.nodes = nodes
         self._register(node_id, info)
@@ -182,3 +189,30 @@ class NodeRegistry(Saved):
     def _register(self, node_id: int, info: NodeInfo) -> None:
         self.node_ids[info.shard] = node_id
         self.infos[info.shard] = info
+
+
+class NodesById(NodeRegistry):
+    """A registry for apps that answer no query: it numbers the nodes in the order of their ids.
+
+    It starts once `min_nodes` are connected. Later nodes get the next numbers.
+    """
+
+    def __init__(self, min_nodes: int) -> None:
+        super().__init__()
+        self._min_nodes = min_nodes
+        self._shards: dict[int, int] = {}
+
+    def has_data(self, shard: int) -> bool:
+        """Assume so, as the nodes are not asked."""
+        return True
+
+    def _absence_message(self) -> str:
+        return f"fewer than min_nodes={self._min_nodes} connected within {self._join_timeout:g} s"
+
+    def _poll(self, grid: Grid, *, blocking: bool) -> list[str]:
+        connected, self.node_ids = sorted(grid.get_node_ids()), {}
+        for node in connected if self.nodes or len(connected) >= self._min_nodes else ():
+            shard = self._shards.setdefault(node, len(self._shards))
+            self.nodes = len(self._shards)
+            self._register(node, NodeInfo(shard=shard, nodes=self.nodes, examples=0))
+        return []

@@ -1,4 +1,4 @@
-"""A node's reply to a request to train, read without trust."""
+"""Reads and checks a node's untrusted reply to a request to train."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ MAX_EXAMPLES = 10**9
 @savable("Update")
 @dataclass(frozen=True)
 class Update:
-    """What became of a request, and the node's model if that is usable."""
+    """A reply's outcome, and the node's model if that is usable."""
 
     outcome: Outcome
     model: Weights | None = None
@@ -28,7 +28,7 @@ class Update:
 
 
 def read_update(shard: int, node_id: int, reply: Message, like: Weights) -> Update:
-    """Screen a reply: NaN, a wrong shape or a senseless example count makes it `REJECTED`."""
+    """Read a reply. NaN, a wrong shape or an impossible example count makes it `REJECTED`."""
     if reply.has_error():
         return Update(Outcome.of_error(shard, node_id, reply.error))
     metrics = dict(records.part(reply.content, records.METRICS, MetricRecord))

@@ -7,16 +7,13 @@ from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from strategies.asynchronous.compensation import CompensationMod
-from strategies.asynchronous.dispatch import Dispatcher
 from strategies.asynchronous.fedbuff import FedBuff
-from strategies.asynchronous.server import AsynchronousServer
 from strategies.fedavg import FedAvg
 from strategies.registry import NodeInfo, NodeRegistry
 from strategies.simulated.clock import Clock, Connection
 from tests.support import LocalGrid
 from thinwire_link import Compressed, CompressionMod, Link, parse
 from thinwire_link.common import records
-from thinwire_link.server.mirrors import Mirrors
 
 
 def link_of(uplink="none", downlink="none", **options):
@@ -96,13 +93,20 @@ class Asynchronous(Federation):
         self.seconds = seconds
         super().__init__(initial, train, len(seconds), link or Link(), **options)
 
-    def _strategy(self, registry, link, rate=np.inf, arrivals=None, strength=None, **options):
+    def _strategy(self, registry, link, rate=np.inf, size=1, strength=None, **options):
         line = Connection(uplink_rate=rate, downlink_rate=rate, latency=0)
         speeds = [1 / seconds for seconds in self.seconds]
         clock = Clock(speeds=speeds, connections=[line] * registry.nodes, seconds_per_example=1)
-        self.mirrors = Mirrors(link, **options.pop("store", {}))
-        dispatcher = Dispatcher(
-            registry, clock, mirrors=self.mirrors, arrivals=arrivals, delay_compensation=strength
+        store = options.pop("store", {})
+        server = FedBuff(
+            registry,
+            link=link,
+            clock=clock,
+            buffer_size=size,
+            delay_compensation=strength,
+            mirror_bytes=store.get("max_bytes", 1e9),
+            scratch=store.get("folder"),
+            **{"real_order": False, **options},
         )
-        fedbuff = {key: options.pop(key) for key in FedBuff.__annotations__ if key in options}
-        return AsynchronousServer(registry, dispatcher, FedBuff(**fedbuff), **options)
+        self.mirrors = server.mirrors
+        return server

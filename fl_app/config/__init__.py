@@ -2,110 +2,110 @@
 
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import (
-    ValidationError,
-    model_validator,
-)
+from pydantic import ValidationError
 
 from clients.data.named import canonical_name
 from clients.training import optimizers
-from fl_app.config.definitions import (
-    EVALUATIONS,
-    Compression,
-    Consensus,
-    Data,
-    Evaluation,
-    Faults,
-    Files,
-    ParameterServer,
-    Rounds,
-    TimeAndEnergy,
-    Training,
-)
-from fl_app.config.types import items
-from strategies import aggregation as aggregations
+from fl_app.config import definitions as sections
+from fl_app.config.types import Applies, Flag, Needs, Replaces, UsedWith, items
+from strategies import STRATEGIES
+from strategies.base import NamedStrategy
 from strategies.scheduling import schedules
 from strategies.scheduling.schedule_file import ScheduleFile
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError
 
-_ONLY_FOR = {
-    ("parameter-server",): ("server_step", "asynchronous"),
-    ("parameter-server", "consensus"): ("hand_over",),
-    ("fedavg", "parameter-server"): ("aggregation", "delayed_nodes"),
-    ("fedavg", "parameter-server", "consensus", "local"): ("bad_nodes", "drop_out_rate"),
-}
-"""Settings that another strategy would pass over, to the harm of an experiment."""
-_CODECS = ("uplink", "downlink")
-_CONSENSUS = (
-    *("topology", "mixing", "consensus_step", "max_lag", "gradient_exchange"),
-    *("link_loss", "message_loss", "peer_links"),
-)
-_ASYNCHRONOUS = ("buffer_size", "staleness_discount", "max_staleness", "delay_compensation")
+_Mark = TypeVar("_Mark")
 
 
-class Config(
-    Files,
-    Evaluation,
-    Compression,
-    Training,
-    Data,
-    TimeAndEnergy,
-    Faults,
-    Consensus,
-    ParameterServer,
-    Rounds,
+class Config(  # Pydantic lists the fields of the last base first.
+    sections.Files,
+    sections.Evaluation,
+    sections.Compression,
+    sections.Training,
+    sections.Data,
+    sections.TimeAndEnergy,
+    sections.Faults,
+    sections.Consensus,
+    sections.ParameterServer,
+    sections.Rounds,
 ):
     """A validated run config. Make one with `load_config`."""
 
-    @model_validator(mode="after")
-    def _consistent(self) -> "Config":
-        if problems := list(self._conflicts()):
-            raise ValueError("\n".join(problems))
-        return self
+    def _given(self) -> list[str]:
+        """Return the keys of the settings that are not at their defaults."""
+        fields = Config.model_fields.items()
+        return [str(field.alias) for name, field in fields if getattr(self, name) != field.default]
 
-    def _given(self, *names: str) -> list[str]:
-        """Return the keys of those settings that are not at their defaults."""
-        fields = Config.model_fields
-        return [str(fields[n].alias) for n in names if getattr(self, n) != fields[n].default]
+    def unmet(self, kind: type[Applies]) -> dict[str, str]:
+        """Return the given settings with a condition of this kind that fails, and its text."""
+        given = set(self._given())
+        failed = [(k, rule) for k, rule in marks(kind) if k in given and not rule.holds(self)]
+        return {key: next(rule.text for k, rule in failed if k == key) for key, _ in failed}
 
-    def _conflicts(self) -> Iterator[str]:
-        for name, other in (
-            ("shards", "partition"),
-            ("active_nodes", "fraction_train"),
-            ("federation", "ray_address"),
-        ):
-            if len(keys := self._given(name, other)) == 2:
-                yield f"{keys[0]}: it takes the place of {keys[1]}; give only one of them"
-        for strategies, names in _ONLY_FOR.items():
-            for key in self._given(*names) if self.strategy not in strategies else ():
-                yield f"{key}: it needs strategy={' or '.join(strategies)}"
-        if self.max_lag and self.gradient_exchange in ("on", "four-stage"):
-            yield "gradient-exchange: its four stages need max-lag=0; choose two-stage"
-        if self.resume and not self.output_dir:
-            yield "resume: it needs the run's folder as output-dir"
-        if self.hand_over and not self.target_loss:
-            yield "hand-over: it needs a target-loss"
-        if not self.asynchronous:
-            for key in self._given(*_ASYNCHRONOUS):
-                yield f"{key}: it needs asynchronous=true"
-        elif self.delayed_nodes:
-            yield "delayed-nodes: it is for synchronous rounds; give node-speeds instead"
-        elif self.buffer_size < 3 and isinstance(
-            aggregations.parse(self.aggregation), aggregations.Median | aggregations.TrimmedMean
-        ):
-            yield "aggregation: it works within the buffer, so it needs a buffer-size of 3 or more"
+    def conflicts(self) -> Iterator[str]:
+        """Yield a message for each combination of settings that no run can have."""
+        given = set(self._given())
+        for key, other in marks(Replaces):
+            if {key, other.key} <= given:
+                yield f"{key}: it takes the place of {other.key}; give only one of them"
+        yield from (f"{key}: it needs {text}" for key, text in self.unmet(Needs).items())
+        yield from self.strategy_class.conflicts(self)
+
+    def refuse_ignored(self, accepted: Collection[str] = ()) -> None:
+        """Raise `InputError` for settings that the run would ignore, other than the `accepted`."""
+        ignored = {k: text for k, text in self.unmet(Applies).items() if k not in accepted}
+        if ignored:
+            raise InputError("\n".join(f"{key}: it needs {text}" for key, text in ignored.items()))
 
     @property
     def unused(self) -> list[str]:
-        """The keys that are set, and that this strategy has no use for."""
-        codecs = {"consensus": ("downlink",), "local": _CODECS, "centralized": _CODECS}
-        peers = () if self.strategy == "consensus" else _CONSENSUS
-        return self._given(*codecs.get(self.strategy, ()), *peers)
+        """The keys that are set, and that this strategy accepts without using them."""
+        return list(self.unmet(UsedWith))
+
+    @property
+    def strategy_class(self) -> type[NamedStrategy]:
+        """The class that the setting `strategy` names."""
+        return STRATEGIES[self.strategy]
+
+    @property
+    def own_models(self) -> bool:
+        """Whether each node keeps a model of its own, and there is no global one."""
+        return self.strategy_class.own_models
+
+    @property
+    def has_peers(self) -> bool:
+        """Whether nodes exchange packets with their neighbours."""
+        return self.strategy_class.has_peers
+
+    @property
+    def pools_samples(self) -> bool:
+        """Whether nodes send their samples to the server."""
+        return self.strategy_class.pools_samples
+
+    @property
+    def uses_codecs(self) -> bool:
+        """Whether models cross a link, so that a codec can save bytes."""
+        return self.strategy_class.aggregates or self.has_peers
+
+    @property
+    def nodes_stop(self) -> bool:
+        """Whether `target-loss` is each node's own target, and not the server's."""
+        return self.strategy_class.node_targets and bool(self.target_loss)
+
+    @property
+    def nodes_validate(self) -> bool:
+        """Whether nodes need the validation samples."""
+        return self.nodes_stop or (self.own_models and self.validates)
+
+    @property
+    def validates(self) -> bool:
+        """Whether a stopping rule needs validation data."""
+        return bool(self.target_accuracy or self.target_loss or self.patience)
 
     def parsed_schedule(self) -> schedules.Schedule:
         """Return the schedule. This reads its file, if it has one."""
@@ -118,47 +118,17 @@ class Config(
         """Return how many of `nodes` train at a time, at most."""
         if isinstance(schedule := self.parsed_schedule(), ScheduleFile):
             return schedule.most_active
-        return self.set_active(nodes)
+        return self.nominal_active(nodes)
 
-    def set_active(self, nodes: int) -> int:
+    def nominal_active(self, nodes: int) -> int:
         """Return that number without reading a schedule's file, which only the server has."""
         return self.active_nodes or schedules.active_count(self.fraction_train, nodes)
 
-    def turns(self, active: int) -> int:
+    def synchronous_rounds(self, active: int) -> int:
         """Return how many rounds of `active` nodes have as many updates as this run."""
         if not self.asynchronous:
             return self.num_server_rounds
         return math.ceil(self.num_server_rounds * self.buffer_size / active)
-
-    @property
-    def nodes_stop(self) -> bool:
-        """Whether `target-loss` is each node's own target, and not the server's."""
-        return self.strategy not in ("fedavg", "centralized") and bool(self.target_loss)
-
-    @property
-    def nodes_validate(self) -> bool:
-        """Whether nodes need the validation samples."""
-        return self.nodes_stop or (self.own_models and self.validates)
-
-    @property
-    def own_models(self) -> bool:
-        """Whether each node keeps a model of its own, and there is no global one."""
-        return self.strategy in ("consensus", "local")
-
-    @property
-    def has_peers(self) -> bool:
-        """Whether nodes exchange packets with their neighbours."""
-        return self.strategy == "consensus"
-
-    @property
-    def pools_samples(self) -> bool:
-        """Whether nodes send their samples to the server."""
-        return self.strategy == "centralized"
-
-    @property
-    def uses_codecs(self) -> bool:
-        """Whether models cross a link, so that a codec can save bytes."""
-        return self.strategy not in ("centralized", "local")
 
     @property
     def rate(self) -> float:
@@ -171,17 +141,12 @@ class Config(
     def evaluations(self) -> list[str]:
         """The evaluations that each node makes."""
         chosen = items(self.node_evaluation)
-        return [name for name in EVALUATIONS if name in chosen or "all" in chosen]
+        return [name for name in sections.EVALUATIONS if name in chosen or "all" in chosen]
 
     def tests_in(self, number: int) -> bool:
         """Whether a round is scored on the test set, even if the run does not stop there."""
         near_end = number > self.num_server_rounds - self.evaluate_last
         return near_end or bool(self.evaluate_every and number % self.evaluate_every == 0)
-
-    @property
-    def validates(self) -> bool:
-        """Whether a stopping rule needs validation data."""
-        return bool(self.target_accuracy or self.target_loss or self.patience)
 
     @property
     def data_source(self) -> str:
@@ -202,7 +167,26 @@ class Config(
         return self.model_dump(by_alias=True)
 
 
+def marks(kind: type[_Mark]) -> list[tuple[str, _Mark]]:
+    """Return each annotation of exactly this class in the declarations, with its setting's key."""
+    fields = Config.model_fields.values()
+    return [(str(f.alias), mark) for f in fields for mark in f.metadata if type(mark) is kind]
+
+
+def keys_with(*flags: Flag) -> tuple[str, ...]:
+    """Return the keys of the settings that have any of these flags.
+
+    >>> keys_with(Flag.MOVABLE)
+    ('dataset', 'shards', 'federation')
+    """
+    return tuple(dict.fromkeys(key for key, flag in marks(Flag) if flag in flags))
+
+
 KEYS = [str(field.alias) for field in Config.model_fields.values()]
+PUBLIC_KEYS = [key for key in KEYS if key not in keys_with(Flag.INTERNAL)]
+CHANGEABLE = keys_with(Flag.CHANGEABLE, Flag.MOVABLE, Flag.INTERNAL)
+INCIDENTAL = keys_with(Flag.INCIDENTAL, Flag.INTERNAL)
+UNREPORTED = keys_with(Flag.UNREPORTED, Flag.INTERNAL)
 
 
 def absolute(text: str, base_dir: str) -> Path:
@@ -210,10 +194,10 @@ def absolute(text: str, base_dir: str) -> Path:
     return (Path(base_dir).expanduser() / Path(text).expanduser()).absolute()
 
 
-def load_config(values: Mapping[str, Any]) -> Config:
-    """Validate `values`, and make the user's modules in `base-dir` importable."""
+def parse_config(values: Mapping[str, Any]) -> Config:
+    """Validate each of `values` alone, and make the user's modules in `base-dir` importable."""
     if unknown := [key for key in values if key not in KEYS]:
-        lines = [f"{key}: unknown key{notation.suggestion(key, KEYS)}" for key in unknown]
+        lines = [f"{key}: unknown key{notation.suggestion(key, PUBLIC_KEYS)}" for key in unknown]
         raise InputError("\n".join(lines))
     base_dir = str(absolute("", str(values.get("base-dir", ""))))
     if base_dir not in sys.path:
@@ -222,3 +206,15 @@ def load_config(values: Mapping[str, Any]) -> Config:
         return Config.model_validate({**values, "base-dir": base_dir})
     except ValidationError as error:
         raise InputError("\n".join(notation.complaints(error))) from None
+
+
+def load_config(values: Mapping[str, Any]) -> Config:
+    """Return the config with these keys and values, or raise `InputError` with every problem.
+
+    >>> load_config({"strategy": " Consensus", "seed": "3"}).has_peers
+    True
+    """
+    config = parse_config(values)
+    if problems := list(config.conflicts()):
+        raise InputError("\n".join(problems))
+    return config

@@ -1,10 +1,11 @@
-"""What a config says of the nodes of one run: how fast they are, and which of them misbehave."""
+"""The simulated conditions of a run: its clock, its energy, and which nodes are faulty."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from clients.shards import listed
 from fl_app.config import Config, per_node
+from fl_app.config.types import Applies
 from strategies import aggregation
 from strategies.simulated.clock import Clock
 from strategies.simulated.energy import Energy
@@ -43,7 +44,7 @@ def energy(config: Config) -> Energy:
 
 @dataclass(frozen=True)
 class Roles:
-    """The shards that play a fault: the bad ones last, before them the noisy, then the delayed."""
+    """The shards with a simulated fault: the bad last, before them the noisy, then the delayed."""
 
     delayed: range
     noisy: range
@@ -51,7 +52,7 @@ class Roles:
 
     @classmethod
     def of(cls, config: Config, nodes: int) -> "Roles":
-        """Count them off from the end."""
+        """Assign the faults to the last of `nodes` shards."""
         bad = nodes - config.bad_nodes
         noisy = bad - config.noisy_nodes
         if (delayed := noisy - config.delayed_nodes) < 0:
@@ -61,21 +62,22 @@ class Roles:
         return cls(range(delayed, noisy), range(noisy, bad), range(bad, nodes))
 
 
-def remarks(config: Config, nodes: int) -> list[str]:
+def notes(config: Config, nodes: int) -> list[str]:
     """Return what the user should know of the faults, and of settings that may mislead."""
     roles = Roles.of(config, nodes)
     findings = {
         "bad shards, which send untrained models": roles.bad,
         f"delayed shards, whose results count {config.delay_rounds} rounds late": roles.delayed,
     }
-    notes = [f"{finding}: {listed(shards)}" for finding, shards in findings.items() if shards]
+    found = [f"{finding}: {listed(shards)}" for finding, shards in findings.items() if shards]
     if config.unused:
-        notes.append(f"strategy={config.strategy} does not use {', '.join(config.unused)}")
-    if (turns := config.turns(config.active(nodes))) < config.num_server_rounds:
+        found.append(f"strategy={config.strategy} does not use {', '.join(config.unused)}")
+    found += [f"{k} is ignored: it needs {text}" for k, text in config.unmet(Applies).items()]
+    if (rounds := config.synchronous_rounds(config.active(nodes))) < config.num_server_rounds:
         updates = config.num_server_rounds * config.buffer_size
-        notes.append(f"the run has {updates} updates, as many as {turns} synchronous rounds")
+        found.append(f"the run has {updates} updates, as many as {rounds} synchronous rounds")
     rule = aggregation.parse(config.aggregation)
     models = config.buffer_size if config.asynchronous else config.active(nodes)
     if isinstance(rule, aggregation.TrimmedMean) and not rule.cut(models):
-        notes.append(f"{config.aggregation} leaves out none of {models} models")
-    return notes
+        found.append(f"{config.aggregation} leaves out none of {models} models")
+    return found

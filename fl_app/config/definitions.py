@@ -1,17 +1,16 @@
-"""Every setting, with its default, its check and its meaning. docs/settings.md is made of this."""
+"""Every setting, with its default, its check, when it applies, its flags and its meaning.
+
+`python -m thinwire.cli.settings_page` writes docs/settings.md and pyproject.toml's table from this.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_origin
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-)
+import pydantic
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+import strategies
 import thinwire_link
 from clients.data.scaling import ScalingName
 from clients.models import choice
@@ -20,10 +19,18 @@ from clients.training import optimizers
 from fl_app.config import per_node
 from fl_app.config.types import (
     Amount,
+    Applies,
     Count,
+    Flag,
     Listed,
+    Needs,
     PositiveAmount,
     PositiveCount,
+    PositiveShare,
+    Replaces,
+    SetBySweep,
+    Share,
+    UsedWith,
     items,
     joined,
     number_or,
@@ -32,6 +39,7 @@ from fl_app.config.types import (
 )
 from strategies import aggregation as aggregations
 from strategies.asynchronous import staleness
+from strategies.base import NamedStrategy
 from strategies.consensus.graphs import topologies
 from strategies.consensus.strategy import GradientExchange
 from strategies.scheduling import schedules
@@ -60,7 +68,56 @@ def _or_auto(text: str, least: float = per_node.SMALLEST) -> None:
         per_node.numbers(text, least=least)
 
 
-CodecText = Annotated[str, parsed_by(thinwire_link.parse)]
+def _strategy(name: str) -> None:
+    if name not in strategies.STRATEGIES:
+        raise ValueError(f"unknown name {name!r}{notation.suggestion(name, strategies.STRATEGIES)}")
+
+
+def _strategies(
+    fits: Callable[[type[NamedStrategy]], bool], kind: type[Applies] = Applies
+) -> Applies:
+    """Return the condition that the run's strategy is one that `fits`."""
+    names = " or ".join(name for name, cls in strategies.STRATEGIES.items() if fits(cls))
+    return kind(f"strategy={names}", lambda config: fits(config.strategy_class))
+
+
+def _or_without_sidelink(condition: Applies) -> Applies:
+    """Without a sidelink, the packets of a consensus go up to the server and down again."""
+    return Applies(
+        f"{condition.text}, or neighbours with sidelink-bits-per-joule=none",
+        lambda c: condition.holds(c) or (c.has_peers and c.sidelink_bits_per_joule == "none"),
+    )
+
+
+_PARAMETER_SERVER = _strategies(lambda cls: issubclass(cls, strategies.ParameterServer), Needs)
+_ASYNCHRONOUS = Applies("asynchronous=true", lambda config: config.asynchronous)
+_NEEDS_ASYNCHRONOUS = Needs(_ASYNCHRONOUS.text, _ASYNCHRONOUS.holds)
+_AGGREGATES = _strategies(lambda cls: cls.aggregates)
+_NEEDS_AGGREGATION = _strategies(lambda cls: cls.aggregates, Needs)
+_NODES_TRAIN = _strategies(lambda cls: not cls.pools_samples)
+_NEEDS_NODES_TO_TRAIN = _strategies(lambda cls: not cls.pools_samples, Needs)
+_PEERS = _strategies(lambda cls: cls.has_peers)
+_USED_WITH_PEERS = _strategies(lambda cls: cls.has_peers, UsedWith)
+_USED_WITH_CODECS = _strategies(lambda cls: cls.aggregates or cls.has_peers, UsedWith)
+_SERVER_MODEL = _strategies(lambda cls: not cls.own_models)
+_NODES_SEND = _strategies(lambda cls: cls.has_peers or not cls.own_models)
+_ACTIVE_COUNT = Applies(
+    "a schedule that is no file, and nodes that train or local-steps",
+    lambda c: not notation.is_path(c.schedule) and _counts_active(c),
+)
+_FEWER_ACTIVE = Applies(
+    "fraction-train or active-nodes, unless it is a file or your own function",
+    lambda c: (
+        c.fraction_train < 1
+        or c.active_nodes
+        or c.schedule.partition("(")[0] not in schedules.SCHEDULES
+    ),
+)
+
+
+def _counts_active(config: Any) -> bool:
+    """A centralized server takes as many steps as the active nodes would together."""
+    return not config.pools_samples or bool(config.local_steps or config.learning_rate_decay_steps)
 
 
 class Section(BaseModel):
@@ -69,9 +126,18 @@ class Section(BaseModel):
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
-        str_strip_whitespace=True,
         alias_generator=lambda name: name.replace("_", "-"),
+        use_attribute_docstrings=True,
     )
+
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _tidied(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        """Drop the spaces around a text, and read a choice in any case."""
+        if not isinstance(value, str):
+            return value
+        is_choice = get_origin(cls.model_fields[str(info.field_name)].annotation) is Literal
+        return value.strip().lower() if is_choice else value.strip()
 
 
 class Rounds(Section):
@@ -80,27 +146,36 @@ class Rounds(Section):
     See [strategies](strategies.md).
     """
 
-    strategy: Literal["fedavg", "parameter-server", "consensus", "centralized", "local"] = "fedavg"
+    strategy: Annotated[str, parsed_by(_strategy)] = "fedavg"
     """`fedavg`, `parameter-server`, `consensus`, `centralized` or `local`."""
-    num_server_rounds: PositiveCount = 30
+    num_server_rounds: Annotated[PositiveCount, Flag.CHANGEABLE] = 30
     """The most rounds to run."""
-    seed: Count = 0
+    seed: Annotated[Count, Flag.INCIDENTAL, SetBySweep("list them under seeds")] = 0
     """Decides the partition, initial model, schedule, batches, dropout and rounding noise."""
-    fraction_train: Annotated[Amount, Field(gt=0, le=1)] = 1.0
+    fraction_train: Annotated[PositiveShare, _ACTIVE_COUNT] = 1.0
     """The share of nodes that train in a round, rounded, and at least one."""
-    active_nodes: Count = 0
-    """Above 0, their number, instead of `fraction-train`."""
-    schedule: Annotated[str, parsed_by(partial(_named, schedules.parse))] = "random"
-    """Which nodes those are: `random`, `window`, `round-robin`, a file or your own function."""
-    aggregation: Annotated[str, parsed_by(aggregations.parse)] = "mean"
+    active_nodes: Annotated[Count, Replaces("fraction-train"), _ACTIVE_COUNT] = 0
+    """Above 0, the number of nodes that train in a round, instead of `fraction-train`."""
+    schedule: Annotated[
+        str, parsed_by(partial(_named, schedules.parse)), _NODES_TRAIN, _FEWER_ACTIVE
+    ] = "random"
+    """Which nodes train: `random`, `window`, `round-robin`, a file or your own function."""
+    aggregation: Annotated[str, parsed_by(aggregations.parse), _NEEDS_AGGREGATION] = "mean"
     """`mean`, `median` or `trimmed-mean(fraction=0.2)`."""
-    round_timeout: PositiveAmount = 3600.0
+    round_timeout: Annotated[PositiveAmount, Flag.CHANGEABLE, Flag.INCIDENTAL] = 3600.0
     """The deadline of a round: real seconds to wait for a reply. A federation's default is 600."""
-    quorum: PositiveCount = 1
+    quorum: Annotated[
+        PositiveCount,
+        Flag.CHANGEABLE,
+        Applies(
+            "a server that aggregates in synchronous rounds, or devices",
+            lambda c: c.federation or (c.strategy_class.aggregates and not c.asynchronous),
+        ),
+    ] = 1
     """A synchronous round with fewer usable replies changes nothing. On devices, every strategy
     also waits until so many are connected.
     """
-    join_timeout: Amount = 0.0
+    join_timeout: Annotated[Amount, Flag.CHANGEABLE, Flag.INCIDENTAL] = 0.0
     """Real seconds to wait for all nodes at the start, and later for a quorum; 0 is
     `round-timeout`. A federation's default is 300.
     """
@@ -109,38 +184,47 @@ class Rounds(Section):
 class ParameterServer(Section):
     """The parameter server.
 
-    These need `strategy=parameter-server`, and those from `buffer-size` on apply with
-    `asynchronous=true`.
+    See [strategies](strategies.md#the-step).
     """
 
     server_step: Annotated[
-        Literal["auto"] | float, number_or(("auto",), "a number above 0", lambda x: 0 < x < 1e6)
+        Literal["auto"] | float,
+        number_or(("auto",), "a number above 0", lambda x: 0 < x < 1e6),
+        _PARAMETER_SERVER,
     ] = "auto"
     """The step μ. `auto` moves as far as FedAvg does."""
-    hand_over: bool = False
-    """The first node to reach `target-loss` hands its model to the rest. Under `consensus` too."""
-    asynchronous: bool = False
+    hand_over: Annotated[
+        bool,
+        _strategies(lambda cls: cls.node_targets and (cls.aggregates or cls.has_peers), Needs),
+        Needs("a target-loss", lambda c: c.target_loss),
+    ] = False
+    """The first node to reach `target-loss` hands its model to the rest."""
+    asynchronous: Annotated[bool, _PARAMETER_SERVER] = False
     """Apply updates as they arrive. A round is then one step of the server."""
-    buffer_size: PositiveCount = 1
+    buffer_size: Annotated[PositiveCount, _NEEDS_ASYNCHRONOUS] = 1
     """The updates in a step."""
-    staleness_discount: Annotated[str, parsed_by(staleness.parse)] = "polynomial(a=0.5)"
-    """Or `hinge(a, b)`, `constant`, or your own function."""
+    staleness_discount: Annotated[str, parsed_by(staleness.parse), _NEEDS_ASYNCHRONOUS] = (
+        "polynomial(a=0.5)"
+    )
+    """The weight of an old update: `polynomial(a)`, `hinge(a, b)`, `constant` or your function."""
     max_staleness: Annotated[
         Literal["auto", "none"] | float,
         number_or(("auto", "none"), "a whole number from 0", lambda x: x >= 0 and x.is_integer()),
+        _NEEDS_ASYNCHRONOUS,
     ] = "auto"
     """Drop an update that is more steps old than this. `none` drops none."""
-    balance_speeds: bool = True
-    """Have each node count by its data, and not by how often it comes. `false` is plain FedBuff."""
+    balance_speeds: Annotated[bool, _ASYNCHRONOUS] = True
+    """Weigh each node by its data, and not by how often it sends. `false` is plain FedBuff."""
     delay_compensation: Annotated[
         Literal["off"] | float,
         number_or(("off",), "a strength from 0, such as 0.3", lambda x: 0 <= x < 1e38),
         BeforeValidator(switch),
+        _NEEDS_ASYNCHRONOUS,
     ] = "off"
     """λ of DC-QSGD. Any number, even 0, selects its exchange."""
-    mirror_megabytes: Amount = 1000.0
+    mirror_megabytes: Annotated[Amount, _ASYNCHRONOUS] = 1000.0
     """The most memory for the server's copies of the nodes' models. The rest go to disk."""
-    arrival_order: Literal["auto", "virtual", "real"] = "auto"
+    arrival_order: Annotated[Literal["auto", "virtual", "real"], _ASYNCHRONOUS] = "auto"
     """`virtual`, by the simulated clock, or `real`. `auto` is `real` on deployed nodes."""
 
 
@@ -150,27 +234,43 @@ class Consensus(Section):
     See [consensus](consensus.md).
     """
 
-    topology: Annotated[str, parsed_by(partial(_named, topologies.parse))] = "ring"
+    topology: Annotated[str, parsed_by(partial(_named, topologies.parse)), _USED_WITH_PEERS] = (
+        "ring"
+    )
     """A [named graph](consensus.md#topologies), a file or your own function."""
-    mixing: Literal["mean", "data-size", "metropolis"] = "mean"
+    mixing: Annotated[Literal["mean", "data-size", "metropolis"], _USED_WITH_PEERS] = "mean"
     """`mean`, `data-size` or `metropolis`."""
-    consensus_step: Annotated[Amount, Field(le=1)] = 1.0
+    consensus_step: Annotated[Share, _USED_WITH_PEERS] = 1.0
     """The share of the way to the mix that a node goes."""
-    max_lag: Annotated[Count, Field(lt=2**31)] = 0
+    max_lag: Annotated[Count, Field(lt=2**31), _USED_WITH_PEERS] = 0
     """How many rounds old a mixed model may be."""
-    max_copies: Count = 16
+    max_copies: Annotated[Count, _PEERS] = 16
     """How many other nodes' models a node keeps, unless it has more neighbours."""
-    gradient_exchange: Annotated[GradientExchange, BeforeValidator(switch)] = "off"
+    gradient_exchange: Annotated[GradientExchange, BeforeValidator(switch), _USED_WITH_PEERS] = (
+        "off"
+    )
     """CFA-GE: `on`, `four-stage` or `two-stage`."""
-    gradient_step: Annotated[Listed, parsed_by(per_node.fixed_numbers)] = "0.1"
-    """Its μ: a number, or one for each trainable array."""
-    gradient_smoothing: Annotated[Amount, Field(gt=0, le=1)] = 0.99
-    """Its ρ, the weight of the new gradient."""
-    link_loss: Annotated[Amount, Field(le=1)] = 0.0
+    gradient_step: Annotated[
+        Listed,
+        parsed_by(per_node.fixed_numbers),
+        _USED_WITH_PEERS,
+        Applies("gradient-exchange", lambda c: c.gradient_exchange != "off"),
+    ] = "0.1"
+    """μ of CFA-GE: a number, or one for each trainable array."""
+    gradient_smoothing: Annotated[
+        PositiveShare,
+        _USED_WITH_PEERS,
+        Applies(
+            "gradient-exchange=on or two-stage",
+            lambda c: c.gradient_exchange in ("on", "two-stage"),
+        ),
+    ] = 0.99
+    """ρ of CFA-GE, the weight of the new gradient."""
+    link_loss: Annotated[Share, _USED_WITH_PEERS] = 0.0
     """The chance that a link is down for a round."""
-    message_loss: Annotated[Amount, Field(le=1)] = 0.0
+    message_loss: Annotated[Share, _USED_WITH_PEERS] = 0.0
     """The chance that a packet is lost."""
-    peer_links: Literal["auto", "direct", "relay"] = "auto"
+    peer_links: Annotated[Literal["auto", "direct", "relay"], _USED_WITH_PEERS] = "auto"
     """`direct` or `relay`. `auto` is `direct` in a federation that has its devices' addresses."""
 
 
@@ -180,18 +280,24 @@ class Faults(Section):
     See [faults](strategies.md#faults-for-experiments).
     """
 
-    drop_out_rate: Annotated[Amount, Field(lt=1)] = 0.0
+    drop_out_rate: Annotated[Amount, Field(lt=1), _NEEDS_NODES_TO_TRAIN] = 0.0
     """The chance that a node delivers nothing."""
-    delayed_nodes: Count = 0
+    delayed_nodes: Annotated[
+        Count,
+        _NEEDS_AGGREGATION,
+        Needs("synchronous rounds (otherwise give node-speeds)", lambda c: not c.asynchronous),
+    ] = 0
     """How many nodes deliver late."""
-    delay_rounds: PositiveCount = 1
-    """By how many rounds."""
-    noisy_nodes: Count = 0
+    delay_rounds: Annotated[PositiveCount, Applies("delayed-nodes", lambda c: c.delayed_nodes)] = 1
+    """By how many rounds they are late."""
+    noisy_nodes: Annotated[Count, Flag.DEALING] = 0
     """How many nodes train on random labels."""
-    bad_nodes: Count = 0
+    bad_nodes: Annotated[Count, _NEEDS_NODES_TO_TRAIN] = 0
     """How many nodes send untrained models."""
-    bad_examples: Annotated[Count, Field(le=MAX_EXAMPLES)] = 0
-    """The examples that each of those claims; 0 is the size of its shard."""
+    bad_examples: Annotated[
+        Count, Field(le=MAX_EXAMPLES), Applies("bad-nodes", lambda c: c.bad_nodes)
+    ] = 0
+    """The examples that each bad node claims; 0 is the size of its shard."""
 
 
 class TimeAndEnergy(Section):
@@ -200,42 +306,50 @@ class TimeAndEnergy(Section):
     See [time and energy](time-and-energy.md).
     """
 
-    node_speeds: Annotated[Listed, parsed_by(per_node.numbers)] = "1"
+    node_speeds: Annotated[Listed, parsed_by(per_node.numbers), _NODES_TRAIN] = "1"
     """A number, a list such as `1,1,0.1`, or `lognormal(sigma=1)`."""
-    speed_jitter: Annotated[Amount, Field(le=10)] = 0.0
+    speed_jitter: Annotated[Amount, Field(le=10), _NODES_TRAIN] = 0.0
     """The σ of a log-normal factor on each training time."""
     seconds_per_example: Annotated[Amount, Field(le=1e9)] = 0.01
     """What training on one example takes at speed 1."""
-    server_speed: Annotated[Amount, Field(ge=per_node.SMALLEST)] = 100.0
+    server_speed: Annotated[
+        Amount, Field(ge=per_node.SMALLEST), _strategies(lambda cls: cls.pools_samples)
+    ] = 100.0
     """The speed of a `centralized` server."""
-    link_profile: Annotated[Listed, parsed_by(per_node.profiles)] = "fibre"
+    link_profile: Annotated[Listed, parsed_by(per_node.profiles), _NODES_SEND] = "fibre"
     """`fibre`, `dsl`, `3g`, `2g`, `lte-m`, `nb-iot`, `lora`, or a list of them."""
-    uplink_rate: Annotated[Listed, parsed_by(_or_auto)] = "auto"
+    uplink_rate: Annotated[Listed, parsed_by(_or_auto), _NODES_SEND] = "auto"
     """Bits a second, written as `node-speeds` is. `auto` is the profile's."""
-    downlink_rate: Annotated[Listed, parsed_by(_or_auto)] = "auto"
+    downlink_rate: Annotated[Listed, parsed_by(_or_auto), _AGGREGATES] = "auto"
     """As `uplink-rate`, towards the node."""
-    latency: Annotated[Listed, parsed_by(partial(_or_auto, least=0))] = "auto"
-    """Seconds for one way, likewise."""
-    device_joules: Amount = Energy.device_joules
-    """One local training."""
-    server_joules: Amount = Energy.server_joules
-    """One round of training in a data centre."""
-    averaging_share: Annotated[Amount, Field(le=1)] = Energy.averaging_share
-    """The share of that which a server's step costs."""
-    pue: Annotated[Amount, Field(ge=1)] = Energy.pue
+    latency: Annotated[Listed, parsed_by(partial(_or_auto, least=0)), _NODES_SEND] = "auto"
+    """Seconds for one way, written as `uplink-rate` is."""
+    device_joules: Annotated[Amount, _NODES_TRAIN] = Energy.device_joules
+    """The energy of one local training."""
+    server_joules: Annotated[Amount, _SERVER_MODEL] = Energy.server_joules
+    """The energy of one round of training in a data centre."""
+    averaging_share: Annotated[Share, _AGGREGATES] = Energy.averaging_share
+    """The share of `server-joules` that a server's step costs."""
+    pue: Annotated[Amount, Field(ge=1), _or_without_sidelink(_SERVER_MODEL)] = Energy.pue
     """The data centre's power usage effectiveness."""
-    uplink_bits_per_joule: PositiveAmount = Energy.uplink_bits_per_joule
+    uplink_bits_per_joule: Annotated[PositiveAmount, _or_without_sidelink(_SERVER_MODEL)] = (
+        Energy.uplink_bits_per_joule
+    )
     """From a device to the server."""
-    downlink_bits_per_joule: PositiveAmount = Energy.downlink_bits_per_joule
+    downlink_bits_per_joule: Annotated[PositiveAmount, _or_without_sidelink(_AGGREGATES)] = (
+        Energy.downlink_bits_per_joule
+    )
     """From the server to a device."""
     sidelink_bits_per_joule: Annotated[
-        Literal["none"] | float, number_or(("none",), "a number above 0", lambda x: 0 < x < 1e38)
+        Literal["none"] | float,
+        number_or(("none",), "a number above 0", lambda x: 0 < x < 1e38),
+        _PEERS,
     ] = 200_000.0
     """Between neighbours. With `none`, their bits go up and down."""
     device_carbon: Amount = Energy.device_carbon
     """kg CO₂e for a kWh at the devices."""
-    server_carbon: Amount = Energy.server_carbon
-    """The same at the server."""
+    server_carbon: Annotated[Amount, _or_without_sidelink(_SERVER_MODEL)] = Energy.server_carbon
+    """kg CO₂e for a kWh at the server."""
 
 
 class Data(Section):
@@ -244,17 +358,17 @@ class Data(Section):
     See [data and models](data.md).
     """
 
-    dataset: Annotated[str, Field(min_length=1)] = "digits"
+    dataset: Annotated[str, Field(min_length=1), Flag.DEALING, Flag.MOVABLE] = "digits"
     """`digits`, `cifar10`, `cifar100`, `mnist`, `fashion-mnist`, or a path."""
-    input_scaling: ScalingName = "auto"
+    input_scaling: Annotated[ScalingName, Flag.DEALING] = "auto"
     """`auto`, `pixels` (divide by 255), `standard` or `none`."""
-    partition: Annotated[str, parsed_by(partitions.parse)] = "iid"
+    partition: Annotated[str, parsed_by(partitions.parse), Flag.DEALING] = "iid"
     """`iid`, `dirichlet(alpha=0.5)`, `classes(per_node=2)`, `blocks` or `groups(key=recording)`."""
-    shards: str = ""
+    shards: Annotated[str, Flag.DEALING, Flag.MOVABLE, Replaces("partition")] = ""
     """Instead of `partition`: a folder of index shards."""
-    shared_indices: Annotated[str, BeforeValidator(joined)] = ""
+    shared_indices: Annotated[str, BeforeValidator(joined), Flag.DEALING] = ""
     """Index files, separated by commas, whose samples every node gets."""
-    shared_per_class: Count = 0
+    shared_per_class: Annotated[Count, Flag.DEALING] = 0
     """Give every node the same so many samples of each class."""
     rebalance: bool = False
     """Each round, train on equally many samples of each class."""
@@ -266,8 +380,10 @@ class Training(Section):
     """Local training."""
 
     model: Annotated[str, AfterValidator(choice.check_name)] = "auto"
-    """A [built-in model](data.md#models), or `module:function`."""
-    local_epochs: PositiveCount = 1
+    """A [built-in model](data.md#models), `module:function`, or a saved model as `FILE.keras`."""
+    local_epochs: Annotated[
+        PositiveCount, Applies("local-steps=0", lambda c: not c.local_steps)
+    ] = 1
     """Passes over the shard in a round. The last batch of each may be short."""
     local_steps: Count = 0
     """Above 0, so many full batches instead of epochs. 1 is FedSGD."""
@@ -284,13 +400,17 @@ class Training(Section):
         Literal["auto"] | float, number_or(("auto",), "a number from 0", lambda x: 0 <= x < 1e38)
     ] = "auto"
     """0.05 for `sgd` and 0.001 for the others."""
-    learning_rate_decay: Annotated[Amount, Field(gt=0, le=1)] = 1.0
+    learning_rate_decay: PositiveShare = 1.0
     """γ in η₀·γ^floor(step/T)."""
-    learning_rate_decay_steps: Count = 0
+    learning_rate_decay_steps: Annotated[
+        Count, Applies("a learning-rate-decay below 1", lambda c: c.learning_rate_decay < 1)
+    ] = 0
     """T; 0 decays once a round. Steps count as if the node had trained in every round."""
     clip_norm: Amount = 0.0
     """Above 0, the largest norm of a gradient."""
-    clip_mode: Literal["tensor", "global"] = "tensor"
+    clip_mode: Annotated[
+        Literal["tensor", "global"], Applies("a clip-norm", lambda c: c.clip_norm)
+    ] = "tensor"
     """Clip each `tensor`, or the `global` norm of all."""
     threads: Annotated[Count, Field(le=1024)] = 1
     """TensorFlow threads of each node; 0 is one for each core. It changes the last bits of results.
@@ -303,17 +423,21 @@ class Compression(Section):
     See [codecs](codecs.md).
     """
 
-    uplink: CodecText = "none"
+    uplink: Annotated[str, parsed_by(thinwire_link.parse), _USED_WITH_CODECS] = "none"
     """The codec from nodes to the server, or to their neighbours."""
-    downlink: CodecText = "none"
+    downlink: Annotated[
+        str, parsed_by(thinwire_link.parse), _strategies(lambda cls: cls.aggregates, UsedWith)
+    ] = "none"
     """The codec from the server to nodes."""
     error_feedback: Annotated[
         Literal["auto", "on", "off"] | float,
         number_or(("auto", "on", "off"), "a weight from 0 to 1", lambda x: 0 <= x <= 1),
         BeforeValidator(switch),
+        _USED_WITH_CODECS,
+        Applies("a codec as uplink or downlink", lambda c: {c.uplink, c.downlink} != {"none"}),
     ] = "auto"
     """`auto`, `on`, `off`, or a weight from 0 to 1, for both links."""
-    record_rates: bool = False
+    record_rates: Annotated[bool, _AGGREGATES] = False
     """Also record the uplink's [ideal rates and distortion](codecs.md#ideal-rates-and-distortion).
     """
 
@@ -330,11 +454,17 @@ class Evaluation(Section):
     """Score the model on the test set every so many rounds; 0 is never."""
     evaluate_last: PositiveCount = 1
     """So many rounds at the end are scored, whatever `evaluate-every` says."""
-    node_evaluation: Annotated[str, BeforeValidator(_evaluations)] = "all"
+    node_evaluation: Annotated[
+        str,
+        BeforeValidator(_evaluations),
+        Applies(
+            "nodes that train, unless it is none", lambda c: not (c.pools_samples and c.evaluations)
+        ),
+    ] = "all"
     """`all`, `none`, or some of `self`, `shared`, `classes`: what a node
     [measures](data.md#evaluation-on-the-nodes) before it trains.
     """
-    target_accuracy: Annotated[Amount, Field(le=1)] = 0.0
+    target_accuracy: Share = 0.0
     """Above 0, stop once validation accuracy (0 to 1) reaches it."""
     target_loss: Amount = 0.0
     """Above 0, stop once validation loss falls to it. Either target suffices. Under
@@ -343,52 +473,68 @@ class Evaluation(Section):
     """
     patience: Count = 0
     """Above 0, stop after more than so many rounds with no new best validation accuracy."""
-    validation_fraction: Annotated[Amount, Field(gt=0, lt=1)] = 0.1
-    """The share of each training class held out of every shard, only when one of the three rules is
-    on.
-    """
+    validation_fraction: Annotated[
+        Amount,
+        Field(gt=0, lt=1),
+        Flag.DEALING,
+        Applies("target-accuracy, target-loss or patience", lambda c: c.validates),
+    ] = 0.1
+    """The share of each training class held out of every shard, for the stopping rules."""
 
 
 class Files(Section):
     """Files and machines."""
 
-    output_dir: str = ""
+    output_dir: Annotated[
+        str,
+        Flag.CHANGEABLE,
+        Flag.INCIDENTAL,
+        Flag.UNREPORTED,
+        SetBySweep("each run gets a folder of its own"),
+    ] = ""
     """The [run folder](formats.md); `--out` sets it. By default, a new one under `runs/`."""
-    base_dir: str = ""
+    base_dir: Annotated[str, Flag.CHANGEABLE, Flag.INCIDENTAL, Flag.UNREPORTED] = ""
     """Where relative paths and your modules are looked up. By default, where you stand."""
-    label: Annotated[str, Field(max_length=200)] = ""
+    label: Annotated[
+        str, Field(max_length=200), Flag.CHANGEABLE, Flag.INCIDENTAL, Flag.UNREPORTED
+    ] = ""
     """The run's name in tables and figures. By default, the settings that set it apart."""
-    resume: bool = False
+    resume: Annotated[
+        bool,
+        Flag.CHANGEABLE,
+        Flag.INCIDENTAL,
+        SetBySweep("runs are resumed by themselves"),
+        Needs("the run's folder as output-dir", lambda c: c.output_dir),
+    ] = False
     """Go on with the run in `output-dir`; `--resume` sets both. See
     [resuming](running.md#resuming).
     """
-    checkpoint_share: Annotated[Amount, Field(le=1)] = 0.1
+    checkpoint_share: Annotated[Share, Flag.CHANGEABLE, Flag.INCIDENTAL] = 0.1
     """The share of a run's time that checkpoints may take. 0 saves none, and 1 saves after every
     round.
     """
-    engine: Literal["auto", "local", "flower"] = "auto"
+    engine: Annotated[
+        Literal["auto", "local", "flower"],
+        Flag.CHANGEABLE,
+        Flag.INCIDENTAL,
+        Needs(
+            "the value flower or auto with a ray-address or a federation",
+            lambda c: c.engine != "local" or not (c.ray_address or c.federation),
+        ),
+    ] = "auto"
     """The [engine](running.md#engines); `--engine` sets it. `auto` is `local` on one machine."""
-    federation: str = ""
+    federation: Annotated[str, Flag.MOVABLE] = ""
     """The server's folder of a [federation](deployment.md); `--federation` sets it."""
-    ray_address: str = ""
+    ray_address: Annotated[
+        str,
+        Flag.CHANGEABLE,
+        Flag.INCIDENTAL,
+        Needs("a run without a federation", lambda c: not c.federation),
+    ] = ""
     """Simulate on this [Ray cluster](running.md#a-ray-cluster), such as `auto` or `10.0.0.1:6379`.
     """
-    series: str = ""
+    series: Annotated[str, Flag.INCIDENTAL, SetBySweep("the sweep sets it")] = ""
     """A JSON list of configs, which are run one after the other. [Sweeps](sweeps.md) set it."""
-    launcher_dir: str = ""
+    launcher_dir: Annotated[str, Flag.INTERNAL, SetBySweep("thinwire sets it")] = ""
     """The temporary folder through which a run reaches the process that started it, which sets it.
     """
-
-
-SECTIONS: tuple[type[Section], ...] = (
-    Rounds,
-    ParameterServer,
-    Consensus,
-    Faults,
-    TimeAndEnergy,
-    Data,
-    Training,
-    Compression,
-    Evaluation,
-    Files,
-)

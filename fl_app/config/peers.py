@@ -1,4 +1,4 @@
-"""What a config says of the devices of a consensus, and of the network between them."""
+"""From a config to the network of a consensus, and to the rules by which its devices mix."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from thinwire_link.protocol.frames import MAX_HEADER
 
 def network(config: Config, nodes: int) -> Network:
     """Return the network. A `local` run has no links."""
-    if config.strategy != "consensus":
+    if not config.has_peers:
         return Network(topologies.Isolated(), nodes)
     try:
         topology = topologies.parse(config.topology, config.path(""))
@@ -26,20 +26,23 @@ def network(config: Config, nodes: int) -> Network:
     return Network(topology, nodes, config.seed, config.link_loss, config.message_loss)
 
 
-def remarks(config: Config, nodes: int) -> list[str]:
-    """Return what the user should know of the graph. Refuse one that the settings cannot use."""
-    if config.strategy != "consensus":
-        return []
-    survey = network(config, nodes).survey(config.num_server_rounds)
+def check_graph(config: Config, network: Network) -> None:
+    """Refuse a graph that cannot be built, or whose one-way links the settings cannot use."""
+    mutual = network.survey(config.num_server_rounds).mutual
     for key, needs in (
         ("gradient-exchange", config.gradient_exchange != "off"),
         ("mixing", config.mixing == "metropolis"),
     ):
-        if needs and not survey.mutual:
+        if needs and not mutual:
             raise InputError(f"{key}: it needs all links to go both ways, unlike {config.topology}")
-    parts, smallest = len(survey.groups), listed(min(survey.groups, key=len))
-    note = f"the graph never connects: it has {parts} parts, and the smallest is {smallest}"
-    return [note] if parts > 1 else []
+
+
+def notes(config: Config, network: Network) -> list[str]:
+    """Return a note if the graph falls into parts."""
+    groups = network.survey(config.num_server_rounds).groups
+    smallest = listed(min(groups, key=len))
+    note = f"the graph never connects: it has {len(groups)} parts, and the smallest is {smallest}"
+    return [note] if len(groups) > 1 else []
 
 
 def rules(config: Config, link: Link, initial: Weights) -> Rules:

@@ -1,4 +1,4 @@
-"""An experiment on one machine of a federation, which holds only its own portion of the data."""
+"""An experiment on one machine of a federation, which holds only its own part of the data."""
 
 import hashlib
 from collections.abc import Iterator
@@ -16,7 +16,8 @@ from clients.data.brought import load_like
 from clients.data.scaling import Scaling
 from clients.shards import Plan
 from clients.shards.local_data import LocalData
-from fl_app.config import Config, absolute, load_config
+from fl_app.config import Config, absolute, keys_with, load_config
+from fl_app.config.types import Flag
 from fl_app.deployment.folders import (
     STATE,
     DeviceFolder,
@@ -29,11 +30,6 @@ from strategies.registry import NodeInfo
 from thinwire_link.common.errors import FederationError, InputError
 
 PACKAGES = ("thinwire_link", "strategies", "clients", "fl_app")
-DEALING = (
-    *("dataset", "input-scaling", "partition", "shards", "shared-indices", "shared-per-class"),
-    *("noisy-nodes", "validation-fraction"),
-)
-"""The settings that take effect when a federation's folders are written."""
 
 
 @cache
@@ -52,7 +48,7 @@ def experiment_of(config: Config) -> Experiment:
 
 
 class DeviceExperiment(DealtExperiment):
-    """A device's. Its samples come from its folder, or from a file of its own."""
+    """A device's experiment. Its samples come from its folder, or from a file of its own."""
 
     def __init__(self, config: Config, device: DeviceFolder) -> None:
         self.settings = settings = DeviceSettings.read(device.folder)
@@ -77,8 +73,8 @@ class DeviceExperiment(DealtExperiment):
         labels = np.bincount(
             self.plan(nodes).shards[number].labels, minlength=self.data.num_classes
         )
-        said = {"digest": self.settings.id, "code": code_digest(), "labels": labels.tolist()}
-        return super().node_info(number, nodes).model_copy(update=said)
+        extra = {"digest": self.settings.id, "code": code_digest(), "labels": labels.tolist()}
+        return super().node_info(number, nodes).model_copy(update=extra)
 
 
 @dataclass(frozen=True)
@@ -90,7 +86,7 @@ class _ReportedPlan(Plan):
 
 
 class ServerExperiment(DealtExperiment):
-    """The server's. It has test and validation samples, and knows the rest from the devices."""
+    """The server's experiment. It has the test and validation samples, and no shard."""
 
     def __init__(self, config: Config) -> None:
         self.folder = server_folder(config.path(config.federation))
@@ -107,20 +103,24 @@ class ServerExperiment(DealtExperiment):
         """The scaling of the whole federation."""
         return self.data.scaling
 
-    def check(self, nodes: int) -> None:
+    def check(self, nodes: int, *, deployed: bool = True) -> None:
         """Also refuse settings that the folders were not written for."""
         config, prepared, again = self.config, self._prepared, "run thinwire federate with it"
         if nodes != self.nodes:
             raise InputError(f"nodes: the federation has {self.nodes}, not {nodes}")
         given, dealt = config.as_run_config(), prepared.as_run_config()
-        for key in (key for key in DEALING if given[key] != dealt[key]):
+        for key in (key for key in keys_with(Flag.DEALING) if given[key] != dealt[key]):
             raise InputError(f"{key}: the devices' data was dealt with {dealt[key]!r}; {again}")
         if (config.validates and not prepared.validates) or (
             config.nodes_validate and not prepared.nodes_validate
         ):
             rule = next(k for k in ("target-accuracy", "target-loss", "patience") if given[k])
             raise InputError(f"{rule}: the folders have no validation samples for it; {again}")
-        super().check(nodes)
+        super().check(nodes, deployed=deployed)
+
+    def _stored_keys(self) -> list[str]:
+        prepared = self._prepared.as_run_config()
+        return [key for key, value in self.config.as_run_config().items() if value == prepared[key]]
 
     def peer_addresses(self) -> list[str]:
         """Return the addresses in the server's folder, unless packets are to be relayed."""
@@ -159,7 +159,7 @@ class ServerExperiment(DealtExperiment):
 
     @contextmanager
     def federation_held(self) -> Iterator[None]:
-        """Be the federation's only run."""
+        """Lock the federation against other runs."""
         (self.folder / STATE).mkdir(exist_ok=True)
         try:
             lock = FileLock(self.folder / STATE / "run.lock", timeout=5).acquire()

@@ -1,1 +1,1 @@
-"""The asynchronous parameter server."""
+"""The asynchronous parameter server. Start with `fedbuff`."""

@@ -1,4 +1,4 @@
-"""Has each node of an asynchronous server count by its data, and not by how often it comes."""
+"""Speed balancing: each node counts by its data, and not by how often its updates arrive."""
 
 from collections.abc import Callable, Collection
 
@@ -10,15 +10,15 @@ from thinwire_link.common.saving import Saved
 from thinwire_link.server.mirror_store import Mirror, MirrorStore
 
 _LEEWAY = 1.25
-"""A node that comes within this factor of once a turn is left as it is."""
+"""A node that arrives within this factor of once a cycle is left as it is."""
 
 
 class Balancer(Saved):
-    """A turn is as many arrivals as there are nodes, and each node should count once in each.
+    """Makes each node count once in a cycle, which is as many arrivals as there are nodes.
 
-    The update of a node that comes more often is scaled down. That of a node that took r turns
-    counts once at once, and r − 1 times more in even parts while the node trains again. Those
-    stand-ins lie in the `store`, under its limit, and leave out the `statistics` and integers.
+    The update of a node that arrives more often is scaled down. That of a node that took r cycles
+    counts once on arrival, and is repeated r − 1 times, in even parts, while the node trains again.
+    Those parts are kept in the `store`, and leave out the `statistics` and integers.
     """
 
     SAVED = {"_sum": "_sum", "_versions": "_versions"}
@@ -31,44 +31,44 @@ class Balancer(Saved):
         self._versions: dict[int, int] = {}
 
     @staticmethod
-    def share(turns: float) -> float:
-        """Return what an update counts at once, if its node took so many turns.
+    def share(cycles: float) -> float:
+        """Return what an update counts at once, if its node took so many cycles.
 
         >>> Balancer.share(0.4), Balancer.share(0.9), Balancer.share(7)
         (0.5, 1.0, 1.0)
         """
-        return min(turns * _LEEWAY, 1.0)
+        return min(cycles * _LEEWAY, 1.0)
 
     def keep_while(self, counts: Callable[[int, int], bool]) -> None:
-        """Drop each stand-in for which `counts(shard, version)` no longer holds."""
+        """Drop each repeated update for which `counts(shard, version)` no longer holds."""
         for shard in [n for n, version in self._versions.items() if not counts(n, version)]:
             self.drop(shard)
 
     def balanced(
         self, shard: int, model: Weights, proposal: Weights, *, gap: int, nodes: int, version: int
     ) -> Weights:
-        """Return the `proposal` plus the stand-ins. `gap` counts arrivals since the node's last."""
+        """Return the `proposal` plus the repeated updates, `gap` arrivals after its node's last."""
         result = dict(proposal)
         for name, total in self._sum.items() if self._versions else ():
             result[name] = saturate(proposal[name] + total, model[name].dtype)
         if gap > _LEEWAY * nodes:
-            part, stand_in = (gap / nodes - 1) / (gap - 1), dict(self._zeros)
+            part, repeated = (gap / nodes - 1) / (gap - 1), dict(self._zeros)
             for name, total in self._sum.items():
                 update = proposal[name].astype(np.float64) - model[name]
-                stand_in[name] = saturate(part * update, model[name].dtype)
-                total += stand_in[name]
-            self._store.put(_key(shard), Mirror(stand_in))
+                repeated[name] = saturate(part * update, model[name].dtype)
+                total += repeated[name]
+            self._store.put(_key(shard), Mirror(repeated))
             self._versions[shard] = version
         return result
 
     def drop(self, shard: int) -> None:
-        """End a node's stand-in. Its every arrival must, usable or not."""
+        """Stop repeating a node's last update. Call this at each of its arrivals, usable or not."""
         if self._versions.pop(shard, None) is not None:
-            stand_in = self._store.get(_key(shard)).model
+            repeated = self._store.get(_key(shard)).model
             self._store.drop(_key(shard))
             for name, total in self._sum.items():
-                total -= stand_in[name]
+                total -= repeated[name]
 
 
 def _key(shard: int) -> str:
-    return f"stand-in-{shard}"
+    return f"stand-in-{shard}"  # Checkpoints store this key.

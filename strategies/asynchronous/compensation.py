@@ -32,7 +32,10 @@ def compensated(step: NDArray, drift: NDArray, strength: float) -> NDArray:
 
 
 class CompensationMod:
-    """A client mod, between `CompressionMod` and the app. It leaves the `statistics` alone."""
+    """The client mod for `delay_compensation`. It goes after `CompressionMod` in the list of mods.
+
+    `statistics` names the arrays that it leaves alone.
+    """
 
     def __init__(self, statistics: frozenset[str] = frozenset()) -> None:
         self.statistics = statistics

@@ -1,4 +1,4 @@
-"""What an update is worth when the server has taken τ steps since its node was sent the model.
+"""Staleness discounts: the weight of an update that was trained from a model τ steps old.
 
 The three rules are those of FedAsync (Xie, Koyejo and Gupta, 2019).
 """

@@ -1,8 +1,7 @@
 """Consensus as a Flower strategy. Flower has no link between nodes, so the server is a relay."""
 
-import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -10,9 +9,12 @@ import networkx as nx
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
+from strategies.base import NamedStrategy, RunParts
 from strategies.consensus import messages
+from strategies.consensus.base import PeerStrategy, mark_refused
+from strategies.consensus.direct.server import DirectConsensus
+from strategies.consensus.graphs import topologies
 from strategies.consensus.graphs.network import Network
-from strategies.consensus.leaderless import Leaderless, blame
 from strategies.consensus.messages import Item, Orders, Report, Stage
 from strategies.consensus.peer.stages import form_of, stages_of
 from strategies.consensus.relay.links import Links
@@ -25,16 +27,34 @@ from thinwire_link.common.reports import Outcome, RoundMetrics, Status, Traffic
 GradientExchange = Literal["off", "on", "four-stage", "two-stage"]
 
 
-class Consensus(Leaderless):
-    """Has the active nodes train, and carries their packets to their neighbours, who mix them.
+class Consensus(PeerStrategy):
+    """Consensus-based federated averaging, or CFA (Savazzi, Nicoli and Rampa, 2020).
 
-    The server neither decodes nor averages a packet, and there is no global model: the arrays that
-    it is given are ignored, and it returns none. Nodes answer through `Relayed`. With a `max_lag`,
-    a node mixes what has arrived by the `clock`, and waits only for what would be too old.
+    Each node trains its own model, sends it to its neighbours in a graph, and mixes theirs in:
+
+        wᵢ ← wᵢ + ε Σⱼ aᵢⱼ(wⱼ − wᵢ), over the neighbours j of node i
+
+    `peer.device.Device` does that on the node. This class only relays the packets, unopened. There
+    is no global model: it ignores the arrays that it is given, and returns none. The ClientApp
+    needs `add_consensus`, which also takes the first model, the codec, aᵢⱼ and ε.
+
+    Args:
+        topology: `ring`, `complete`, `random(neighbors=2)` or another of `TOPOLOGIES`, or a file.
+        network: In place of that, a `Network`, which can also lose packets.
+        max_lag: How many rounds old a mixed model may be. A node mixes what has arrived by the
+            `clock`, and waits only for what would be too old.
+        gradient_exchange: CFA-GE, in which neighbours also return gradients at each other's models.
+        timeout: The seconds to wait for the nodes in each later stage of a round.
+        scheduling: Those of `ScheduledStrategy`, such as `fraction_train` and `seed`.
+
+    >>> strategy = Consensus(topology="grid(columns=3)", fraction_train=0.8)
+    >>> strategy.network.topology
+    Grid(columns=3)
+    >>> strategy.start(grid, ArrayRecord(), num_rounds=30)  # doctest: +SKIP
     """
 
     SAVED = {
-        **Leaderless.SAVED,
+        **PeerStrategy.SAVED,
         "links": "links",
         "_now": "_now",
         "_active": "_active",
@@ -43,52 +63,72 @@ class Consensus(Leaderless):
 
     def __init__(
         self,
-        registry: NodeRegistry,
-        network: Network,
-        clock: Clock,
+        registry: NodeRegistry | None = None,
+        network: Network | None = None,
+        clock: Clock | None = None,
         *,
+        topology: topologies.Topology | str = "ring",
         max_lag: int = 0,
         gradient_exchange: GradientExchange = "off",
         timeout: float = 3600,
-        **options: Any,
+        **scheduling: Any,
     ) -> None:
-        super().__init__(registry, **options)
-        self.network, self.clock = network, clock
+        super().__init__(registry or NodeRegistry(), **scheduling)
+        graph = topologies.parse(topology) if isinstance(topology, str) else topology
+        self.network, self.clock = network or Network(graph, 0, self.seed), clock or Clock()
         self.max_lag = max_lag
         self.gradient_exchange = gradient_exchange
         self.timeout = timeout
         self.links = Links()
         self._grid: Grid | None = None
         self._graph = nx.DiGraph()
-        self._number, self._now = 0, 0.0
+        self._round, self._now = 0, 0.0
         self._active: set[int] = set()
         self._final: dict[int, int] = {}
         self._sent: dict[int, tuple[Orders, Message]] = {}
         self._outcomes: dict[int, Outcome] = {}
         self._traffic: dict[int, Traffic] = {}
 
-    def summary(self) -> None:
-        """Log the settings."""
-        logging.getLogger("flwr").info("Consensus on %s", self.network.topology)
+    @classmethod
+    def for_run(cls, run: RunParts) -> NamedStrategy:
+        """Build the strategy from a run's settings. Devices with addresses need no relay."""
+        config, parts = run.config, (run.registry, run.network, run.clock)
+        options = {"timeout": config.round_timeout, **run.scheduling}
+        if addresses := run.peer_addresses:
+            rounds = config.num_server_rounds
+            return DirectConsensus(*parts, addresses=addresses, rounds=rounds, **options)
+        exchange: GradientExchange = config.gradient_exchange if cls.has_peers else "off"
+        return cls(*parts, max_lag=config.max_lag, gradient_exchange=exchange, **options)
+
+    @classmethod
+    def conflicts(cls, config: Any) -> Iterator[str]:
+        """Refuse a lag where nodes must wait for each other within a round."""
+        if config.max_lag and config.gradient_exchange in ("on", "four-stage"):
+            yield "gradient-exchange: its four stages need max-lag=0; choose two-stage"
 
     @property
     def _form(self) -> str:
-        return form_of(self.gradient_exchange, self._number)
+        return form_of(self.gradient_exchange, self._round)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Ask the active nodes to train, and finished ones for a model that a neighbour lacks."""
         self.registry.refresh(grid)
-        active = self._sample(server_round, self._ready())
+        if not self.network.nodes:
+            self.network = replace(self.network, nodes=self.registry.nodes)
+        active = self._sample(server_round, self._available())
         times = self.links.times
         start = min((times[shard] for shard in self._active), default=0.0)
         times.update({shard: max(times[shard], start) for shard in active})
-        self._grid, self._number, self._active = grid, server_round, set(active)
+        self._grid, self._round, self._active = grid, server_round, set(active)
         self._graph = self.network.graph(server_round, active)
         self._outcomes, self._traffic = {}, defaultdict(Traffic)
         serving = [n for n in self.finished if n in self.registry.node_ids and self._listeners(n)]
-        return self._messages(Stage.TRAIN, sorted([*active, *serving]), {})
+        sent = self._messages(Stage.TRAIN, sorted([*active, *serving]), {})
+        for message in sent if config else ():
+            message.content[records.CONFIG] = config
+        return sent
 
     def _listeners(self, shard: int) -> list[int]:
         listeners = (n for n in sorted(self._graph.successors(shard)) if n in self._active)
@@ -102,7 +142,7 @@ class Consensus(Leaderless):
             listeners = [] if stage in (Stage.MIX, Stage.DESCEND) else self._listeners(shard)
             orders = Orders(
                 stage=stage,
-                round=self._number,
+                round=self._round,
                 hears=sorted(self._graph.predecessors(shard)),
                 listeners=listeners,
                 held=[self.links.held(shard, listener) for listener in listeners],
@@ -116,10 +156,10 @@ class Consensus(Leaderless):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, RoundMetrics]:
-        """Carry the packets, and see the round through its other stages."""
+        """Relay the packets, and run the round's remaining stages."""
         if self._grid is None:
             raise RuntimeError("aggregate_train needs configure_train first")
-        self._take(replies)
+        self._take_replies(replies)
         for stage in stages_of(self._form)[1:]:
             shards, since = sorted(self._active), server_round - self.max_lag
             inboxes = {
@@ -127,11 +167,11 @@ class Consensus(Leaderless):
                 for n in shards
             }
             sent = self._messages(stage, shards, inboxes)
-            self._take(self._grid.send_and_receive(sent, timeout=self.timeout))
+            self._take_replies(self._grid.send_and_receive(sent, timeout=self.timeout))
         self._sent = {}
         return None, self._metrics()
 
-    def _take(self, replies: Iterable[Message]) -> None:
+    def _take_replies(self, replies: Iterable[Message]) -> None:
         pairs = records.paired([message for _, message in self._sent.values()], replies)
         refusals = []
         for (shard, (orders, _)), (message, reply) in zip(self._sent.items(), pairs, strict=True):
@@ -141,8 +181,8 @@ class Consensus(Leaderless):
                     self._leave_out(Outcome.of_error(shard, node, reply.error))
                     continue
                 report = Report.of(reply.content)
-                self._note(shard, node, orders, report, reply.content)
-                self._carry(
+                self._record_report(shard, node, orders, report, reply.content)
+                self._relay(
                     shard, orders, report, messages.items_of(reply.content, self.registry.nodes)
                 )
                 refusals += [
@@ -150,20 +190,22 @@ class Consensus(Leaderless):
                 ]
             except PayloadError as error:
                 self._leave_out(Outcome(shard, Status.REJECTED, str(error), node))
-        blame(self._outcomes, refusals)
+        mark_refused(self._outcomes, refusals)
 
     def _leave_out(self, outcome: Outcome) -> None:
         self._active.discard(outcome.shard)
         self._outcomes[outcome.shard] = outcome
 
-    def _note(
+    def _record_report(
         self, shard: int, node: int, orders: Orders, report: Report, content: RecordDict
     ) -> None:
-        outcome = self._outcomes.get(shard) or Outcome(shard, self._rest(shard), node_id=node)
+        outcome = self._outcomes.get(shard) or Outcome(
+            shard, self._idle_status(shard), node_id=node
+        )
         metrics = dict(records.part(content, records.METRICS, MetricRecord))
         if orders.stage is Stage.TRAIN and isinstance(n := metrics.get(records.NUM_EXAMPLES), int):
             work = self.registry.infos[shard].work
-            self.links.times[shard] += self.clock.training(shard, work, self._number)
+            self.links.times[shard] += self.clock.training(shard, work, self._round)
             outcome = replace(outcome, status=Status.TRAINED, examples=n)
         if report.problem:
             outcome = replace(outcome, status=Status.REJECTED, reason=one_line(report.problem))
@@ -175,7 +217,7 @@ class Consensus(Leaderless):
         if report.finished:
             self.finished.add(shard)
 
-    def _carry(self, shard: int, orders: Orders, report: Report, items: list[Item]) -> None:
+    def _relay(self, shard: int, orders: Orders, report: Report, items: list[Item]) -> None:
         receivers, asked = [n for shards, _ in items for n in shards], orders.listeners
         described = len(items) == len(report.brings) == len(report.uncompressed)
         if not (described and set(receivers) <= set(asked) and len(receivers) <= 2 * len(asked)):
@@ -193,16 +235,29 @@ class Consensus(Leaderless):
                 self.links.send(
                     shard,
                     receiver,
-                    None if self.network.loses(self._number, shard, receiver, purpose) else packet,
-                    server_round=self._number,
+                    None if self.network.loses(self._round, shard, receiver, purpose) else packet,
+                    server_round=self._round,
                     version=None if version < 0 else version,
                     sending=self.clock.transfer(shard, up=len(packet)),
-                    latency=self.clock.connections[shard].latency,
+                    latency=self.clock.connection(shard).latency,
                 )
 
     def _metrics(self) -> RoundMetrics:
-        metrics = self._round_metrics(self._outcomes)
+        metrics = self._peer_metrics(self._outcomes)
         metrics.traffic = dict(self._traffic)
         before, self._now = self._now, max(self.links.times.values(), default=0.0)
         metrics.simulated_seconds = self._now - before
         return metrics
+
+
+class Local(Consensus):
+    """The baseline in which each node trains alone: a `Consensus` on a graph without links.
+
+    >>> Local(fraction_train=0.5).network.topology
+    Isolated()
+    """
+
+    has_peers = False
+
+    def __init__(self, *parts: Any, **options: Any) -> None:
+        super().__init__(*parts, topology=topologies.Isolated(), **options)

@@ -38,18 +38,23 @@ PROFILES = {
 class Clock:
     """Each shard's speed and link. Links share no capacity; the server and coding take no time.
 
-    `jitter` is the σ of a log-normal factor on each training time, drawn from the seed.
+    The lists repeat if there are more shards. `jitter` is the σ of a log-normal factor on each
+    training time, drawn from the seed.
     """
 
-    speeds: Sequence[float]
-    connections: Sequence[Connection]
+    speeds: Sequence[float] = (1.0,)
+    connections: Sequence[Connection] = (PROFILES["fibre"],)
     seconds_per_example: float = 0.01
     jitter: float = 0.0
     seed: int = 0
 
+    def connection(self, shard: int) -> Connection:
+        """Return a shard's link."""
+        return self.connections[shard % len(self.connections)]
+
     def training(self, shard: int, examples: int, server_round: int) -> float:
         """Return the seconds in which a node trains on `examples`."""
-        seconds = examples * self.seconds_per_example / self.speeds[shard]
+        seconds = examples * self.seconds_per_example / self.speeds[shard % len(self.speeds)]
         if not self.jitter:
             return seconds
         return seconds * generator(self.seed, "time", server_round, shard).lognormal(0, self.jitter)
@@ -61,7 +66,7 @@ class Clock:
         >>> Clock(speeds=[1], connections=[link]).transfer(0, down=200, up=300, round_trips=1)
         4.5
         """
-        link = self.connections[shard]
+        link = self.connection(shard)
         sending = 8 * down / link.downlink_rate + 8 * up / link.uplink_rate
         return sending + 2 * link.latency * round_trips
 

@@ -18,7 +18,9 @@ class Footprint:
 
 @dataclass(frozen=True, kw_only=True)
 class Energy:
-    """E = A·E_dev + (uplink bits)/EE_U on the devices, + γ(β·E_dc + (downlink bits)/EE_D).
+    """The constants of the energy model, in which a round takes E joules.
+
+    E = A·E_dev + (uplink bits)/EE_U on the devices, + γ(β·E_dc + (downlink bits)/EE_D).
 
     A counts the local trainings, γ is the server's `pue`, and β its `averaging_share`. Each site's
     carbon is in kg CO₂e for a kWh.

@@ -4,25 +4,79 @@ from pathlib import Path
 
 import pytest
 
-from fl_app.config import KEYS, Config, load_config
+from fl_app.config import CHANGEABLE, INCIDENTAL, KEYS, UNREPORTED, Config, keys_with, load_config
+from fl_app.config.types import Flag, shown
 from simulations.engines import bundle
 from tests.support import ROOT
 from thinwire.cli import settings_page
 from thinwire_link.common.errors import InputError
 
+REGENERATE = "run: python -m thinwire.cli.settings_page"
+
 
 def test_pyproject_has_every_default_and_the_same_components():
-    app = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]
+    text = (ROOT / "pyproject.toml").read_text()
+    assert text == settings_page.with_defaults(text), REGENERATE
+    app = tomllib.loads(text)["tool"]["flwr"]["app"]
     assert app["config"] == Config().as_run_config()
     assert app["components"] == bundle.COMPONENTS
 
 
 def test_the_manual_has_every_key_with_its_default():
     page = (ROOT / "docs" / "settings.md").read_text()
-    assert page == settings_page.page(), "run: thinwire settings > docs/settings.md"
+    assert page == settings_page.page(), REGENERATE
     rows = re.findall(r"^\| `([a-z-]+)` \| (?:`(.*?)` )?\|", page, re.MULTILINE)
-    assert sorted(key for key, _ in rows) == sorted(KEYS)
+    assert sorted(key for key, _ in rows) == sorted(set(KEYS) - {"launcher-dir"})
     assert load_config(dict(rows)) == load_config({})
+    assert "| asynchronous=true | |\n" in page
+    assert "| The most rounds to run. | | yes |" in page
+
+
+def test_the_lists_of_keys_follow_from_the_declarations():
+    assert set(CHANGEABLE) == {
+        *("num-server-rounds", "round-timeout", "join-timeout", "quorum", "checkpoint-share"),
+        *("output-dir", "base-dir", "resume", "federation", "ray-address", "dataset", "shards"),
+        *("label", "engine", "launcher-dir"),
+    }
+    assert set(INCIDENTAL) == {
+        *("seed", "label", "output-dir", "base-dir", "resume", "series", "checkpoint-share"),
+        *("ray-address", "round-timeout", "join-timeout", "engine", "launcher-dir"),
+    }
+    assert set(UNREPORTED) == {"output-dir", "base-dir", "label", "launcher-dir"}
+    assert set(keys_with(Flag.DEALING)) == {
+        *("dataset", "input-scaling", "partition", "shards", "shared-indices", "shared-per-class"),
+        *("noisy-nodes", "validation-fraction"),
+    }
+
+
+def test_an_internal_key_is_never_suggested():
+    with pytest.raises(InputError) as refusal:
+        load_config({"launcher-di": "x"})
+    assert "launcher-dir" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("remote", ["ray-address", "federation"])
+def test_the_local_engine_stays_on_one_machine(remote):
+    assert load_config({"engine": "flower", remote: "x"}).engine == "flower"
+    with pytest.raises(InputError, match=r"^engine: it needs the value flower or auto"):
+        load_config({"engine": "local", remote: "x"})
+
+
+def test_every_default_reads_the_same_in_capitals_and_between_spaces():
+    clean = load_config({})
+    for key, value in clean.as_run_config().items():
+        name, bracket, options = shown(value).partition("(")
+        if key not in ("base-dir", "dataset"):  # Paths keep their case.
+            assert load_config({key: f" {name.upper()}{bracket}{options}\t"}) == clean, key
+    assert load_config({"dataset": " DIGITS "}).data_source == "digits"
+
+
+def test_other_choices_do_too_but_paths_and_modules_keep_their_case():
+    clean = {"strategy": "consensus", "uplink": "topk(k=5)", "gradient-exchange": "on"}
+    typed = {"strategy": "Consensus ", "uplink": " TopK (k=5)", "gradient-exchange": " TRUE"}
+    assert load_config(typed) == load_config(clean)
+    own = {"topology": "My/Graph.CSV", "schedule": "strategies.scheduling.schedules:Window"}
+    assert own.items() <= load_config(own).as_run_config().items()
 
 
 @pytest.mark.parametrize(
@@ -41,7 +95,7 @@ def test_the_manual_has_every_key_with_its_default():
         ("error-feedback", 2, "should be auto, on, off or a weight from 0 to 1"),
         ("model", "cnn_small", "did you mean 'cnn-small'"),
         ("optimizer", "adam(lr=1)", "adam takes beta_1"),
-        ("strategy", "gossip", "should be 'fedavg', 'parameter-server'"),
+        ("strategy", "gossip", "unknown name 'gossip'; choose from centralized, consensus"),
         ("node-evaluation", "clases", "should be all, none or some of"),
     ],
 )

@@ -122,7 +122,7 @@ def test_a_graph_that_never_connects_is_reported_and_a_stop_saves_the_models(tmp
         ({"topology": "directed-ring", "mixing": "metropolis"}, "mixing: it needs all links to go"),
         ({"topology": "random", "gradient_exchange": "on"}, "gradient-exchange: it needs all"),
         ({"max_lag": 1, "gradient_exchange": True}, "gradient-exchange: its four stages need"),
-        ({"gradient_step": "1,2,3"}, "gradient-step: it has 3 values"),
+        ({"gradient_step": "1,2,3", "gradient_exchange": "on"}, "gradient-step: it has 3 values"),
         ({"uplink": "budget(bytes=20)"}, "uplink: a budget of 20 bytes is too small"),
         ({"topology": "absent.mat"}, "topology: .*absent.mat: No such file"),
         ({"aggregation": "median"}, "aggregation: it needs strategy=fedavg or parameter-server"),

@@ -1,10 +1,10 @@
-"""Cases 12 to 14: nodes that die, come late, restart or claim one shard."""
+"""Nodes that die, come late, restart or claim one shard."""
 
 import numpy as np
 import pytest
 from flwr.app import RecordDict
 
-from strategies import registry as roster_module
+from strategies import registry as registry_module
 from strategies.registry import NodeRegistry
 from tests.federations import Federation, link_of
 from tests.support import run_app, table
@@ -57,7 +57,7 @@ def test_a_missing_shard_is_named_in_time_and_late_ones_train_in_round_1(monkeyp
     with pytest.raises(FederationError, match=r"no node connected for shards \[2\] within 0.01 s"):
         NodeRegistry(4, join_timeout=0.01).wait(run.grid)
     run, waiting = federation(absent=[1, 2, 3]), [1, 2, 3]
-    monkeypatch.setattr(roster_module.time, "sleep", lambda _: run.grid.join(waiting.pop()))
+    monkeypatch.setattr(registry_module.time, "sleep", lambda _: run.grid.join(waiting.pop()))
     run.strategy.strategy.registry.wait(run.grid)
     assert {outcome.status for outcome in run.round().outcomes} == {Status.TRAINED}
 
@@ -71,7 +71,7 @@ def test_a_run_waits_for_its_quorum_but_not_forever():
         registry.wait_for_quorum(grid, 3)
 
 
-def test_a_node_that_missed_its_greeting_is_asked_again_and_holds_nobody_up():
+def test_a_node_that_missed_the_query_is_asked_again_and_holds_nobody_up():
     grid, registry, late = federation().grid, NodeRegistry(4), []
     grid.tamper = lambda shard, message, reply: reply if shard else late.append(reply)
     for _ in range(3):
@@ -82,7 +82,7 @@ def test_a_node_that_missed_its_greeting_is_asked_again_and_holds_nobody_up():
     assert 0 in registry.node_ids
 
 
-def test_a_double_gets_the_shard_only_once_the_first_has_gone():
+def test_a_second_node_gets_the_shard_only_once_the_first_has_gone():
     grid, registry = federation().grid, NodeRegistry(4)
     registry.wait(grid)
     first = registry.node_ids[3]

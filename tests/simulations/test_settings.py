@@ -1,6 +1,7 @@
 import pytest
 
 from simulations.settings import gather, parse_overrides, read_file
+from simulations.sweep_file import Sweep
 from tests.support import ROOT
 from thinwire_link.common.errors import InputError
 
@@ -32,4 +33,48 @@ def test_a_bad_file_is_explained(tmp_path, content, message):
 
 @pytest.mark.parametrize("file", sorted((ROOT / "simulations" / "experiments").iterdir()), ids=str)
 def test_the_experiment_files_are_valid(file):
-    assert gather(file, {}, 10)[0].strategy == read_file(file).get("strategy", "fedavg")
+    (config := gather(file, {}, 10)[0]).refuse_ignored()
+    assert config.strategy == read_file(file).get("strategy", "fedavg")
+
+
+def configs(sweep):
+    return [gather(None, run.settings, 10)[0] for run in sweep.runs()]
+
+
+def test_no_sweep_file_has_a_setting_that_is_ignored():
+    files = [f for f in (ROOT / "simulations" / "sweeps").rglob("*.toml") if f.stem != "nncodec"]
+    assert files
+    for config in (config for file in files for config in configs(Sweep.read(file))):
+        config.refuse_ignored()
+
+
+def test_a_sweep_gives_a_shared_setting_only_to_the_runs_that_it_applies_to():
+    base = {"asynchronous": True, "buffer-size": 3, "balance-speeds": False, "topology": "line"}
+    grid = {"strategy": ["parameter-server", "fedavg"]}
+    found = configs(Sweep.of({"base": base, "grid": grid}))
+    assert [(c.asynchronous, c.buffer_size, c.balance_speeds, c.unused) for c in found] == [
+        (True, 3, False, ["topology"]),
+        (False, 1, True, ["topology"]),
+    ]
+    crossed = configs(Sweep.of({"grid": {"uplink": ["none", "sign"], "error-feedback": ["on"]}}))
+    assert [config.error_feedback for config in crossed] == ["auto", "on"]
+
+
+@pytest.mark.parametrize(
+    ("sweep", "key"),
+    [
+        ({"base": {"clip-mode": "global"}, "grid": {"uplink": ["none", "sign"]}}, "clip-mode"),
+        (
+            {"variants": [{"clip-mode": "global"}, {"clip-mode": "global", "clip-norm": 1}]},
+            "clip-mode",
+        ),
+        (
+            {"grid": {"strategy": ["fedavg", "parameter-server"], "asynchronous": [True]}},
+            "asynchronous",
+        ),
+        ({"base": {"launcher-dir": "x"}}, "launcher-dir"),
+    ],
+)
+def test_a_sweep_refuses_a_setting_that_applies_nowhere_or_that_a_variant_asks_for(sweep, key):
+    with pytest.raises(InputError, match=f"^{key}: it "):
+        configs(Sweep.of(sweep))[0].refuse_ignored()

@@ -3,7 +3,6 @@ import pytest
 
 from strategies.aggregation import Median
 from strategies.asynchronous import staleness
-from strategies.asynchronous.arrivals import RealOrder, VirtualOrder
 from strategies.scheduling.schedules import RoundRobin
 from tests.federations import Asynchronous, Federation, link_of
 from thinwire_link.common import records
@@ -85,7 +84,7 @@ def test_the_default_step_is_stable_even_if_a_node_goes_all_the_way(nodes):
 
 
 def test_balancing_by_hand():
-    # Node 0 comes every half turn, and so counts 0.625. Node 1 takes two turns, and so counts once
+    # Node 0 comes every half cycle, and counts 0.625. Node 1 takes two cycles, and so counts once
     # more, in thirds, over the three arrivals until it is back.
     federation = adding([2, 7], **PLAIN | {"balance": True})
     steps = np.diff([0, *(weight for *_, weight in history(federation, 6))])
@@ -124,7 +123,7 @@ def test_the_schedule_limits_who_trains_at_a_time():
         outcomes = federation.round().outcomes
         assert sum(outcome.status == "busy" for outcome in outcomes) == 1
         order += [outcome.shard for outcome in outcomes if outcome.status == "trained"]
-    # Turns 1 to 4 name shards 0 and 1, 2 and 3, 1 and 2, 3 and 0. Each lasts for two arrivals.
+    # The schedule names shards 0 and 1, 2 and 3, 1 and 2, 3 and 0, each for two arrivals.
     assert order == [0, 1, 0, 2, 1, 3, 0, 2]
 
 
@@ -172,7 +171,7 @@ def test_all_nodes_are_at_work_while_the_server_waits_for_one():
 
 
 def test_in_real_order_the_first_to_answer_counts_first():
-    federation = adding([1, 100], arrivals=RealOrder(), **PLAIN)
+    federation = adding([1, 100], real_order=True, **PLAIN)
     federation.strategy.registry.wait(grid := federation.grid)
     pull, slow = grid.pull_messages, federation.strategy.registry.node_ids[0]
     grid.pull_messages = lambda ids: pull(
@@ -181,9 +180,9 @@ def test_in_real_order_the_first_to_answer_counts_first():
     assert [events for _, events, _ in history(federation, 2)] == [[(1, "trained", 0)]] * 2
 
 
-@pytest.mark.parametrize("order", [VirtualOrder, RealOrder])
-def test_a_lost_reply_is_given_up_and_the_node_goes_on(order):
-    federation = adding([1], arrivals=order(timeout=0.02), **PLAIN)
+@pytest.mark.parametrize("real_order", [False, True])
+def test_a_lost_reply_is_given_up_and_the_node_goes_on(real_order):
+    federation = adding([1], real_order=real_order, timeout=0.02, **PLAIN)
     federation.round()
     federation.grid.tamper = lambda shard, message, reply: None
     assert history(federation, 1)[0][1:] == ([(0, "missing", 0)], 1)
@@ -192,7 +191,7 @@ def test_a_lost_reply_is_given_up_and_the_node_goes_on(order):
 
 
 def test_in_real_order_a_silent_node_is_given_up_while_others_keep_answering():
-    federation = adding([1, 1], arrivals=RealOrder(timeout=0), **PLAIN)
+    federation = adding([1, 1], real_order=True, timeout=0, **PLAIN)
     federation.strategy.registry.wait(federation.grid)
     federation.grid.tamper = lambda shard, message, reply: reply if shard else None
     assert (0, "missing", 0) in [e for _, events, _ in history(federation, 2) for e in events]

@@ -34,7 +34,7 @@ def test_a_second_claim_to_a_shard_is_refused():
         NodeRegistry().wait(grid)
 
 
-def test_a_senseless_hello_is_refused():
+def test_senseless_node_info_is_refused():
     def huge(shard, message, reply):
         reply.content["hello"]["nodes"] = 10**12
         return reply

@@ -1,16 +1,25 @@
-"""The manual's page of settings, made from their definitions. `thinwire settings` prints it."""
+"""The manual's page of settings and their table in pyproject.toml, made from the declarations.
 
-import ast
+`thinwire settings` prints the page. In a checkout, this writes both files:
+
+    python -m thinwire.cli.settings_page
+"""
+
 import inspect
-from itertools import pairwise
+import re
+from pathlib import Path
 
-from fl_app.config.definitions import SECTIONS, Section
-from fl_app.config.types import shown
+import tomli_w
+from pydantic.fields import FieldInfo
+
+from fl_app.config import CHANGEABLE, PUBLIC_KEYS, Config
+from fl_app.config.definitions import Section
+from fl_app.config.types import Applies, UsedWith, shown
 
 _INTRODUCTION = """\
 # Settings
 
-<!-- Made by `thinwire settings` from fl_app/definitions.py. -->
+<!-- Made by `python -m thinwire.cli.settings_page` from fl_app/config/definitions.py. -->
 
 A setting has the same key everywhere:
 
@@ -25,30 +34,49 @@ Relative paths, in a file too, start where you stand.
 
 Codecs, partitions, schedules and optimizers are written `name` or `name(key=value, …)`. The text
 is parsed and never evaluated. `module:name(…)` names a codec, partition, schedule or model of your
-own, in a module that is installed or lies where you stand.
+own, in a module that is installed or lies where you stand. Built-in names and choices are
+read in any case.
+
+The column "needs" says when a setting applies. A new run that would ignore a setting is refused,
+or, where the column says "noted", gets a note. A stored run or federation that has such a setting
+still runs, with a note. In a sweep, a setting of `[base]` is left out of the runs that it does not
+apply to, and refused only if it applies to none.
+
+The column "resume" marks the settings that may change when a run is resumed.
 """
 
 
-def _meanings(section: type[Section]) -> dict[str, str]:
-    """Return the text that follows each field, which Python itself does not keep."""
-    [definition] = ast.parse(inspect.getsource(section)).body
-    assert isinstance(definition, ast.ClassDef)
-    return {
-        ast.unparse(field.target): " ".join(ast.literal_eval(text.value).split())
-        for field, text in pairwise(definition.body)
-        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
-    }
+def _row(field: FieldInfo) -> str:
+    default = shown(field.default)
+    rules = [rule for rule in field.metadata if isinstance(rule, Applies)]
+    cells = [
+        f"`{field.alias}`",
+        default and f"`{default}`",
+        " ".join(str(field.description).split()),
+        "; ".join(rule.text + " (noted)" * isinstance(rule, UsedWith) for rule in rules),
+        "yes" if field.alias in CHANGEABLE else "",
+    ]
+    return "|" + "".join(f" {cell} |" if cell else " |" for cell in cells)
 
 
 def _section(section: type[Section]) -> str:
     title, _, prose = inspect.cleandoc(section.__doc__ or "").partition("\n\n")
-    rows, meanings = ["| key | default | meaning |", "| --- | --- | --- |"], _meanings(section)
-    for name, field in section.model_fields.items():
-        default = shown(field.default)
-        rows.append(f"| `{field.alias}` | {f'`{default}` ' if default else ''}| {meanings[name]} |")
+    rows = ["| key | default | meaning | needs | resume |", "| --- | --- | --- | --- | --- |"]
+    rows += [_row(field) for field in section.model_fields.values() if field.alias in PUBLIC_KEYS]
     return "\n\n".join(filter(None, [f"## {title.rstrip('.')}", prose, "\n".join(rows)])) + "\n"
 
 
 def page() -> str:
     """Return the page as Markdown."""
-    return "\n".join([_INTRODUCTION, *(_section(section) for section in SECTIONS)])
+    return "\n".join([_INTRODUCTION, *map(_section, reversed(Config.__bases__))])
+
+
+def with_defaults(pyproject: str) -> str:
+    """Return the text of pyproject.toml with the current defaults in its table of settings."""
+    table = f"[tool.flwr.app.config]\n{tomli_w.dumps(Config().as_run_config())}"
+    return re.sub(r"(?m)^\[tool\.flwr\.app\.config]\n(.+\n)*", lambda _: table, pyproject)
+
+
+if __name__ == "__main__":
+    Path("docs/settings.md").write_text(page(), "utf-8")
+    (file := Path("pyproject.toml")).write_text(with_defaults(file.read_text("utf-8")), "utf-8")

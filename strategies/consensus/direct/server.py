@@ -1,6 +1,5 @@
 """The server's part in a direct consensus: it starts the devices, and collects their reports."""
 
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -10,10 +9,10 @@ from typing import Any, ClassVar
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
+from strategies.consensus.base import PeerStrategy, mark_refused
 from strategies.consensus.direct.loop import RoundReport
 from strategies.consensus.direct.schedule import PeerSchedule, Turn
 from strategies.consensus.graphs.network import Network
-from strategies.consensus.leaderless import Leaderless, blame
 from strategies.consensus.messages import Record
 from strategies.registry import NodeRegistry
 from strategies.simulated.clock import Clock
@@ -37,20 +36,20 @@ class ReportRequest(Record, frozen=True):
 
 
 class PeerStatus(Record, frozen=True):
-    """What a device says beside its reports."""
+    """A device's progress, which it sends with its reports."""
 
     key: ClassVar[str] = "whereabouts"
     following: int = 0
     """It has sent all reports that it has of the rounds before this one."""
     lost: bool = False
-    """It needs an itinerary."""
+    """It has no `PeerSchedule`, and needs one."""
 
 
-class DirectConsensus(Leaderless):
-    """No packet passes through here. A round ends when each connected device has reported it.
+class DirectConsensus(PeerStrategy):
+    """`Consensus` for devices that send their packets straight to each other's `addresses`.
 
-    The devices get the whole run's schedule and graphs at once, and so go on without the server.
-    The arrays that it is given are ignored, and it returns none.
+    The devices get the schedule and the graphs of all `rounds` at once, and so go on without the
+    server. Here, a round ends when each connected device has reported it.
     """
 
     runs_without_server = True
@@ -74,25 +73,21 @@ class DirectConsensus(Leaderless):
         self._following: dict[int, int] = defaultdict(int)
         self._current: dict[int, RecordDict] | None = None
 
-    def summary(self) -> None:
-        """Log the settings."""
-        logging.getLogger("flwr").info("Direct consensus on %s", self.network.topology)
-
     @cached_property
     def _schedules(self) -> list[PeerSchedule]:
         shards = list(range(self.registry.nodes))
-        turns: list[list[Turn]] = [[] for _ in shards]
+        rounds: list[list[Turn]] = [[] for _ in shards]
         for number in range(1, self.rounds + 1):
             active = self._sample(number, shards)
             graph, members = self.network.graph(number, active), set(active)
             for shard in shards:
-                turns[shard].append(Turn.of(shard, graph, members))
-        return [PeerSchedule.of(own, self.addresses) for own in turns]
+                rounds[shard].append(Turn.of(shard, graph, members))
+        return [PeerSchedule.of(own, self.addresses) for own in rounds]
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """Send nothing: the devices are on their way."""
+        """Send nothing: the devices run their rounds by themselves."""
         self._grid = grid
         return []
 
@@ -117,10 +112,10 @@ class DirectConsensus(Leaderless):
     def _collect(
         self, grid: Grid, shards: list[int], since: int, timeout: float
     ) -> dict[int, Outcome]:
-        """Ask once, and give an itinerary to those that lack one. Return who failed."""
-        call, lost = ReportRequest(since=since, rounds=self.rounds), {}
+        """Ask once, and send a schedule to the devices that lack one. Return who failed."""
+        request, lost = ReportRequest(since=since, rounds=self.rounds), {}
         replies, faults = self._ask(
-            grid, ASK, {n: call.into(RecordDict()) for n in shards}, timeout
+            grid, ASK, {n: request.into(RecordDict()) for n in shards}, timeout
         )
         for shard, content in replies.items():
             try:
@@ -145,64 +140,64 @@ class DirectConsensus(Leaderless):
         return replies, faults
 
     def _take(self, shard: int, content: RecordDict, since: int) -> PeerStatus:
-        said, reports = PeerStatus.of(content), content.get(REPORTS, ConfigRecord())
+        status, reports = PeerStatus.of(content), content.get(REPORTS, ConfigRecord())
         for number, data in list(reports.items())[:MAX_REPORTS]:
             if number.isdecimal() and len(number) < 10 and since <= int(number) <= self.rounds:
                 report = records.from_bytes(data)
                 RoundReport.of(report)
                 self._reports[int(number)][shard] = report
-        self._following[shard] = said.following
-        return said
+        self._following[shard] = status.following
+        return status
 
     def _metrics(
         self, number: int, reports: Mapping[int, RecordDict], outcomes: dict[int, Outcome]
     ) -> RoundMetrics:
-        accounts = {shard: RoundReport.of(report) for shard, report in reports.items()}
+        summaries = {shard: RoundReport.of(report) for shard, report in reports.items()}
         # Traffic is kept by node id, which a sender that is cut off from the server lacks.
         ids = [self.registry.node_ids.get(n, -2 - n) for n in range(self.registry.nodes)]
         traffic: dict[int, Traffic] = defaultdict(Traffic)
         seconds, refusals = 0.0, []
-        for shard, account in accounts.items():
-            outcomes[shard] = self._outcome(shard, ids[shard], account, reports[shard])
-            traffic[ids[shard]].coding_seconds = account.seconds
+        for shard, summary in summaries.items():
+            outcomes[shard] = self._outcome(shard, ids[shard], summary, reports[shard])
+            traffic[ids[shard]].coding_seconds = summary.seconds
             refusals += [
-                (shard, *pair) for pair in zip(account.refused, account.reasons, strict=False)
+                (shard, *pair) for pair in zip(summary.refused, summary.reasons, strict=False)
             ]
-            sizes = zip(account.senders, account.received, account.uncompressed, strict=False)
+            sizes = zip(summary.senders, summary.received, summary.uncompressed, strict=False)
             for sender, size, plain in (item for item in sizes if 0 <= item[0] < len(ids)):
                 traffic[ids[sender]].bytes_peer += size
                 traffic[ids[sender]].bytes_uncompressed += plain
                 sending = (
-                    self.clock.transfer(sender, up=size) + self.clock.connections[sender].latency
+                    self.clock.transfer(sender, up=size) + self.clock.connection(sender).latency
                 )
                 seconds = max(seconds, self._training(sender, number) + sending)
             if outcomes[shard].examples:
                 seconds = max(seconds, self._training(shard, number))
-        blame(outcomes, refusals)
-        for shard, account in accounts.items():
-            for other in (n for n in account.absent if 0 <= n < len(ids) and n not in outcomes):
+        mark_refused(outcomes, refusals)
+        for shard, summary in summaries.items():
+            for other in (n for n in summary.absent if 0 <= n < len(ids) and n not in outcomes):
                 outcomes[other] = Outcome(other, Status.MISSING, f"node {shard} could not reach it")
-        metrics = self._round_metrics(outcomes)
+        metrics = self._peer_metrics(outcomes)
         metrics.traffic, metrics.simulated_seconds = dict(traffic), seconds
-        metrics.direct_bytes = sum(account.wire_bytes for account in accounts.values())
+        metrics.direct_bytes = sum(summary.wire_bytes for summary in summaries.values())
         return metrics
 
     def _training(self, shard: int, number: int) -> float:
         return self.clock.training(shard, self.registry.infos[shard].work, number)
 
-    def _outcome(self, shard: int, node: int, account: RoundReport, report: RecordDict) -> Outcome:
+    def _outcome(self, shard: int, node: int, summary: RoundReport, report: RecordDict) -> Outcome:
         metrics = dict(records.part(report, records.METRICS, MetricRecord))
         examples = metrics.get(records.NUM_EXAMPLES)
-        status = Status.DROPPED if account.dropped else self._rest(shard)
-        reason = one_line(account.problem)
+        status = Status.DROPPED if summary.dropped else self._idle_status(shard)
+        reason = one_line(summary.problem)
         if isinstance(examples, int):
             status = Status.REJECTED if reason else Status.TRAINED
-        if account.absent and not reason:
-            reason = f"it mixed without shards {one_line(str(account.absent), 100)}"
-        if account.finished:
+        if summary.absent and not reason:
+            reason = f"it mixed without shards {one_line(str(summary.absent), 100)}"
+        if summary.finished:
             self.finished.add(shard)
         count = examples if isinstance(examples, int) else 0
-        return Outcome(shard, status, reason, node, count, metrics, staleness=account.staleness)
+        return Outcome(shard, status, reason, node, count, metrics, staleness=summary.staleness)
 
     def reported_scores(self, kind: str) -> dict[int, RecordDict] | None:
         """Return the records that the last round's reports have under `kind/`."""
@@ -219,5 +214,7 @@ class DirectConsensus(Leaderless):
 
     def halt(self, grid: Grid, timeout: float) -> None:
         """Have the devices stop after the round that they are in."""
-        call = ReportRequest(halt=True)
-        self._ask(grid, ASK, {n: call.into(RecordDict()) for n in self.registry.node_ids}, timeout)
+        request = ReportRequest(halt=True)
+        self._ask(
+            grid, ASK, {n: request.into(RecordDict()) for n in self.registry.node_ids}, timeout
+        )

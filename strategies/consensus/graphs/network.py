@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
 
@@ -17,7 +17,7 @@ _SURVEYED_ROUNDS = 200
 
 @dataclass(frozen=True)
 class Survey:
-    """The `groups` within which all reach all over time, and whether every link goes both ways."""
+    """A topology's strongly connected `groups` over time, and whether all its links are mutual."""
 
     groups: list[list[int]]
     mutual: bool
@@ -28,9 +28,10 @@ class Survey:
 
 @dataclass(frozen=True)
 class Network:
-    """In each round a link is down with the chance `link_loss`, and then carries nothing.
+    """The graph of each round, for a `topology` on so many `nodes`.
 
-    A packet that is sent is lost with the chance `message_loss`.
+    A link is down for a round with the chance `link_loss`, and a packet that is sent is lost with
+    the chance `message_loss`.
     """
 
     topology: Topology
@@ -38,6 +39,7 @@ class Network:
     seed: int = 0
     link_loss: float = 0.0
     message_loss: float = 0.0
+    _surveys: dict[int, Survey] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def graph(self, server_round: int, active: Sequence[int]) -> nx.DiGraph:
         """Return the links that are up. An edge from j to i means that i hears j."""
@@ -90,6 +92,8 @@ class Network:
 
     def survey(self, rounds: int) -> Survey:
         """Look at the graphs of a run's first rounds, with all nodes active and no link lost."""
+        if rounds in self._surveys:
+            return self._surveys[rounds]
         union, mutual, links = nx.empty_graph(self.nodes, create_using=nx.DiGraph), True, []
         seen: Counter[tuple[int, int]] = Counter()
         for number in range(min(rounds, getattr(self.topology, "period", _SURVEYED_ROUNDS))):
@@ -100,4 +104,5 @@ class Network:
             links.append(graph.number_of_edges())
         groups = sorted(map(sorted, nx.strongly_connected_components(union)))
         shares = {link: count / len(links) for link, count in sorted(seen.items())}
-        return Survey(groups, mutual, fmean(links) / self.nodes, shares)
+        self._surveys[rounds] = Survey(groups, mutual, fmean(links) / self.nodes, shares)
+        return self._surveys[rounds]

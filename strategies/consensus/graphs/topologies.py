@@ -1,4 +1,4 @@
-"""Who hears whom. An edge from j to i means that i gets j's model."""
+"""The built-in topologies. An edge from j to i means that i hears j: it gets j's model."""
 
 import math
 from abc import ABC, abstractmethod

@@ -1,0 +1,94 @@
+"""The node's side of `Consensus`, for an ordinary Flower ClientApp."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
+from flwr.clientapp import ClientApp
+
+from strategies.consensus.messages import Orders
+from strategies.consensus.peer.device import Device
+from strategies.consensus.peer.mixing import PeerInfo
+from strategies.consensus.peer.rules import Rules
+from strategies.consensus.relay.relayed import Relayed
+from strategies.registry import NodeInfo
+from strategies.updates import read_update
+from thinwire_link import Link, parse
+from thinwire_link.common import records
+from thinwire_link.common.errors import FederationError, InputError
+from thinwire_link.common.records import Weights
+from thinwire_link.compressed import batch_norm_statistics
+
+
+def add_consensus(
+    app: ClientApp,
+    initial: ArrayRecord,
+    *,
+    uplink: str = "none",
+    examples: Callable[[Context], int] = lambda context: 1,
+    **rules: Any,
+) -> None:
+    """Let a ClientApp that has a train function take part in a `Consensus`.
+
+    This adds the app's query function, and one for messages of the type `train.peer`. The train
+    function gets the node's own model as "arrays", and replies as it would under FedAvg. Each
+    node's config needs `partition-id` and `num-partitions`, which Flower's simulation sets.
+
+    Args:
+        initial: The first model, which must be the same on every node.
+        uplink: The codec from a node to its neighbours.
+        examples: Returns a node's number of samples, for a mixing that weighs by it.
+        rules: Further fields of `Rules`, such as `step`, and the strategy's `max_lag`.
+
+    >>> import numpy as np
+    >>> add_consensus(ClientApp(), ArrayRecord([np.zeros(8)]), uplink="qsgd", step=0.5)
+    """
+    model, codec = records.from_record(initial), parse(uplink)
+    link = Link(uplink=codec, downlink=codec, exact=batch_norm_statistics(model))
+    link.check_fits(model)
+    shared_rules = Rules(link=link, **rules)
+
+    def node_info(context: Context) -> NodeInfo:
+        shard, nodes = (context.node_config.get(k) for k in ("partition-id", "num-partitions"))
+        if not (isinstance(shard, int) and isinstance(nodes, int)):
+            raise InputError("the node config needs partition-id and num-partitions")
+        return NodeInfo(shard=shard, nodes=nodes, examples=examples(context))
+
+    @app.query()
+    def query(message: Message, context: Context) -> Message:
+        return node_info(context).reply_to(message)
+
+    @app.train("peer")
+    def stage(message: Message, context: Context) -> Message:
+        info, orders = node_info(context), Orders.of(message.content)
+        peer_info = PeerInfo(info.examples, len(orders.hears))
+        device = Device(info.shard, peer_info, shared_rules, model, context.state)
+        learner = _AppLearner(
+            app, context, records.part(message.content, records.CONFIG, ConfigRecord)
+        )
+        return Message(Relayed(device, learner, orders).answer(message.content), reply_to=message)
+
+
+@dataclass(frozen=True)
+class _AppLearner:
+    """An app's train function as the `Learner` of a device."""
+
+    app: ClientApp
+    context: Context
+    config: ConfigRecord
+
+    def train(self, model: Weights, server_round: int) -> tuple[Weights, dict[str, Any]]:
+        config = ConfigRecord({**self.config, records.SERVER_ROUND: server_round})
+        content = RecordDict({records.ARRAYS: records.to_record(model), records.CONFIG: config})
+        message = Message(content, self.context.node_id, MessageType.TRAIN)
+        update = read_update(0, self.context.node_id, self.app(message, self.context), model)
+        if update.model is None:
+            raise FederationError(update.outcome.reason)
+        return update.model, dict(update.outcome.metrics)
+
+    def gradient(self, model: Weights, server_round: int) -> Weights:
+        raise InputError("gradient_exchange: a train function gives no gradients")
+
+    def judge(self, model: Weights) -> dict[str, Any]:
+        return {}
