@@ -56,6 +56,16 @@ class Config(  # Pydantic lists the fields of the last base first.
         yield from (f"{key}: it needs {text}" for key, text in self.unmet(Needs).items())
         yield from self.strategy_class.conflicts(self)
 
+    def changes_to(self, other: "Config") -> list[str]:
+        """Return the keys by which `other` is another experiment, and so cannot resume this one.
+
+        >>> load_config({"clip-mode": "global"}).changes_to(load_config({"seed": 1, "label": "x"}))
+        ['seed']
+        """
+        ours, theirs = self.as_run_config(), other.as_run_config()
+        ignored = set(self.unmet(Applies)) - set(other._given())
+        return [k for k in KEYS if ours[k] != theirs[k] and k not in {*CHANGEABLE, *ignored}]
+
     def refuse_ignored(self, accepted: Collection[str] = ()) -> None:
         """Raise `InputError` for settings that the run would ignore, other than the `accepted`."""
         ignored = {k: text for k, text in self.unmet(Applies).items() if k not in accepted}

@@ -237,6 +237,8 @@ class Dispatcher(Saved):
                 drift = self.mirrors.pack(node, shard, model, request.number, keep=True)
                 self._push(grid, shard, drift)
             else:
+                if compensation.HOLD in request.config and _was_not_held(reply):
+                    reply = records.rejection("delay compensation needs CompensationMod", message)
                 reply, held = self.mirrors.unpack(node, message, reply)
                 return Arrival(read_update(shard, node, reply, model), held, request.version)
 
@@ -270,3 +272,7 @@ class Dispatcher(Saved):
 
 def _is_ready(reply: Message) -> bool:
     return reply.has_content() and set(reply.content) == {records.NO_UPDATE}
+
+
+def _was_not_held(reply: Message) -> bool:
+    return reply.has_content() and not {records.NO_UPDATE, records.EXACT} & set(reply.content)

@@ -1,5 +1,6 @@
 """The node's side of `Consensus`, for an ordinary Flower ClientApp."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -33,7 +34,8 @@ def add_consensus(
 
     This adds the app's query function, and one for messages of the type `train.peer`. The train
     function gets the node's own model as "arrays", and replies as it would under FedAvg. Each
-    node's config needs `partition-id` and `num-partitions`, which Flower's simulation sets.
+    node's config needs `partition-id` and `num-partitions`, which Flower's simulation sets. The
+    packets are compressed here, so the app must not have `CompressionMod`.
 
     Args:
         initial: The first model, which must be the same on every node.
@@ -64,9 +66,7 @@ def add_consensus(
         info, orders = node_info(context), Orders.of(message.content)
         peer_info = PeerInfo(info.examples, len(orders.hears))
         device = Device(info.shard, peer_info, shared_rules, model, context.state)
-        learner = _AppLearner(
-            app, context, records.part(message.content, records.CONFIG, ConfigRecord)
-        )
+        learner = _AppLearner(app, context, message)
         return Message(Relayed(device, learner, orders).answer(message.content), reply_to=message)
 
 
@@ -76,12 +76,15 @@ class _AppLearner:
 
     app: ClientApp
     context: Context
-    config: ConfigRecord
+    request: Message
 
     def train(self, model: Weights, server_round: int) -> tuple[Weights, dict[str, Any]]:
-        config = ConfigRecord({**self.config, records.SERVER_ROUND: server_round})
+        given = self.request.content.config_records.get(records.CONFIG, ConfigRecord())
+        config = ConfigRecord({**given, records.SERVER_ROUND: server_round})
         content = RecordDict({records.ARRAYS: records.to_record(model), records.CONFIG: config})
-        message = Message(content, self.context.node_id, MessageType.TRAIN)
+        metadata = copy.copy(self.request.metadata)
+        metadata.message_type = MessageType.TRAIN
+        message = Message(content=content, metadata=metadata)
         update = read_update(0, self.context.node_id, self.app(message, self.context), model)
         if update.model is None:
             raise FederationError(update.outcome.reason)

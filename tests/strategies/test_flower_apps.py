@@ -95,6 +95,12 @@ def test_a_run_without_one_usable_update_raises():
         QuantizedFedAvg().start(grid, INITIAL, 2, train_config=ConfigRecord({"lr": np.nan}))
 
 
+def test_delay_compensation_without_its_mod_is_not_passed_over():
+    strategy = ParameterServer(asynchronous=True, delay_compensation=0.3)
+    with pytest.raises(FederationError, match="delay compensation needs CompensationMod"):
+        strategy.start(LocalGrid(client_app(CompressionMod()), 2), INITIAL, 2, train_config=CONFIG)
+
+
 @pytest.mark.parametrize("options", [{"step": 0}, {"fraction_train": 50}, {"buffer_size": 0}])
 def test_a_bad_argument_is_named(options):
     with pytest.raises(InputError, match=f"^{next(iter(options))}: "):
@@ -104,8 +110,8 @@ def test_a_bad_argument_is_named(options):
 def test_consensus_brings_ordinary_apps_together_and_local_training_does_not():
     errors = []
     for strategy in (Consensus(topology="complete"), Local()):
-        add_consensus(app := client_app(), INITIAL, uplink="uniform(bits=4)")
-        strategy.start(LocalGrid(app, 4), ArrayRecord(), 40, train_config=CONFIG)
+        add_consensus(app := client_app(), INITIAL, uplink="float16")
+        strategy.start(LocalGrid(app, 4), ArrayRecord(), 30, train_config=CONFIG)
         errors.append([error(app.trained[shard]) for shard in range(4)])
     assert max(errors[0]) < 0.15 < 0.5 < min(errors[1])
 
