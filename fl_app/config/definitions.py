@@ -457,7 +457,7 @@ class Evaluation(Section):
     node_evaluation: Annotated[
         str,
         BeforeValidator(_evaluations),
-        Applies(
+        UsedWith(
             "nodes that train, unless it is none", lambda c: not (c.pools_samples and c.evaluations)
         ),
     ] = "all"

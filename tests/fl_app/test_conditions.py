@@ -111,7 +111,6 @@ IGNORED = [
     ({"sidelink-bits-per-joule": 9}, {}, CONSENSUS),
     ({"error-feedback": "on"}, {}, {"downlink": "sign"}),
     ({"record-rates": True}, CONSENSUS, {}),
-    ({"node-evaluation": "self"}, CENTRAL, LOCAL),
     ({"validation-fraction": 0.2}, {}, {"patience": 1}),
 ]
 
@@ -190,6 +189,8 @@ def test_notes_say_how_long_an_asynchronous_run_is_and_when_a_defence_is_idle():
 def test_a_note_names_the_settings_that_the_strategy_does_not_use():
     config = load_config({"strategy": "local", "uplink": "sign", "topology": "line"})
     assert conditions.notes(config, 4) == ["strategy=local does not use topology, uplink"]
+    assert load_config({**CENTRAL, "node-evaluation": "self"}).unused == ["node-evaluation"]
+    assert load_config({**CENTRAL, "node-evaluation": "none"}).unused == []
 
 
 def test_a_noisy_node_has_a_tenth_of_its_labels_right_and_the_others_keep_their_shards():
