@@ -84,7 +84,7 @@ class _AppLearner:
         content = RecordDict({records.ARRAYS: records.to_record(model), records.CONFIG: config})
         metadata = copy.copy(self.request.metadata)
         metadata.message_type = MessageType.TRAIN
-        message = Message(content=content, metadata=metadata)
+        message = Message(content=content, metadata=metadata)  # type: ignore[call-overload]
         update = read_update(0, self.context.node_id, self.app(message, self.context), model)
         if update.model is None:
             raise FederationError(update.outcome.reason)
