@@ -17,6 +17,7 @@ from fl_app.config import Config, conditions, peers
 from strategies.consensus.graphs.network import Network
 from strategies.registry import NodeInfo
 from strategies.scheduling.schedule_file import ScheduleFile
+from thinwire_link.common import notation
 from thinwire_link.common.errors import FederationError, InputError
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ class Experiment:
         self.config = config
         self.data = given or data.load(config.data_source)
         self.model_name = choice.choose(config.model, self.data.sample_shape)
+        if notation.is_path(config.model):
+            choice.model_file(config.path(config.model))
         if config.augment and len(self.data.sample_shape) not in (2, 3):
             raise InputError(f"augment: samples of shape {self.data.sample_shape} are not images")
         self._plans: dict[int, shards.Plan] = {}
@@ -119,7 +122,9 @@ class Experiment:
     @property
     def scaling(self) -> Scaling:
         """How the model scales raw samples."""
-        return chosen_scaling(self.config.input_scaling, self.data.x_train, self.data.scaling)
+        name = self.config.input_scaling
+        name = "none" if name == "auto" and choice.is_saved(self.model_name) else name
+        return chosen_scaling(name, self.data.x_train, self.data.scaling)
 
     def work(self, shard: shards.Shard) -> int:
         """Return the examples that a shard trains on in a round, repeats included."""
@@ -164,7 +169,9 @@ class Experiment:
         shape, classes, base = dataset.sample_shape, dataset.num_classes, self.config.base_dir
         # A user's function may open files, such as trained weights, by relative paths.
         with contextlib.chdir(base if os.path.isdir(base) else os.curdir):
-            return build_model(self.model_name, shape, classes, scaling, self.config.seed)
+            return build_model(
+                self.model_name, shape, classes, scaling, self.config.seed, self.config.launcher_dir
+            )
 
     def link(self, model: "keras.Model", nodes: int = 1) -> thinwire_link.Link:
         """Return the links' settings. The model's non-trainable weights bypass the codecs."""

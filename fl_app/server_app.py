@@ -119,7 +119,7 @@ def _run(
         if fleet:
             registry.on_absence = partial(LauncherChannel(config.launcher_dir).tell, "awaited")
         registry.wait(run_grid, enough=config.quorum if saved and fleet else 0)
-        experiment.check(registry.nodes)
+        experiment.check(registry.nodes, deployed=fleet is not None)
         if not resumption.has_results(folder):
             checkpoint.update_start(nodes=registry.nodes)
         ServerRun(experiment, registry, folder, run_grid, fleet).run(key, begin)

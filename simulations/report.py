@@ -10,7 +10,7 @@ from pathlib import Path
 import jinja2
 from matplotlib.figure import Figure
 
-from fl_app.config import Config
+from fl_app.config import UNREPORTED, Config
 from fl_app.config.types import shown
 from fl_app.run_folder import atomic
 from simulations import plots
@@ -33,8 +33,6 @@ _AGAINST: dict[str, Against] = {
     "bytes": "bytes",
     "simulated time": "simulated_seconds",
 }
-_LOCAL = ("output-dir", "base-dir", "label", "engine", "launcher-dir")
-"""Settings that the report leaves out."""
 _MAX_UNFOLDED = 2
 
 
@@ -71,7 +69,7 @@ def _details(runs: Runs, variant: str, number: int, figures: Path | None) -> dic
     if (nodes.status == "trained").all() and not nodes.staleness.any():
         del drawings["Participation and staleness"]
     given = {"nodes": info.get("nodes"), **info.get("config", {})}
-    settings = {k: shown(v) for k, v in given.items() if v != usual.get(k) and k not in _LOCAL}
+    settings = {k: shown(v) for k, v in given.items() if v != usual.get(k) and k not in UNREPORTED}
     pictures = _pictures(one, drawings, figures, f"{number}-")
     return {
         "variant": variant,

@@ -1,6 +1,6 @@
 """A run's settings, from a TOML file and the command line."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +14,8 @@ from strategies.registry import MAX_NODES
 from strategies.text_file import read_toml as read_file
 from thinwire_link.common.errors import InputError
 
-__all__ = ["DEFAULT_NODES", "gather", "gather_resumed", "overlaid", "parse_overrides", "read_file"]
+__all__ = ["DEFAULT_NODES", "gather", "gather_resumed", "overlaid", "read_file"]
 DEFAULT_NODES = 10
-
-
-def parse_overrides(pairs: Iterable[str]) -> dict[str, str]:
-    """Split KEY=VALUE pairs. Values stay text, with or without quotes: the config types them.
-
-    >>> parse_overrides(["seed=1", "uplink = 'topk(k=6)'"])
-    {'seed': '1', 'uplink': 'topk(k=6)'}
-    """
-    overrides = {}
-    for pair in pairs:
-        key, equals, value = (part.strip() for part in pair.partition("="))
-        if not (key and equals):
-            raise InputError(f"-c takes KEY=VALUE, not {pair!r}")
-        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-        overrides[key] = value[1:-1] if quoted else value
-    return overrides
 
 
 def overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:

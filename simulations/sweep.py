@@ -10,7 +10,7 @@ from clients.models.from_python import PythonModel
 from fl_app import run_folder
 from fl_app.checkpoints import resumption
 from fl_app.checkpoints.checkpoint import Checkpoint
-from fl_app.config import Config
+from fl_app.config import Config, load_config
 from fl_app.deployment.experiment import experiment_of
 from fl_app.run_folder import RunFolder
 from simulations import settings
@@ -106,7 +106,7 @@ def _is_finished(folder: RunFolder, config: Config, nodes: int) -> bool:
     size = info.get("nodes"), info.get("config", {}).get("num-server-rounds")
     if info.get("status") != "finished" or size != (nodes, config.num_server_rounds):
         raise InputError(f"{folder.path} holds another run, and nothing is overwritten")
-    resumption.check_same(info["config"], experiment.resolved_config())
+    resumption.check_same(info["config"], load_config(experiment.resolved_config()))
     return True
 
 

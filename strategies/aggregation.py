@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Annotated, Protocol
 
 import numpy as np
-from flwr.serverapp.strategy.fedtrimmedavg import trim_mean
 from numpy.typing import NDArray
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 from thinwire_link.common import notation
 from thinwire_link.common.averaging import WeightedMean
+from thinwire_link.common.flower_internals import trim_mean
 from thinwire_link.common.records import Weights
 from thinwire_link.common.saving import Saved
 

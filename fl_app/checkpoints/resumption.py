@@ -12,11 +12,6 @@ from strategies.registry import NodeRegistry
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError
 
-CHANGEABLE = (
-    *("num-server-rounds", "round-timeout", "join-timeout", "quorum", "checkpoint-share"),
-    *("output-dir", "base-dir", "resume", "federation", "ray-address", "dataset", "shards"),
-    *("label", "engine", "launcher-dir"),
-)
 OTHER_MODEL = "model: its layers or shapes are not those that the run started with"
 
 
@@ -38,14 +33,17 @@ def has_results(folder: RunFolder) -> bool:
     return Checkpoint(folder).round is not None or bool(folder.rows("rounds"))
 
 
-def check_same(before: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    """Refuse a change to any setting that must stay as it is."""
+def check_same(stored: Mapping[str, Any], config: Config) -> None:
+    """Refuse a config that differs from a stored one in any setting that must stay as it is."""
+    first = load_config({**stored, "base-dir": config.base_dir})
+    before, given = first.as_run_config(), config.as_run_config()
     if lines := [
-        f"{key}: the run has {value!r}, and cannot be resumed with {given[key]!r}"
-        for key, value in before.items()
-        if key not in CHANGEABLE and given[key] != value
+        f"{key}: the run has {before[key]!r}, and cannot be resumed with {given[key]!r}"
+        for key in first.changes_to(config)
     ]:
         raise InputError("\n".join(lines))
+    if bool(first.federation) != bool(config.federation):
+        raise InputError("federation: a run cannot move between simulation and devices")
 
 
 def check_settings(folder: RunFolder, config: Config) -> None:
@@ -56,10 +54,7 @@ def check_settings(folder: RunFolder, config: Config) -> None:
             raise InputError(f"{checkpoint.path / 'start.json'} is damaged: it has no key")
     elif not has_results(folder):
         return
-    first = load_config({**start["config"], "base-dir": config.base_dir})
-    check_same(first.as_run_config(), config.as_run_config())
-    if bool(first.federation) != bool(config.federation):
-        raise InputError("federation: a run cannot move between simulation and devices")
+    check_same(start["config"], config)
     if config.num_server_rounds < (done := max(len(folder.rows("rounds")) - 1, saved or 0)):
         raise InputError(f"num-server-rounds: the run has already made {done} rounds")
 

@@ -380,7 +380,7 @@ class Training(Section):
     """Local training."""
 
     model: Annotated[str, AfterValidator(choice.check_name)] = "auto"
-    """A [built-in model](data.md#models), `module:function`, or a saved model as `FILE.keras`."""
+    """A [built-in model](data.md#models), `module:function`, `FILE.keras` or a run folder."""
     local_epochs: Annotated[
         PositiveCount, Applies("local-steps=0", lambda c: not c.local_steps)
     ] = 1
@@ -490,11 +490,14 @@ class Files(Section):
         Flag.CHANGEABLE,
         Flag.INCIDENTAL,
         Flag.UNREPORTED,
+        Flag.OF_ONE_START,
         SetBySweep("each run gets a folder of its own"),
     ] = ""
     """The [run folder](formats.md); `--out` sets it. By default, a new one under `runs/`."""
-    base_dir: Annotated[str, Flag.CHANGEABLE, Flag.INCIDENTAL, Flag.UNREPORTED] = ""
-    """Where relative paths and your modules are looked up. By default, where you stand."""
+    base_dir: Annotated[
+        str, Flag.OF_ONE_START, Flag.CHANGEABLE, Flag.INCIDENTAL, Flag.UNREPORTED
+    ] = ""
+    """Where relative paths and your modules are looked up. By default, the working directory."""
     label: Annotated[
         str, Field(max_length=200), Flag.CHANGEABLE, Flag.INCIDENTAL, Flag.UNREPORTED
     ] = ""
@@ -503,6 +506,7 @@ class Files(Section):
         bool,
         Flag.CHANGEABLE,
         Flag.INCIDENTAL,
+        Flag.OF_ONE_START,
         SetBySweep("runs are resumed by themselves"),
         Needs("the run's folder as output-dir", lambda c: c.output_dir),
     ] = False
@@ -517,18 +521,21 @@ class Files(Section):
         Literal["auto", "local", "flower"],
         Flag.CHANGEABLE,
         Flag.INCIDENTAL,
+        Flag.OF_ONE_START,
+        Flag.UNREPORTED,
         Needs(
             "the value flower or auto with a ray-address or a federation",
             lambda c: c.engine != "local" or not (c.ray_address or c.federation),
         ),
     ] = "auto"
     """The [engine](running.md#engines); `--engine` sets it. `auto` is `local` on one machine."""
-    federation: Annotated[str, Flag.MOVABLE] = ""
+    federation: Annotated[str, Flag.MOVABLE, Flag.OF_ONE_START] = ""
     """The server's folder of a [federation](deployment.md); `--federation` sets it."""
     ray_address: Annotated[
         str,
         Flag.CHANGEABLE,
         Flag.INCIDENTAL,
+        Flag.OF_ONE_START,
         Needs("a run without a federation", lambda c: not c.federation),
     ] = ""
     """Simulate on this [Ray cluster](running.md#a-ray-cluster), such as `auto` or `10.0.0.1:6379`.

@@ -23,6 +23,8 @@ class Flag(enum.Enum):
     """Runs that differ only in such settings are repeats of one variant."""
     UNREPORTED = enum.auto()
     """A report leaves it out."""
+    OF_ONE_START = enum.auto()
+    """It says where one run takes place, so a federation does not keep it as a default."""
     INTERNAL = enum.auto()
     """thinwire sets it, and the manual does not show it."""
 

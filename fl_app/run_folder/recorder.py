@@ -10,7 +10,6 @@ import numpy as np
 
 from clients.backend import keras
 from fl_app import run_folder
-from fl_app.config import peers
 from fl_app.experiment import Experiment
 from fl_app.run_folder import RunFolder, rows
 from fl_app.server.stopping import Stop
@@ -60,7 +59,7 @@ class Recorder(Saved):
             active_nodes=config.active(nodes),
         )
         if config.own_models:
-            survey = peers.network(config, nodes).survey(config.num_server_rounds)
+            survey = self.experiment.network(nodes).survey(config.num_server_rounds)
             self.folder.update_info(mean_neighbors=survey.mean_neighbors)
             if 0 < len(survey.links) <= _MOST_LINKS:
                 links = (

@@ -58,6 +58,7 @@ class Assembly:
             scratch=scratch,
             deployed=deployed,
         )
+        self.parts = parts
         with closing(config.strategy_class.for_run(parts)) as strategy:
             yield strategy
 

@@ -25,6 +25,7 @@ from fl_app.server.grid import RunGrid
 from fl_app.server.peer_scores import PeerScores
 from fl_app.server.round_loop import Progress, RoundLoop, Scorer, Scorers
 from fl_app.server.stopping import Stop
+from fl_app.server.uncompressed import UncompressedSchedule
 from strategies.base import RunHooks
 from strategies.registry import NodeRegistry
 from strategies.simulated.energy import Footprint
@@ -58,6 +59,7 @@ class ServerRun:
         self.recorder = Recorder(folder, experiment, self.model)
         self.peers = self._peer_scores(self.config.round_timeout)
         self.progress = Progress(self.config, self.initial)
+        self._uncompressed: UncompressedSchedule | None = None
         if fleet:
             fleet.max_reply = largest_reply(self.config, self.initial, registry.nodes)
 
@@ -80,6 +82,8 @@ class ServerRun:
                 deployed=self.deployed,
             )
             self._start(checkpointer, key, begin)
+            if UncompressedSchedule.is_needed(self.assembly.parts):
+                self._uncompressed = UncompressedSchedule(self.assembly.parts, self.initial)
             loop = RoundLoop(
                 strategy=strategy,
                 grid=self.grid,
@@ -162,6 +166,8 @@ class ServerRun:
         self.recorder.record(current, weights, save)
 
     def _cost(self, number: int, metrics: RoundMetrics) -> tuple[float, Footprint]:
+        if self._uncompressed:
+            self._uncompressed.correct(number, metrics)
         if (seconds := metrics.simulated_seconds) is None:
             seconds = self.assembly.clock.round(number, metrics, self.registry)
         energy = conditions.energy(self.config)

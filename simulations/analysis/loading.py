@@ -12,17 +12,12 @@ import numpy as np
 import pandas as pd
 
 from clients.natural import natural_key
-from fl_app.config import KEYS, Config
+from fl_app.config import INCIDENTAL, KEYS, Config
 from fl_app.config.types import shown
 from fl_app.run_folder import INFO, RunFolder
 from fl_app.run_folder.tables import TABLES, TEXT_COLUMNS, Columns, read_columns
 from thinwire_link.common.errors import InputError, one_line
 
-_INCIDENTAL = (
-    *("seed", "label", "output-dir", "base-dir", "resume", "series", "checkpoint-share"),
-    *("ray-address", "round-timeout", "join-timeout", "engine", "launcher-dir"),
-)
-"""Runs that differ in these alone are repeats of one variant."""
 _LINKS = ["bytes_up", "bytes_down", "bytes_peer"]
 
 
@@ -214,7 +209,7 @@ def _variants(runs: pd.DataFrame) -> list[str]:
 
     A run that never began still has `auto` for resolved settings, so it gets only its label.
     """
-    keys = [_column(key) for key in KEYS if key not in _INCIDENTAL]
+    keys = [_column(key) for key in KEYS if key not in INCIDENTAL]
     settings = runs[keys].map(shown).assign(nodes=runs.num_nodes.astype("Int64").astype(str))
     settings["data"], names = runs.data_hash.str[:8], runs.label.copy()
     for label, group in settings[runs.data_hash != ""].groupby(runs.label):

@@ -42,7 +42,7 @@ def test_the_lists_of_keys_follow_from_the_declarations():
         *("seed", "label", "output-dir", "base-dir", "resume", "series", "checkpoint-share"),
         *("ray-address", "round-timeout", "join-timeout", "engine", "launcher-dir"),
     }
-    assert set(UNREPORTED) == {"output-dir", "base-dir", "label", "launcher-dir"}
+    assert set(UNREPORTED) == {"output-dir", "base-dir", "label", "engine", "launcher-dir"}
     assert set(keys_with(Flag.DEALING)) == {
         *("dataset", "input-scaling", "partition", "shards", "shared-indices", "shared-per-class"),
         *("noisy-nodes", "validation-fraction"),

@@ -1,8 +1,9 @@
 import pytest
 
-from simulations.settings import gather, parse_overrides, read_file
+from simulations.settings import gather, read_file
 from simulations.sweep_file import Sweep
 from tests.support import ROOT
+from thinwire.cli import parse_overrides
 from thinwire_link.common.errors import InputError
 
 

@@ -137,4 +137,4 @@ def test_nothing_compares_a_strategy_with_a_name():
         if "strategy" in line and comparison.search(line)
     }
     assert comparison.search('config.strategy not in ("local", "fedavg")')
-    assert found <= {"simulations/progress.py"}
+    assert not found

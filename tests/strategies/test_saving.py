@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fl_app.checkpoints import state_file
-from fl_app.server.steady_grid import SteadyGrid
+from fl_app.server.grid import RunGrid
 from strategies import aggregation
 from strategies.parameter_server import Delay, ParameterServer
 from tests.federations import Asynchronous, Federation, link_of
@@ -50,7 +50,7 @@ CASES = {
 
 
 def steadied(local):
-    (grid := SteadyGrid(local)).context = local.context
+    (grid := RunGrid(local)).context = local.context
     return grid
 
 

@@ -5,7 +5,7 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -44,7 +44,11 @@ def _signals_interrupt() -> Iterator[None]:
 def _run(args: argparse.Namespace) -> int:
     flags = {"federation": args.federation, "engine": args.engine}
     options = {key: value for key, value in flags.items() if value}
-    options = _overrides(args) | options | {"workers": args.workers, "send_code": args.send_code}
+    options = (
+        parse_overrides(args.overrides)
+        | options
+        | {"workers": args.workers, "send_code": args.send_code}
+    )
     if args.resume and (args.file or args.out or args.nodes):
         raise thinwire.InputError(
             "--resume takes the settings, the nodes and the folder of its run"
@@ -58,15 +62,19 @@ def _run(args: argparse.Namespace) -> int:
     return 0 if run.status == "finished" else EXIT_INTERRUPTED
 
 
-def _overrides(args: argparse.Namespace) -> dict[str, Any]:
-    """Return the settings of `-c` as text, without any quotes. The config gives them types."""
+def parse_overrides(pairs: Iterable[str]) -> dict[str, Any]:
+    """Return the settings of `-c` as text, without any quotes. The config gives them types.
+
+    >>> parse_overrides(["seed=1", "uplink = 'topk(k=6)'"])
+    {'seed': '1', 'uplink': 'topk(k=6)'}
+    """
     overrides: dict[str, Any] = {}
-    for pair in args.overrides:
+    for pair in pairs:
         key, equals, value = (part.strip() for part in pair.partition("="))
         if not (key and equals):
             raise thinwire.InputError(f"-c takes KEY=VALUE, not {pair!r}")
         if key in _FLAGS:
-            raise thinwire.InputError(f"{key}: unknown key; see thinwire {args.command} --help")
+            raise thinwire.InputError(f"{key}: unknown key; --help lists the flags")
         quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
         overrides[key] = value[1:-1] if quoted else value
     if str(overrides.get("nodes")).isdecimal():
@@ -78,7 +86,7 @@ def _partition(args: argparse.Namespace) -> int:
     from simulations import settings
     from thinwire.cli import partition
 
-    config, nodes = settings.gather(args.file, _overrides(args), args.nodes)
+    config, nodes = settings.gather(args.file, parse_overrides(args.overrides), args.nodes)
     partition.write_and_show(config, nodes, config.path(args.out))
     return 0
 
@@ -96,7 +104,7 @@ def _federate(args: argparse.Namespace) -> int:
     from thinwire.deployment import preparation
 
     devices = args.devices.replace(",", " ").split()
-    overrides = _overrides(args)
+    overrides = parse_overrides(args.overrides)
     config, nodes = settings.gather(args.file, overrides, args.nodes or len(devices) or None)
     layout = preparation.Layout.of(args.server, devices, nodes, secure=not args.insecure)
     preparation.write(config, layout, out := config.path(args.out), own_data=args.own_data)
@@ -126,7 +134,7 @@ def _summary_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def _sweep(args: argparse.Namespace) -> int:
     options = {key: getattr(args, key) for key in ("out", "seeds", "extends", "workers", "check")}
-    settings = _overrides(args) | ({"engine": args.engine} if args.engine else {})
+    settings = parse_overrides(args.overrides) | ({"engine": args.engine} if args.engine else {})
     with _signals_interrupt():
         runs = thinwire.sweep(args.file, **options, **settings)
     if runs is None:

@@ -13,7 +13,8 @@ from clients.data.dataset import prepare
 from clients.data.scaling import full_scale
 from clients.data.sources import locate
 from clients.shards.local_data import LocalData
-from fl_app.config import Config
+from fl_app.config import Config, keys_with
+from fl_app.config.types import Flag
 from fl_app.deployment import folders
 from fl_app.deployment.folders import DeviceSettings, ServerSettings, split_address
 from fl_app.experiment import Experiment
@@ -24,7 +25,6 @@ from thinwire_link.common.errors import InputError
 SERVER_PORT, PEER_PORT = 9092, 9200
 OWN_DATA = "data.npz"
 _DEFAULTS = {"round-timeout": 600.0, "join-timeout": 300.0}
-_OF_ONE_RUN = ("output-dir", "base-dir", "resume", "federation", "ray-address")
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def write(config: Config, layout: Layout, out: Path, *, own_data: bool = False) 
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder, and nothing is overwritten")
     experiment = _experiment(config, own_data)
-    experiment.check(layout.nodes)
+    experiment.check(layout.nodes, deployed=True)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=out.parent) as parent:
         (draft := Path(parent, "federation")).mkdir(mode=0o700)
@@ -86,7 +86,9 @@ def _experiment(config: Config, own_data: bool) -> Experiment:
 def _settings(config: Config) -> dict[str, Any]:
     usual = Config().as_run_config()
     given = {
-        k: v for k, v in config.as_run_config().items() if v != usual[k] and k not in _OF_ONE_RUN
+        k: v
+        for k, v in config.as_run_config().items()
+        if v != usual[k] and k not in keys_with(Flag.OF_ONE_START)
     }
     files = (key for key in ("schedule", "topology") if notation.is_path(given.get(key, "")))
     return _DEFAULTS | given | {key: str(config.path(given[key])) for key in files}

@@ -1,0 +1,119 @@
+"""The bytes that an asynchronous run would send without compression.
+
+In rounds, the uncompressed run makes the same exchanges, and the link counts them. An asynchronous
+one does not: its transfers take longer, so its nodes come in another order, and a node is sent no
+model if the server has not stepped since its last one. So that run's schedule is played here, by
+the real strategy and client mods, with a small stand-in for the model and no training.
+"""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+
+from clients.faults import drops_out
+from fl_app.server.grid import PollingGrid
+from strategies.asynchronous.compensation import CompensationMod
+from strategies.base import RunParts
+from strategies.registry import NodeRegistry
+from strategies.simulated.clock import Clock
+from thinwire_link import CompressionMod, Link
+from thinwire_link.common import records
+from thinwire_link.common.flower_internals import set_metadata
+from thinwire_link.common.records import Weights
+from thinwire_link.common.reports import RoundMetrics, Status, Traffic
+from thinwire_link.protocol.channel import encode_whole
+from thinwire_link.server.mirrors import frame_size
+
+_STAND_IN = {"w": np.zeros(8)}
+_STAND_IN_BYTES = len(encode_whole(_STAND_IN))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FullSizeClock(Clock):
+    added: int
+    """How much longer the run's model is than the stand-in."""
+
+    def full_size(self, size: int) -> int:
+        """Return the length of a frame with the run's model in place of the stand-in, if any."""
+        return size + self.added if size >= _STAND_IN_BYTES else size
+
+    def transfer(self, shard: int, *, down: int = 0, up: int = 0, round_trips: int = 0) -> float:
+        down, up = self.full_size(down), self.full_size(up)
+        return super().transfer(shard, down=down, up=up, round_trips=round_trips)
+
+
+class UncompressedSchedule(PollingGrid):
+    """Plays an asynchronous run with the codec `none`, and is the grid of its nodes."""
+
+    def __init__(self, parts: RunParts, model: Weights) -> None:
+        self._config, self._round, self._sent = parts.config, 0, 0
+        added = len(encode_whole(model)) - _STAND_IN_BYTES
+        self._clock = _FullSizeClock(**vars(parts.clock), added=added)
+        registry = NodeRegistry()
+        registry.restore(copy.deepcopy(parts.registry.snapshot()))
+        self._contexts = {
+            node: Context(0, node, {"partition-id": shard}, RecordDict(), {})
+            for shard, node in registry.node_ids.items()
+        }
+        plain = replace(parts, registry=registry, link=Link(), clock=self._clock)
+        self._strategy = parts.config.strategy_class.for_run(plain)
+        self._arrays = records.to_record(_STAND_IN)
+        self._replies: dict[str, Message] = {}
+        self._app = ClientApp(mods=[CompressionMod(Link(), _STAND_IN), CompensationMod()])
+        self._app.train()(self._train)
+
+    @staticmethod
+    def is_needed(parts: RunParts) -> bool:
+        """Whether a run has such a schedule. Real arrivals and nodes' targets cannot be played."""
+        config, link = parts.config, parts.link
+        virtual = config.arrival_order == "virtual" or (
+            config.arrival_order == "auto" and not parts.deployed
+        )
+        compressed = not (link.up.is_identity and link.down.is_identity)
+        return config.asynchronous and virtual and compressed and not config.nodes_stop
+
+    def correct(self, number: int, metrics: RoundMetrics) -> None:
+        """Put this schedule's bytes into a round's metrics. After a resume, it catches up first."""
+        while self._round < number:
+            self._round, self._sent = self._round + 1, 0
+            self._strategy.configure_train(self._round, self._arrays, ConfigRecord(), self)
+            arrays, reported = self._strategy.aggregate_train(self._round, [])
+            self._arrays, played = arrays or self._arrays, RoundMetrics.of(reported)
+            # An upload counts in the round that takes it, which may be long after it was made.
+            uploads = sum(o.status in (Status.TRAINED, Status.STALE) for o in played.outcomes)
+            frames = sum(traffic.bytes_up for traffic in played.traffic.values())
+            self._sent += frames + uploads * self._clock.added
+        for traffic in metrics.traffic.values():
+            traffic.bytes_uncompressed = 0
+        metrics.traffic[0] = Traffic(bytes_uncompressed=self._sent)  # No node has this id.
+
+    def _train(self, message: Message, context: Context) -> Message:
+        config, shard = self._config, int(context.node_config["partition-id"])
+        number = message.content.config_records[records.CONFIG][records.SERVER_ROUND]
+        assert isinstance(number, int)
+        if drops_out(config.drop_out_rate, config.seed, number, shard):
+            return Message(Error(records.DROPPED, ""), reply_to=message)
+        trained = {"w": message.content.array_records[records.ARRAYS]["w"].numpy() + 1}
+        metrics = MetricRecord({records.NUM_EXAMPLES: 1})
+        content = RecordDict({records.ARRAYS: records.to_record(trained), records.METRICS: metrics})
+        return Message(content, reply_to=message)
+
+    def get_node_ids(self) -> Iterable[int]:
+        """Return the run's nodes."""
+        return list(self._contexts)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        """Answer each message at once."""
+        for message in messages:
+            set_metadata(message, message_id=(key := str(node := message.metadata.dst_node_id)))
+            self._sent += self._clock.full_size(frame_size(message.content))
+            self._replies[key] = self._app(message, self._contexts[node])
+            yield key
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        """Return the replies."""
+        return [self._replies.pop(key) for key in message_ids]
