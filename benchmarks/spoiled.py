@@ -1,4 +1,4 @@
-"""Misbehaviour for `benchmarks.deployment refusals`: a codec, and a knock at a peer port.
+"""Bad input for `benchmarks.deployment refusals`: damaged frames, and a request to a peer port.
 
 python -m benchmarks.spoiled HOST FOLDER_WITH_KEYS FOLDER_WITH_AUTHORITY
 """
@@ -52,7 +52,7 @@ def _spoil(kind: type) -> None:
     kind.to_bytes = to_bytes
 
 
-def knock(host: str, keys: Path, trusted: Path) -> None:
+def request_packet(host: str, keys: Path, trusted: Path) -> None:
     """Ask device 0 for a packet, with the keys in one folder."""
     settings = folders.DeviceSettings.read(keys)
     with tempfile.TemporaryDirectory() as scratch:
@@ -66,4 +66,4 @@ def knock(host: str, keys: Path, trusted: Path) -> None:
 
 
 if __name__ == "__main__":
-    knock(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]))
+    request_packet(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]))

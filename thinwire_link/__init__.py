@@ -1,4 +1,6 @@
-"""Compression as a layer: codecs, and the two ends of a link that uses them.
+"""Compression for any Flower app: codecs, and the two ends of a link that uses them.
+
+Wrap the strategy in `Compressed`, and give the ClientApp a `CompressionMod`. A codec works alone:
 
 >>> import numpy as np
 >>> codec = parse("uniform(bits=2)")
@@ -13,6 +15,7 @@ from thinwire_link.common.errors import PayloadError
 from thinwire_link.compressed import Compressed
 from thinwire_link.link import Link
 from thinwire_link.mod import CompressionMod, shared_model
+from thinwire_link.replica import Replica
 
 __all__ = [
     "CODECS",
@@ -21,6 +24,7 @@ __all__ = [
     "CompressionMod",
     "Link",
     "PayloadError",
+    "Replica",
     "parse",
     "shared_model",
 ]

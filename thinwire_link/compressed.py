@@ -1,4 +1,4 @@
-"""The server's end of a compressed link."""
+"""The server's end of a compressed link: a wrapper for a Flower strategy."""
 
 import logging
 from collections.abc import Iterable
@@ -17,29 +17,36 @@ from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import RoundMetrics
 from thinwire_link.common.saving import Saved, State
 from thinwire_link.link import Link
-from thinwire_link.server.broadcast import Broadcast
+from thinwire_link.protocol.feedback import ErrorFeedback
+from thinwire_link.replica import Replica
 from thinwire_link.server.exchange import Exchange
 
 _log = logging.getLogger("flwr")
 
 
 class Compressed(Strategy, Saved):
-    """Wraps a strategy so that its models cross the link as packed bytes.
+    """Wraps a Flower strategy so that models travel compressed. Nodes need `CompressionMod`.
 
     The wrapped strategy sees plain arrays, and only ever the shared model: the one that the nodes
-    hold. What the downlink's codec drops stays here, as a residual. Nodes need `CompressionMod`.
+    hold. What the downlink's codec drops stays here, as a residual. A node that cannot reach the
+    shared model from what it holds says so, and is sent all of it within the same round.
 
-    A text for `link`, such as `budget(ratio=1000)`, is the codec of both directions; batch-norm
-    statistics are then found in the model, and bypass it. With `evaluation`, which is the default
-    for a text, messages for evaluation are packed too.
+    Args:
+        strategy: A strategy of Flower's Message API.
+        link: A `Link`, or as a text the codec of both directions. With a text, batch-norm
+            statistics are looked for in the model, and bypass the codec.
+        timeout: The seconds to wait for a node that has to be asked a second time.
+        evaluation: Whether messages for evaluation are compressed too. By default, with a text.
 
-    A node is taken to have built the first model from the seed. One that finds, by the checksum,
-    that it cannot reach the shared model says so, and is sent all of it within the same round.
+    >>> from flwr.serverapp.strategy import FedAvg
+    >>> strategy = Compressed(FedAvg(), "budget(ratio=500)")  # Then `start` it as any other.
+    >>> strategy.bytes_up, strategy.bytes_down
+    (0, 0)
     """
 
     SAVED = {
         "strategy": "strategy",
-        "broadcast": "broadcast",
+        "broadcast": "_broadcast_state",
         "_held": "_held",
         "bytes_up": "bytes_up",
         "bytes_down": "bytes_down",
@@ -58,9 +65,11 @@ class Compressed(Strategy, Saved):
             Link(uplink=parse(link), downlink=parse(link)) if isinstance(link, str) else link
         )
         self.timeout = timeout
-        self.broadcast: Broadcast | None = None
+        self.broadcast: Replica | None = None
+        """The shared model, from the first round on."""
+        self.feedback = ErrorFeedback()
         self.bytes_up = self.bytes_down = 0
-        """The frames of all rounds so far."""
+        """The length of the frames of all rounds so far."""
         self._from_text = isinstance(link, str)
         self._evaluation = self._from_text if evaluation is None else evaluation
         self._published: ArrayRecord | None = None
@@ -86,12 +95,20 @@ class Compressed(Strategy, Saved):
         _log.info("Compressed: %d bytes up, %d bytes down.", self.bytes_up, self.bytes_down)
         return result
 
-    def restore(self, state: State) -> None:
-        """Go on from a state. The next round must be given the shared model."""
-        if published := state["broadcast"]:
-            self.broadcast = Broadcast(self.link, published["model"])
-            self._published = records.to_record(published["model"])
-        super().restore(state)
+    @property
+    def _broadcast_state(self) -> State | None:
+        """The shared model and its error feedback. After a restore, a round must get that model."""
+        if (replica := self.broadcast) is None:
+            return None
+        state = {key: getattr(replica, key) for key in ("model", "version", "memory")}
+        return state | {"steps": list(replica.steps), "residual": self.feedback}
+
+    @_broadcast_state.setter
+    def _broadcast_state(self, state: State | None) -> None:
+        if state:
+            model, self.feedback = state["model"], state["residual"]
+            self.broadcast = Replica(model, state["version"], state["memory"], (*state["steps"],))
+            self._published = records.to_record(model)
 
     def _begin(self, server_round: int, arrays: ArrayRecord, grid: Grid) -> Exchange:
         if self.broadcast is None or not (arrays is self._published or arrays == self._published):
@@ -99,14 +116,16 @@ class Compressed(Strategy, Saved):
             if self._from_text:
                 self.link = replace(self.link, exact=batch_norm_statistics(model))
             self.link.check_fits(model)
-            self.broadcast, self._published, self._held = Broadcast(self.link, model), arrays, {}
+            self.broadcast, self.feedback = Replica(model).checked(), ErrorFeedback()
+            self._published, self._held = arrays, {}
         self._exchange = Exchange(
             number=server_round,
             grid=grid,
             timeout=self.timeout,
-            broadcast=self.broadcast,
+            link=self.link,
+            replica=self.broadcast,
             held=self._held,
-            introduce=self._from_text,
+            send_handshake=self._from_text,
         )
         return self._exchange
 
@@ -129,20 +148,20 @@ class Compressed(Strategy, Saved):
         exchange, self._exchange = self._exchange, None
         if exchange is None:
             raise RuntimeError("aggregate_train needs configure_train first")
-        updates = exchange.updates(exchange.repaired(replies))
-        arrays, metrics = self.strategy.aggregate_train(server_round, updates)
+        arrays, metrics = self.strategy.aggregate_train(server_round, exchange.updates(replies))
         report = RoundMetrics.of(metrics)
         if arrays is not None:
-            broadcast = exchange.broadcast
+            shared = exchange.replica
             target = {
                 name: old if name in self.link.frozen else _cast(arrays[name].numpy(), old)
-                for name, old in broadcast.model.items()
+                for name, old in shared.model.items()
             }
             if report.exact:
-                broadcast.jump(target)
+                shared, feedback = shared.jump(target), ErrorFeedback()
             else:
-                broadcast.advance(target, server_round)
-            arrays = self._published = records.to_record(broadcast.model)
+                shared, feedback = shared.advance(self.link, target, server_round, self.feedback)
+            self.broadcast, self.feedback = shared, feedback
+            arrays = self._published = records.to_record(shared.model)
         self._count(exchange)
         report.traffic = dict(exchange.traffic)
         return arrays, report

@@ -2,31 +2,42 @@
 
 from dataclasses import dataclass, field
 
-from flwr.app import RecordDict
+from numpy.typing import NDArray
 
 from thinwire_link.codecs.codec import Codec
 from thinwire_link.codecs.floats import Uncompressed
 from thinwire_link.common.errors import InputError
 from thinwire_link.common.randomness import derive_seed
-from thinwire_link.common.records import EXACT, Weights
+from thinwire_link.common.records import Weights
 from thinwire_link.common.stepping import stepped
 from thinwire_link.protocol.channel import Channel
-from thinwire_link.protocol.feedback import Feedback, Residual
+from thinwire_link.protocol.feedback import FeedbackMode
 from thinwire_link.protocol.frames import MAX_HEADER
 
 
 @dataclass(frozen=True, kw_only=True)
 class Link:
-    """The codec of each direction. `exact` names arrays that no codec may touch.
+    """The settings of a compressed link, which the server and the nodes share.
 
-    `frozen` names those of them that training leaves alone, for which a budget keeps no room.
-    `rounds` is the length of the run, for codecs with a schedule. With `record_rates`, each
-    update's ideal rates and distortion are reported.
+    Args:
+        uplink: The codec from a node to the server.
+        downlink: The codec from the server to the nodes.
+        error_feedback: `auto`, `on`, `off`, or the residual's weight from 0 to 1.
+        exact: The names of arrays that bypass the codecs, such as batch-norm statistics.
+        seed: The seed from which the codecs' rounding noise derives.
+        frozen: Those of `exact` that training leaves alone, for which a budget keeps no room.
+        rounds: The length of the run, for codecs with a schedule.
+        record_rates: Whether each update's ideal rates and distortion are reported.
+
+    >>> from thinwire_link import parse
+    >>> link = Link(uplink=parse("budget(bytes=800)"), exact=frozenset({"norm.running_var"}))
+    >>> link.up.is_identity, link.down.is_identity
+    (False, True)
     """
 
     uplink: Codec = field(default_factory=Uncompressed)
     downlink: Codec = field(default_factory=Uncompressed)
-    error_feedback: Feedback = "auto"
+    error_feedback: FeedbackMode = "auto"
     exact: frozenset[str] = frozenset()
     seed: int = 0
     frozen: frozenset[str] = frozenset()
@@ -35,28 +46,26 @@ class Link:
 
     @property
     def up(self) -> Channel:
-        """From a node to the server."""
+        """The channel from a node to the server."""
         return Channel(self.uplink, self.error_feedback, self.exact).given(rounds=self.rounds)
 
     @property
     def down(self) -> Channel:
-        """From the server to every node."""
+        """The channel from the server to the nodes."""
         return Channel(self.downlink, self.error_feedback, self.exact).given(rounds=self.rounds)
 
-    def up_after(self, memory: bytes) -> Channel:
-        """From a node that holds the downlink's memory, which only a like codec can use."""
+    def up_for(self, memory: bytes, *, exact: bool = False) -> Channel:
+        """Return the channel for one update. Only a like codec can use the downlink's `memory`."""
+        if exact:
+            return Channel(Uncompressed())
         return self.up.given(memory=memory) if type(self.uplink) is type(self.downlink) else self.up
 
-    def up_for(self, reply: RecordDict, memory: bytes) -> Channel:
-        """Do as `up_after`, unless the reply's model must arrive exactly."""
-        return Channel(Uncompressed()) if EXACT in reply else self.up_after(memory)
+    def start_of_training(self, shared: Weights, residual: list[NDArray]) -> Weights:
+        """Return the model that a node trains: the shared one, with the uplink's lookahead.
 
-    def start_of_training(self, shared: Weights, residual: Residual) -> Weights:
-        """Return the model that a node trains: ahead of the shared one, unless it has batch norm.
-
-        Statistics that were gathered on a model that is ahead would not fit the shared one.
+        Batch norm gets no lookahead: statistics gathered there would not fit the shared model.
         """
-        return shared if self.exact - self.frozen else self.up.ahead(shared, residual)
+        return shared if self.exact - self.frozen else self.up.with_lookahead(shared, residual)
 
     def echoed(self, held: Weights, own: Weights, weight: float) -> Weights:
         """Return the model that a node holds once it has added its `own` update, weighted."""

@@ -1,4 +1,4 @@
-"""A device's thread for a direct consensus, and what the server's messages do with it."""
+"""Runs a direct consensus in a thread on a device, and answers the server's messages about it."""
 
 import logging
 import threading
@@ -16,7 +16,7 @@ from fl_app.deployment.fleet_grid import largest_reply
 from fl_app.deployment.folders import RESIDENT
 from fl_app.deployment.peer_links import PeerLinks
 from fl_app.server.peer_scores import TEST, VALIDATE
-from strategies.consensus.direct.loop import Conditions, PeerLoop
+from strategies.consensus.direct.loop import LoopConfig, PeerLoop
 from strategies.consensus.direct.schedule import PeerSchedule
 from strategies.consensus.direct.server import (
     MAX_REPORTS,
@@ -47,16 +47,16 @@ def answer(content: RecordDict, context: Context) -> RecordDict:
         assert isinstance(data, bytes)
         _threads[shard] = PeerThread(context, PeerSchedule.from_bytes(data))
         return RecordDict()
-    call, thread = ReportRequest.of(content), _threads.get(shard)
-    if thread and call.halt:
+    request, thread = ReportRequest.of(content), _threads.get(shard)
+    if thread and request.halt:
         thread.halt()
-    if thread and thread.serves(context, call):
-        return thread.reports(call.since)
-    return PeerStatus(lost=not call.halt).into(RecordDict())
+    if thread and thread.serves(context, request):
+        return thread.reports(request.since)
+    return PeerStatus(lost=not request.halt).into(RecordDict())
 
 
 class PeerThread:
-    """Makes the rounds of a `PeerLoop` from the first call on, and keeps a report of each."""
+    """Runs the rounds of a `PeerLoop` from the first request on, and keeps a report of each."""
 
     def __init__(self, context: Context, schedule: PeerSchedule) -> None:
         self._context, self._worker = context, worker_for(context)
@@ -71,14 +71,14 @@ class PeerThread:
             worker.device.folder, experiment.settings, self._key, schedule.addresses, limit
         )
         lossy = Network(Isolated(), 0, config.seed, message_loss=config.message_loss)
-        conditions = Conditions(
+        loop_config = LoopConfig(
             gradient_exchange=config.gradient_exchange,
             timeout=config.round_timeout,
             drops_out=partial(drops_out, config.drop_out_rate, config.seed, shard=shard),
             loses=lambda number, sender, purpose: lossy.loses(number, sender, shard, purpose),
         )
-        self._loop = PeerLoop(self._parts, schedule, self._links, conditions)
-        self._links.serve(self._loop.outbox, schedule.listeners)
+        self._loop = PeerLoop(self._build, schedule, self._links, loop_config)
+        self._links.serve(self._loop.outbox, schedule.receivers)
         kept = context.state.get(REPORTS, ConfigRecord())
         self._reports: dict[int, Any] = {int(number): data for number, data in kept.items()}
         self._next = max(self._reports, default=0) + 1
@@ -86,14 +86,14 @@ class PeerThread:
         self._change = threading.Condition()
         self._thread = threading.Thread(target=self._run, daemon=True)
 
-    def _parts(self, degree: int) -> tuple[Device, PeerNode]:
+    def _build(self, degree: int) -> tuple[Device, PeerNode]:
         node = PeerNode(self._worker, self._shard, self._context, degree)
         return node.device, node
 
-    def serves(self, context: Context, call: ReportRequest) -> bool:
-        """Whether it is on the journey that a call means."""
+    def serves(self, context: Context, request: ReportRequest) -> bool:
+        """Whether it is running the run that a request is about."""
         same = self._key == device_state.run_key(context) and not self._loop.halted.is_set()
-        return same and call.rounds == self._loop.schedule.rounds
+        return same and request.rounds == self._loop.schedule.rounds
 
     def reports(self, since: int) -> RecordDict:
         """Return the reports from a round on, after a short wait if there is none yet."""
@@ -130,7 +130,7 @@ class PeerThread:
 
     def _scored(self, number: int, report: RecordDict) -> RecordDict:
         """Any round may be the last of a run with a stopping rule, so each is then tested."""
-        config, node = self._worker.config, self._parts(0)[1]
+        config, node = self._worker.config, self._build(0)[1]
         kinds = {TEST: config.tests_in(number) or config.validates, VALIDATE: config.validates}
         for kind in (kind for kind, wanted in kinds.items() if wanted):
             report.update({f"{kind}/{key}": record for key, record in node.shown(kind).items()})

@@ -35,8 +35,8 @@ _CLIENT = {
 class PeerLinks:
     """A device's listening port, and its channels to the neighbours at `addresses`.
 
-    A request begins with the run's `key` and the asker's shard. An answer may have `max_answer`
-    bytes. Without `settings.secure` there is no TLS, and the asker's word for its shard is taken.
+    A request begins with the run's `key` and the requester's shard. An answer may have `max_answer`
+    bytes. Without `settings.secure` there is no TLS, and the shard is not verified.
     """
 
     def __init__(
@@ -73,12 +73,12 @@ class PeerLinks:
                 raise PayloadError(f"it has more than {self._max_answer} bytes") from None
             raise FederationError(f"node {shard}: {error.details()}") from None
 
-    def serve(self, outbox: Outbox, listeners: Collection[int]) -> None:
-        """Answer the `listeners` from the board, and nobody else."""
+    def serve(self, outbox: Outbox, receivers: Collection[int]) -> None:
+        """Answer the `receivers` from the outbox, and nobody else."""
 
         def fetch(data: bytes, call: Any) -> bytes:
             try:
-                shard, request = self._admitted(data, call.peer_identities() or (), listeners)
+                shard, request = self._admitted(data, call.peer_identities() or (), receivers)
             except PayloadError as error:
                 logging.getLogger("flwr").warning("Refused %s: %s", call.peer(), error)
                 call.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
@@ -105,7 +105,7 @@ class PeerLinks:
         server.start()
 
     def _admitted(
-        self, data: bytes, names: Collection[bytes], listeners: Collection[int]
+        self, data: bytes, names: Collection[bytes], receivers: Collection[int]
     ) -> tuple[int, Request]:
         reader = Reader(data)
         if reader.take(len(self._key)) != self._key:
@@ -113,7 +113,7 @@ class PeerLinks:
         shard = reader.varint()
         if self._pems and node_name(shard).encode() not in names:
             raise PayloadError(f"its certificate is not that of node {shard}")
-        if shard not in listeners:
+        if shard not in receivers:
             raise PayloadError(f"node {shard} is no neighbour in this run")
         return shard, Request.from_bytes(bytes(reader.rest()))
 

@@ -1,11 +1,11 @@
-"""The records in which the relay and a node hand each other packets and instructions."""
+"""The records of a relayed consensus: a stage's request, its report, and their packets."""
 
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import ClassVar, Self
 
 from flwr.app import ConfigRecord, RecordDict
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.entropy.wire import Reader, sized, varint
@@ -26,14 +26,20 @@ class Stage(StrEnum):
     DESCEND = "descend"
 
 
+def sent_as(**keys: str) -> ConfigDict:
+    """Return the config of a pydantic model with fields that travel under other keys."""
+    return ConfigDict(alias_generator=lambda name: keys.get(name, name), populate_by_name=True)
+
+
 class Record(BaseModel, frozen=True):
-    """Values that travel as a Flower `ConfigRecord`."""
+    """Values that travel as a Flower `ConfigRecord`, under `key`."""
 
     key: ClassVar[str]
 
     def into(self, content: RecordDict) -> RecordDict:
         """Put what differs from the defaults into `content`."""
-        content[self.key] = ConfigRecord(self.model_dump(mode="json", exclude_defaults=True))
+        values = self.model_dump(mode="json", exclude_defaults=True, by_alias=True)
+        content[self.key] = ConfigRecord(values)
         return content
 
     @classmethod
@@ -46,31 +52,33 @@ class Record(BaseModel, frozen=True):
 
 
 class Orders(Record, frozen=True):
-    """What the relay asks of a node."""
+    """Asks a node to run one stage of a round."""
 
+    model_config = sent_as(neighbours="hears", receivers="listeners")
     key: ClassVar[str] = "orders"
     stage: Stage
     round: int
     hears: list[int] = []
-    """Its neighbours in this round."""
+    """The shards whose models it mixes in this round."""
     listeners: list[int] = []
-    """Those that it is to send to."""
+    """The shards that it is to send to."""
     held: list[int] = []
     """The version of its public model that each of those has, or has coming."""
     gradients: bool = False
-    """With the two-stage form of CFA-GE."""
+    """Whether to send gradients with the model, as in the two-stage form of CFA-GE."""
 
 
 class Report(Record, frozen=True):
-    """What a node tells the relay, beside its packets."""
+    """A node's report of a stage, beside its packets."""
 
+    model_config = sent_as(carried="brings")
     key: ClassVar[str] = "report"
     brings: list[int] = []
     uncompressed: list[int] = []
-    """For each packet: the version that it brings, or −1, and its length with the codec `none`."""
+    """For each packet: the version that it carries, or −1, and its length with the codec `none`."""
     copies: list[int] = []
     versions: list[int] = []
-    """The shards of which it holds copies, and the version of each."""
+    """The shards of which it holds replicas, and the version of each."""
     refused: list[int] = []
     reasons: list[str] = []
     """The senders of packets that it could not use, and why."""

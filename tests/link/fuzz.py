@@ -30,7 +30,7 @@ from thinwire_link.entropy.symbols import read_symbols, write_symbols
 from thinwire_link.entropy.wire import Reader
 from thinwire_link.protocol import frames
 from thinwire_link.protocol.channel import Channel
-from thinwire_link.protocol.feedback import Residual
+from thinwire_link.protocol.feedback import ErrorFeedback
 from thinwire_link.protocol.handshake import Handshake
 
 LIKE = awkward()
@@ -62,8 +62,8 @@ def device():
 
 
 def packet():
-    (sender := device()).adopt(MODEL, MODEL | {"3": -LIKE[3]}, 1, publish=True)
-    return sender.parcels(1, {1: 0})[0].packet
+    (sender := device()).apply_training(MODEL, MODEL | {"3": -LIKE[3]}, 1, public=True)
+    return sender.model_packets(1).for_versions({1: 0})[0].data
 
 
 SECOND = BUDGET.given(CodecContext(memory=MEMORY)).encode(LIKE, 7)
@@ -85,7 +85,7 @@ DECODERS = {
     ),
     "step": (
         lambda data: harmless(list(CHANNEL.receive(data, MODEL, 7).values())),
-        CHANNEL.send(MODEL | {"3": -LIKE[3]}, MODEL, Residual(), 7)[0],
+        CHANNEL.send(MODEL | {"3": -LIKE[3]}, MODEL, ErrorFeedback(), 7)[0],
     ),
     "down frame": (frames.DownFrame.from_bytes, DOWN.to_bytes()),
     "private frame": (
@@ -93,12 +93,12 @@ DECODERS = {
         replace(DOWN, private=True, echo=0.5).to_bytes(),
     ),
     "packet": (lambda data: device().receive(0, data), packet()),
-    "mail": (
+    "relayed packets": (
         lambda data: messages.items_of(frames.with_frame(RecordDict(), data), 9),
         frames.frame_of(messages.with_items(RecordDict(), [([1, 2], b"abc"), ([3], b"")])),
     ),
     "up frame": (frames.UpFrame.from_bytes, frames.UpFrame(1, 2, b"abc").to_bytes()),
-    "introduction": (
+    "handshake": (
         lambda data: ((found := Handshake.from_bytes(data)).like(), found.link(None)),
         Handshake.of(link_of("qcs", "topk(k=3)"), MODEL, "arrays").to_bytes(),
     ),

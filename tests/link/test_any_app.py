@@ -92,7 +92,7 @@ def test_a_node_that_can_build_the_first_model_is_never_sent_it(own, whole):
     assert sum(size > GOAL.nbytes for size in sizes(grid)) == whole
 
 
-def test_a_node_that_forgets_everything_is_introduced_again_within_the_round():
+def test_a_node_that_forgets_everything_gets_the_handshake_again_within_the_round():
     def prepare(grid):
         def forget(shard, message, reply):
             if len(grid.log) == 20:
@@ -105,7 +105,7 @@ def test_a_node_that_forgets_everything_is_introduced_again_within_the_round():
     _, grid, seen = run(strategy, [CompressionMod()], prepare=prepare)
     assert len(seen) == 6 * 3 * 2
     codes = [reply.error.code for *_, reply in grid.log[20:] if reply.has_error()]
-    assert codes == [frames.STRANGER, frames.OUT_OF_STEP]
+    assert codes == [frames.NEEDS_HANDSHAKE, frames.OUT_OF_STEP]
 
 
 def test_the_apps_own_keys_are_kept():
@@ -158,7 +158,7 @@ def test_a_node_imports_no_codec_on_the_servers_word():
         ({"error_feedback": 7.0}, "error_feedback"),
     ],
 )
-def test_a_forged_introduction_is_refused(change, problem):
+def test_a_forged_handshake_is_refused(change, problem):
     honest = json.loads(Handshake.of(link_of(), {"w": GOAL}, "arrays").to_bytes())
     with pytest.raises((PayloadError, InputError), match=problem):
         Handshake.from_bytes(json.dumps(honest | change).encode()).link(None)

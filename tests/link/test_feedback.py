@@ -6,17 +6,17 @@ from tests.own import Stochastic
 from thinwire_link import CODECS, parse
 from thinwire_link.protocol.channel import Channel
 from thinwire_link.protocol.damping import Damper
-from thinwire_link.protocol.feedback import Residual
+from thinwire_link.protocol.feedback import ErrorFeedback
 
 
 def stream(codec, mode, changes):
-    """Send each change from a base of zeros. Return what arrived, and the last residual."""
-    channel, residual, arrived = Channel(codec, mode), Residual(), []
+    """Send each change from a base of zeros. Return what arrived, and the last error feedback."""
+    channel, feedback, arrived = Channel(codec, mode), ErrorFeedback(), []
     for seed, change in enumerate(changes):
         base = {name: np.zeros_like(array) for name, array in change.items()}
-        payload, residual = channel.send(change, base, residual, seed)
+        payload, feedback = channel.send(change, base, feedback, seed)
         arrived.append(channel.receive(payload, base, seed))
-    return arrived, residual
+    return arrived, feedback
 
 
 @pytest.mark.parametrize(
@@ -35,17 +35,19 @@ def test_by_hand(mode, expected):
 
 @pytest.mark.parametrize("text", ["topk(k=5)", "topk(k=9, bits=2)", "uniform(bits=1)", "float16"])
 @pytest.mark.parametrize("mode", ["auto", "on", 0.3])
-def test_sent_plus_owed_is_the_sum_of_changes_in_every_tensor(text, mode, rng):
+def test_sent_plus_residual_is_the_sum_of_changes_in_every_tensor(text, mode, rng):
     changes = [{str(n): rng.normal(size=n + 1) for n in range(14)} for _ in range(20)]
-    arrived, residual = stream(parse(text), mode, changes)
-    for name, owed in zip(changes[0], residual.owed, strict=True):
+    arrived, feedback = stream(parse(text), mode, changes)
+    for name, residual in zip(changes[0], feedback.residual, strict=True):
         total = sum(change[name] for change in changes)
-        np.testing.assert_allclose(sum(model[name] for model in arrived) + owed, total, atol=1e-9)
+        np.testing.assert_allclose(
+            sum(model[name] for model in arrived) + residual, total, atol=1e-9
+        )
 
 
-def test_keeping_everything_owes_nothing(rng):
-    _, residual = stream(parse("topk(fraction=1)"), "on", [{"w": rng.normal(size=9)}] * 3)
-    assert not residual.owed[0].any()
+def test_keeping_everything_leaves_no_residual(rng):
+    _, feedback = stream(parse("topk(fraction=1)"), "on", [{"w": rng.normal(size=9)}] * 3)
+    assert not feedback.residual[0].any()
 
 
 class RandomTenth:
@@ -62,14 +64,28 @@ def test_auto_is_stable_where_plain_feedback_diverges(rng):
     changes = [{"w": rng.normal(size=2000)} for _ in range(60)]
     _, plain = stream(RandomTenth(), "on", changes)
     _, weighted = stream(RandomTenth(), "auto", changes)
-    assert np.abs(plain.owed[0]).max() > 1e6
-    assert weighted.owed[0].std() < 15
+    assert np.abs(plain.residual[0]).max() > 1e6
+    assert weighted.residual[0].std() < 15
     assert weighted.weight == pytest.approx(1 / (1 + 9))
 
 
 def test_a_users_codec_gets_feedback_too():
     arrived, _ = stream(Stochastic(step=1), "on", [{"w": np.full(50, 0.1)}] * 100)
     assert np.abs(sum(model["w"] for model in arrived) - 10).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("attributes", "expected"),
+    [
+        ({}, 0),
+        ({"lookahead": 0.5}, 4),
+        ({"head_start": 0.25}, 2),
+        ({"lookahead": 0.5, "head_start": 0}, 0),
+    ],
+)
+def test_a_users_codec_sets_the_lookahead_under_either_name(attributes, expected):
+    channel = Channel(type("Mine", (RandomTenth,), attributes)())
+    assert channel.with_lookahead({"w": np.zeros(1)}, [np.array([8.0])])["w"] == expected
 
 
 NOISY = [
@@ -82,13 +98,13 @@ NOISY = [
 NEEDED = {"topk": "topk(fraction=0.05, bits=2)", "budget": "budget(bytes=120)"}
 
 
-def descent(link, timer, rounds=50):
-    """Return the squared distance, from 1, of two nodes that go `timer` of their way a round."""
+def descent(link, pace, rounds=50):
+    """Return the squared distance, from 1, of two nodes that go `pace` of their way a round."""
     rng = np.random.default_rng(0)
     goals = (rng.normal(size=(40, 25)) + 0.1 * rng.normal(size=(2, 40, 25))).astype(np.float32)
 
     def descend(shard, number, weights):
-        return {"w": weights["w"] + timer * (goals[shard] - weights["w"])}
+        return {"w": weights["w"] + pace * (goals[shard] - weights["w"])}
 
     federation = Federation({"w": 0 * goals[0]}, descend, 2, link)
     for _ in range(rounds):
@@ -103,12 +119,12 @@ def test_auto_converges_with_every_codec_on_either_link(text, direction):
 
 
 @pytest.mark.parametrize("text", ["topk(fraction=0.05)", "budget(bytes=60)", "qsgd"])
-def test_auto_brakes_where_late_or_noisy_messages_would_swing_ever_wider(text):
+def test_auto_damps_where_late_or_noisy_messages_would_diverge(text):
     assert descent(link_of(downlink=text, error_feedback="on"), 0.6) > 50
     assert descent(link_of(downlink=text), 0.6) < 0.5
 
 
-def test_auto_brakes_where_the_uplinks_noise_hides_the_downlinks_swing():
+def test_auto_damps_where_the_uplinks_noise_hides_the_downlinks_oscillation():
     assert descent(link_of("qsgd", "qsgd"), 0.6, rounds=80) < 0.1
 
 
@@ -116,11 +132,12 @@ def test_the_damper_by_hand():
     def gains(*changes):
         damper, found = Damper(), []
         for change in changes:
-            damper = damper.seeing(g := [np.array([change])]).having_sent(g, [np.sign(g[0])])
+            g = [np.array([change])]
+            damper = damper.before_sending(g).after_sending(g, [np.sign(g[0])])
             found.append(damper.gain)
         return found
 
     assert gains(1.0, 3, 9, 27, 81) == gains(9.0, -8, 7, -6, 5) == [1] * 5
     push, pull = 0.7 * 3 + 9, 0.7 * 9 + 27
-    braked = 0.6 * push / (push + pull)
-    assert gains(1.0, -3, 9, -27, 1) == pytest.approx([1, 1, 1, braked, 1.01 * braked])
+    damped = 0.6 * push / (push + pull)
+    assert gains(1.0, -3, 9, -27, 1) == pytest.approx([1, 1, 1, damped, 1.01 * damped])

@@ -6,8 +6,7 @@ from flwr.app import RecordDict
 
 from tests.federations import Federation, link_of
 from tests.own import fixed
-from thinwire_link import mod
-from thinwire_link.common import records
+from thinwire_link import Replica
 from thinwire_link.protocol import frames, node_state
 from thinwire_link.protocol.channel import checksum
 
@@ -90,9 +89,7 @@ def test_bytes_uncompressed_is_what_an_uncompressed_run_sends():
 def test_the_initial_model_is_sent_only_where_the_checksum_differs():
     federation = Federation(zeros(), noisy_step, 2, link_of())
     other = {"w": np.ones(400, np.float32)}
-    state = federation.grid.context(1).state
-    state[mod.SHARED_MODEL] = records.to_record(other)
-    node_state.numbers(state)["version"] = 0
+    node_state.keep_replica(federation.grid.context(1).state, Replica(other))
     traffic = by_shard(federation.round())
     assert (traffic[0].bytes_down, traffic[0].resent) == (8, False)
     assert (traffic[1].bytes_down, traffic[1].resent) == (8 + 8 + 1605, True)
@@ -159,7 +156,7 @@ def test_a_long_absence_costs_one_model_and_the_server_keeps_no_more():
     assert sum(map(len, federation.strategy.broadcast.steps)) < 1605
 
 
-def test_the_downlink_owes_what_it_drops():
+def test_the_downlink_sends_later_what_it_drops():
     step = np.array([3, 2], np.float32)
     link = link_of(downlink="topk(k=1)")
     federation = Federation(zeros(2), lambda s, n, w: {"w": w["w"] + step}, 2, link)

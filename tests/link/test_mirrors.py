@@ -9,7 +9,7 @@ from tests.link.test_feedback import NEEDED, NOISY
 from thinwire_link import CODECS, Link, shared_model
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.protocol import frames
-from thinwire_link.server.mirrors import frame_size
+from thinwire_link.protocol.frames import frame_size
 
 
 def noisy(link, **options):
@@ -23,8 +23,8 @@ def noisy(link, **options):
 def assert_mirrored(federation):
     for node, context in federation.grid.contexts.items():
         if context.state:
-            mirror = federation.mirrors.store.get(node).model
-            assert shared_model(context)["w"].tobytes() == mirror["w"].tobytes()
+            replica = federation.mirrors.store.get(node).model
+            assert shared_model(context)["w"].tobytes() == replica["w"].tobytes()
 
 
 def down_frames(federation, shard):
@@ -32,7 +32,7 @@ def down_frames(federation, shard):
     return [frames.DownFrame.from_bytes(frames.frame_of(message.content)) for message in sent]
 
 
-def test_the_mirror_is_the_sum_of_the_replies_and_lacks_only_the_last_ones_error():
+def test_the_replica_is_the_sum_of_the_replies_and_lacks_only_the_last_ones_error():
     def train(shard, number, weights):
         return {"w": weights["w"] + [3.0, 2.0]}
 
@@ -45,13 +45,13 @@ def test_the_mirror_is_the_sum_of_the_replies_and_lacks_only_the_last_ones_error
     assert held == [[3, 0], [3, 4], [9, 4]]
 
 
-def descent(link, timer, updates=80, **options):
-    """Return the squared distance, from 1, of two nodes that go `timer` of their way each time."""
+def descent(link, pace, updates=80, **options):
+    """Return the squared distance, from 1, of two nodes that go `pace` of their way each time."""
     rng = np.random.default_rng(0)
     goals = (rng.normal(size=(40, 25)) + 0.1 * rng.normal(size=(2, 40, 25))).astype(np.float32)
 
     def descend(shard, number, weights):
-        return {"w": weights["w"] + timer * (goals[shard] - weights["w"])}
+        return {"w": weights["w"] + pace * (goals[shard] - weights["w"])}
 
     federation = Asynchronous({"w": 0 * goals[0]}, descend, [2, 3], link, **options)
     for _ in range(updates):
@@ -63,12 +63,12 @@ def descent(link, timer, updates=80, **options):
 @pytest.mark.parametrize("direction", ["uplink", "downlink"])
 @pytest.mark.parametrize("text", [*(NEEDED.get(name, name) for name in CODECS), *NOISY])
 def test_auto_converges_with_every_codec_on_either_link(text, direction):
-    # A mirror that gets 1% at a time is a hundred contacts behind.
+    # A replica that gets 1% at a time is a hundred contacts behind.
     assert descent(link_of(**{direction: text}), 0.15, 200 if text == "ternary" else 80) < 0.8
 
 
 @pytest.mark.parametrize("text", ["topk(fraction=0.05)", "budget(bytes=60)", "qsgd"])
-def test_auto_brakes_where_lagging_or_noisy_mirrors_would_swing_ever_wider(text):
+def test_auto_damps_where_lagging_or_noisy_replicas_would_diverge(text):
     assert descent(link_of(downlink=text, error_feedback="on"), 0.6, balance=False) > 40
     assert descent(link_of(downlink=text), 0.6, balance=False) < 0.5
 
@@ -162,7 +162,7 @@ def test_a_damaged_update_is_rejected():
     assert (first.status, "checksum" in first.reason) == ("rejected", True)
 
 
-def test_mirrors_beyond_the_limit_go_to_disk_and_change_nothing(tmp_path):
+def test_replicas_beyond_the_limit_go_to_disk_and_change_nothing(tmp_path):
     link = link_of("budget(bytes=90)", "budget(bytes=90)")
     free, tight = noisy(link), noisy(link, store={"max_bytes": 1700, "folder": tmp_path})
     for _ in range(14):

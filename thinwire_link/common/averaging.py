@@ -31,7 +31,7 @@ class WeightedMean(Saved):
         self.total_weight = 0
 
     def add(self, weights: Weights, weight: int) -> None:
-        """Count `weights` in, `weight` times."""
+        """Add a model, with the whole number nᵢ = `weight`."""
         for name, total in self._sums.items():
             term = weights[name].reshape(-1).astype(total.dtype)
             term *= weight

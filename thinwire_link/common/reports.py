@@ -1,4 +1,4 @@
-"""What a round did at each node, returned beside the round's result."""
+"""Each node's outcome and traffic in a round, which a strategy returns with its metrics."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from thinwire_link.common.saving import savable
 
 @savable("Status")
 class Status(StrEnum):
-    """What became of a node in one round."""
+    """A node's status in one round, as `nodes.csv` shows it."""
 
     TRAINED = "trained"
     IDLE = "idle"
@@ -34,7 +34,7 @@ class Status(StrEnum):
 @savable("Outcome")
 @dataclass(frozen=True)
 class Outcome:
-    """A node's part in a round, as the strategy saw it."""
+    """One node's status, metrics and examples in one round."""
 
     shard: int
     status: Status
@@ -60,7 +60,7 @@ class Outcome:
 @savable("Traffic")
 @dataclass
 class Traffic:
-    """The payloads that crossed one node's links in one round."""
+    """The bytes that one node sent and received in one round."""
 
     bytes_up: int = 0
     bytes_down: int = 0

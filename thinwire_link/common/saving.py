@@ -1,4 +1,4 @@
-"""How an object declares its state, which `fl_app/checkpoints/state_file.py` writes to a file.
+"""How an object declares the state that a checkpoint stores.
 
 State is stored under explicit keys. A key is part of the checkpoint's format and never changes,
 so classes and attributes can be renamed freely.
@@ -60,7 +60,7 @@ class Saved:
         return {k: v.snapshot() if isinstance(v, Saved) else v for k, v in values.items()}
 
     def restore(self, state: State) -> None:
-        """Take on a state, on an object that was built with the same settings."""
+        """Load a state into an object that was built with the same settings."""
         for key, name in self.SAVED.items():
             if isinstance(part := getattr(self, name), Saved) and state[key] is not None:
                 part.restore(state[key])

@@ -1,4 +1,4 @@
-"""A server's step: part of the way that a node's model has gone."""
+"""Moves a model by a multiple of a node's update."""
 
 from collections.abc import Collection
 

@@ -16,7 +16,7 @@ from thinwire_link.codecs.rates import Rates
 from thinwire_link.common.errors import PayloadError, describe
 from thinwire_link.common.records import Weights, check_finite, check_layout
 from thinwire_link.entropy.wire import Reader, raw, sized
-from thinwire_link.protocol.feedback import Feedback, Residual, distortion
+from thinwire_link.protocol.feedback import ErrorFeedback, FeedbackMode, distortion
 
 
 def checksum(model: Weights) -> int:
@@ -48,10 +48,10 @@ class Received:
 
 @dataclass(frozen=True)
 class Sent:
-    """A payload, and what its sender knows of it."""
+    """A payload, and the sender's error feedback after it."""
 
     payload: bytes
-    residual: Residual
+    feedback: ErrorFeedback
     unassisted: bytes | None = None
     """For an assisted payload, the one to send if it cannot be decoded."""
     distortion: float | None = None
@@ -69,7 +69,7 @@ class Channel:
     """
 
     codec: Codec
-    feedback: Feedback = "auto"
+    feedback_mode: FeedbackMode = "auto"
     exact: frozenset[str] = frozenset()
     context: CodecContext = field(default_factory=CodecContext)
 
@@ -83,86 +83,89 @@ class Channel:
         """Whether the codec weighs errors. Unless given, the weights come from its changes."""
         return bool(getattr(self.codec, "uses_curvature", False))
 
-    def given(self, **circumstances: Any) -> "Channel":
+    def given(self, **fields: Any) -> "Channel":
         """Return the channel with some fields of its `CodecContext` changed."""
-        return replace(self, context=replace(self.context, **circumstances))
+        return replace(self, context=replace(self.context, **fields))
 
     def check_fits(self, model: Weights, frozen: frozenset[str] = frozenset()) -> None:
         """Raise `InputError` if the codec cannot carry a change of all but the `frozen` arrays."""
         coded, exact = self._split(model)
         head = _exact_part(model, exact, [name for name in exact if name not in frozen])
-        if isinstance(codec := self._beside(head, model)._codec, Bounded):
+        if isinstance(codec := self._with_overhead(head, model)._codec, Bounded):
             codec.check_fits([_widened(model[name]) for name in coded])
 
     def difference(self, model: Weights, base: Weights) -> list[NDArray]:
         """Return `model` − `base`, of the arrays that go through the codec."""
         return [np.asarray(_widened(model[name]) - base[name]) for name in self._split(base)[0]]
 
-    def ahead(self, base: Weights, residual: Residual) -> Weights:
-        """Return the model to train from: `base`, with the codec's `lookahead` of what is owed.
+    def with_lookahead(self, base: Weights, residual: list[NDArray]) -> Weights:
+        """Return `base` plus the share of the residual that the codec's `lookahead` names.
 
         A node that trains from `base` alone learns again what it has not yet been able to send.
+        `head_start` is the attribute's earlier name, which a user's codec may have.
         """
-        share = getattr(self.codec, "lookahead", 0) if self.feedback == "auto" else 0
-        if not (share and residual.owed):
+        share = getattr(self.codec, "head_start", getattr(self.codec, "lookahead", 0))
+        if not (share and residual and self.feedback_mode == "auto"):
             return base
-        return self.moved(base, [share * owed for owed in residual.owed])
+        return self.moved(base, [share * array for array in residual])
 
     def send(
-        self, model: Weights, base: Weights, residual: Residual, seed: int
-    ) -> tuple[bytes, Residual]:
-        """Return the payload that moves `base` towards `model`, and what is then still owed."""
-        sent = self.transmit(model, base, residual, seed)
-        return sent.payload, sent.residual
+        self, model: Weights, base: Weights, feedback: ErrorFeedback, seed: int
+    ) -> tuple[bytes, ErrorFeedback]:
+        """Return only the payload and the error feedback of `encode`."""
+        sent = self.encode(model, base, feedback, seed)
+        return sent.payload, sent.feedback
 
-    def transmit(
+    def encode(
         self,
         model: Weights,
         base: Weights,
-        residual: Residual,
+        feedback: ErrorFeedback,
         seed: int,
         *,
         measure: bool = False,
         follow: bool = False,
     ) -> Sent:
-        """Do as `send`. With `measure`, also find the distortion; with `follow`, also `take`."""
+        """Encode `model` − `base`. With `measure`, find the distortion; with `follow`, decode."""
         if self.is_identity:
             error = 0.0 if measure else None
-            return Sent(encode_whole(model), residual, None, error, Received(model))
+            return Sent(encode_whole(model), feedback, None, error, Received(model))
         exact = self._split(base)[1]
         head = _exact_part(model, exact, [n for n in exact if raw(model[n]) != raw(base[n])])
         change = wanted = self.difference(model, base)
-        if self.feedback == "auto":
-            residual, change = residual.damped(wanted)
-        channel, offered, error = self._beside(head, base), residual.offer(change), None
+        if self.feedback_mode == "auto":
+            feedback, change = feedback.damped(wanted)
+        channel, z, error = self._with_overhead(head, base), feedback.compensated(change), None
         if self.uses_curvature and self.context.curvature is None:
-            residual = residual.curved_by(change)
-            channel = channel.given(curvature=residual.curvature)
+            feedback = feedback.with_curvature(change)
+            channel = channel.given(curvature=feedback.curvature)
         # The sender lacks the side information, but a right decode gives what a plain payload does.
-        plain = bytes(channel.given(assisted=False)._codec.encode(offered, seed))
-        received = self.take(head + plain, base, seed, remember=True) if follow else None
-        if (feeds_back := self.feedback not in ("off", 0)) or measure:
+        plain = bytes(channel.given(assisted=False)._codec.encode(z, seed))
+        received = self.decode(head + plain, base, seed, remember=True) if follow else None
+        if (feeds_back := self.feedback_mode not in ("off", 0)) or measure:
             decode = partial(channel._codec.decode, plain, change, seed)
             sent = received.change if received else _checked(decode, change)
-            error = distortion(offered, sent) if measure else None
+            error = distortion(z, sent) if measure else None
             if feeds_back:
-                residual = residual.after(change, offered, sent, self.feedback)
-                residual = replace(residual, damper=residual.damper.having_sent(wanted, sent))
+                feedback = feedback.after(change, z, sent, self.feedback_mode)
+                feedback = replace(feedback, damper=feedback.damper.after_sending(wanted, sent))
         if self.context.assisted:
-            assisted = channel._codec.encode(offered, seed)
-            return Sent(head + assisted, residual, head + plain, error, received)
-        return Sent(head + plain, residual, None, error, received)
+            assisted = channel._codec.encode(z, seed)
+            return Sent(head + assisted, feedback, head + plain, error, received)
+        return Sent(head + plain, feedback, None, error, received)
 
     def receive(self, payload: bytes, base: Weights, seed: int) -> Weights:
-        """Return `base` moved by an untrusted payload."""
-        return self.take(payload, base, seed).model
+        """Return only the model of `decode`."""
+        return self.decode(payload, base, seed).model
 
-    def take(self, payload: bytes, base: Weights, seed: int, *, remember: bool = False) -> Received:
-        """Do as `receive`. With `remember`, also bring the codec's memory up to date."""
+    def decode(
+        self, payload: bytes, base: Weights, seed: int, *, remember: bool = False
+    ) -> Received:
+        """Move `base` by an untrusted payload. With `remember`, update the codec's memory too."""
         check_size(payload, base.values())
         if self.is_identity:
             return Received(decode_whole(payload, base))
-        exact, body, like = self._opened(payload, base)
+        exact, body, like = self._parts(payload, base)
         codec, memory = self._codec, self.context.memory
 
         def decode() -> list[NDArray]:
@@ -181,7 +184,7 @@ class Channel:
             return Uncompressed().ideal_rates(payload, list(base.values()), seed)
         if not isinstance(codec := self._codec, FloatCodec):
             return None
-        return codec.ideal_rates(*self._opened(payload, base)[1:], seed)
+        return codec.ideal_rates(*self._parts(payload, base)[1:], seed)
 
     @property
     def _codec(self) -> Codec:
@@ -189,7 +192,7 @@ class Channel:
             self.codec.given(self.context) if isinstance(self.codec, ContextAware) else self.codec
         )
 
-    def _beside(self, head: bytes, model: Weights) -> "Channel":
+    def _with_overhead(self, head: bytes, model: Weights) -> "Channel":
         size = sum(array.nbytes for array in model.values())
         overhead = self.context.overhead + len(head)
         return self.given(overhead=overhead, model_bytes=size, on_link=True)
@@ -199,7 +202,7 @@ class Channel:
         floats = {name for name, array in model.items() if array.dtype.kind == "f"} - self.exact
         return [n for n in model if n in floats], [n for n in model if n not in floats]
 
-    def _opened(self, payload: bytes, base: Weights) -> tuple[Weights, bytes, list[NDArray]]:
+    def _parts(self, payload: bytes, base: Weights) -> tuple[Weights, bytes, list[NDArray]]:
         """Return a payload's exact arrays, the codec's part of it, and the codec's `like`."""
         (coded, exact), reader, arrays = self._split(base), Reader(payload), {}
         if exact:

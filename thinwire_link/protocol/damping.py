@@ -1,4 +1,4 @@
-"""A brake for error feedback, which acts only when a link begins to swing."""
+"""Damping for error feedback, which acts only when training begins to oscillate."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,24 +11,21 @@ from thinwire_link.common.saving import savable
 _DECAY = 0.7
 _GROWTH = 1.5
 _EVIDENCE = 2
-_BRAKE, _HARDEST = 0.6, 0.05
+_CUT, _DEEPEST_CUT = 0.6, 0.05
 _RECOVERY = 1.01
-_RUNAWAY, _BLIND_BRAKE = 8, 0.3
+_RUNAWAY, _RUNAWAY_CUT = 8, 0.3
 
 
 @savable("Damper")
 @dataclass(frozen=True)
 class Damper:
-    """Watches a sender's changes g, and sets the `gain` that they are multiplied by.
+    """Detects oscillation in a sender's changes g, and sets the `gain` that multiplies them.
 
-    What is sent late is asked for again in every round until then. If one round's training goes
-    much of the way to its goal, the sum overshoots, and the next swing is wider. So does a noisy
-    message. That shows twice: ‖g‖² has grown by half from its lowest, and after a message ẑ the
-    changes g′ pull back harder than they had pushed, −⟨g′, ẑ⟩ > ⟨g, ẑ⟩. With both, the gain is cut
-    to what would have stopped short of the goal. It recovers by 1% a message.
-
-    Noise from the other link can hide the second sign. So once ‖g‖² is eight times its lowest, any
-    pull is enough.
+    Training repeats a change in every round until it has been sent, so a late or noisy message can
+    overshoot. That shows twice: ‖g‖² has grown by half from its lowest, and after a message ẑ the
+    changes g′ pull back harder than they had pushed, −⟨g′, ẑ⟩ > ⟨g, ẑ⟩. With both signs, the gain
+    is cut to what would not have overshot. It recovers by 1% a message. Noise from the other link
+    can hide the second sign, so once ‖g‖² is eight times its lowest, any pull is enough.
     """
 
     gain: float = 1.0
@@ -42,7 +39,7 @@ class Damper:
     last: list[NDArray] = field(default_factory=list)
     """The last ẑ, kept only while the level is high."""
 
-    def seeing(self, change: list[NDArray]) -> "Damper":
+    def before_sending(self, change: list[NDArray]) -> "Damper":
         """Return the damper for the message that carries `change`."""
         energy = dot(change, change)
         level = _DECAY * self.level + (1 - _DECAY) * energy if self.lowest else energy
@@ -51,12 +48,12 @@ class Damper:
             return Damper(gain, level, lowest)
         push, pull, watched = self.push, self.pull - dot(change, self.last), self.watched + 1
         if watched >= _EVIDENCE and 0 < push < pull:
-            return Damper(self.gain * max(_BRAKE * push / (push + pull), _HARDEST), level, lowest)
+            return Damper(self.gain * max(_CUT * push / (push + pull), _DEEPEST_CUT), level, lowest)
         if watched >= _EVIDENCE and pull > 0 and level > _RUNAWAY * lowest:
-            return Damper(self.gain * _BLIND_BRAKE, level, _GROWTH * level / _RUNAWAY)
+            return Damper(self.gain * _RUNAWAY_CUT, level, _GROWTH * level / _RUNAWAY)
         return Damper(gain, level, lowest, _DECAY * push, _DECAY * pull, watched)
 
-    def having_sent(self, change: list[NDArray], sent: list[NDArray]) -> "Damper":
+    def after_sending(self, change: list[NDArray], sent: list[NDArray]) -> "Damper":
         """Return the damper once `sent` has gone out."""
         if self.level <= _GROWTH * self.lowest:
             return self

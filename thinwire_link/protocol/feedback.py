@@ -1,4 +1,4 @@
-"""Error feedback: what a codec drops is owed, and offered again with later messages."""
+"""Error feedback: what a codec drops is kept as a residual, and added to later messages."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 from thinwire_link.common.saving import savable
 from thinwire_link.protocol.damping import Damper, dot
 
-Feedback = Literal["auto", "on", "off"] | float
+FeedbackMode = Literal["auto", "on", "off"] | float
 _CURVATURE_DECAY = 0.9
 
 
-@savable("Residual")
+@savable("Residual", owed="residual")
 @dataclass(frozen=True)
-class Residual:
-    """The residual r of one sender, and the weight β that its next message gives it.
+class ErrorFeedback:
+    """A sender's `residual` r, and the `weight` β that its next message gives it.
 
-    For a change g the sender encodes z = g + βr, and then owes r + g − ẑ. So what was sent plus
-    what is owed always equals the sum of the changes.
+    For a change g the sender encodes z = g + βr, which decodes to ẑ, and keeps r + g − ẑ. So what
+    was sent plus the residual always equals the sum of the changes.
 
     `on` is β = 1, which diverges if the codec's error exceeds its input. `auto` takes
     β = ⟨z, ẑ⟩ / ‖ẑ‖² from the last message, within 0 to 1: the β that leaves least of r. That is
@@ -28,54 +28,57 @@ class Residual:
     weight found by Abdi and Fekri (AAAI 2020). `auto` also has a `Damper`.
     """
 
-    owed: list[NDArray] = field(default_factory=list)
+    residual: list[NDArray] = field(default_factory=list)
     weight: float = 1.0
     curvature: list[NDArray] = field(default_factory=list)
     """For a codec that `uses_curvature`: √v, where v is a running mean of the squared changes."""
     damper: Damper = field(default_factory=Damper)
 
-    def damped(self, change: list[NDArray]) -> tuple["Residual", list[NDArray]]:
-        """Return the residual and the change to go on with. A brake drops r."""
-        damper = self.damper.seeing(change)
+    def damped(self, change: list[NDArray]) -> tuple["ErrorFeedback", list[NDArray]]:
+        """Return the feedback, and the change times the gain. A cut of the gain drops r."""
+        damper = self.damper.before_sending(change)
         if damper.gain < 1:
             change = [np.asarray(damper.gain * g) for g in change]
-        owed = [] if damper.gain < self.damper.gain else self.owed
-        return replace(self, owed=owed, damper=damper), change
+        residual = [] if damper.gain < self.damper.gain else self.residual
+        return replace(self, residual=residual, damper=damper), change
 
-    def curved_by(self, change: list[NDArray]) -> "Residual":
-        """Return the residual with v ← 0.9v + 0.1g²."""
+    def with_curvature(self, change: list[NDArray]) -> "ErrorFeedback":
+        """Return the feedback with v ← 0.9v + 0.1g²."""
         old, new = math.sqrt(_CURVATURE_DECAY), math.sqrt(1 - _CURVATURE_DECAY)
         pairs = zip(self.curvature or [np.zeros((), g.dtype) for g in change], change, strict=True)
         return replace(self, curvature=[np.asarray(np.hypot(old * d, new * g)) for d, g in pairs])
 
-    def offer(self, change: list[NDArray]) -> list[NDArray]:
-        """Return z."""
-        if not self.owed:
+    def compensated(self, change: list[NDArray]) -> list[NDArray]:
+        """Return z = g + βr."""
+        if not self.residual:
             return change
-        return [np.asarray(g + self.weight * r) for g, r in zip(change, self.owed, strict=True)]
+        pairs = zip(change, self.residual, strict=True)
+        return [np.asarray(g + self.weight * r) for g, r in pairs]
 
     def after(
-        self, change: list[NDArray], offered: list[NDArray], sent: list[NDArray], mode: Feedback
-    ) -> "Residual":
-        """Return the residual once `sent` has gone out in place of `offered`.
-
-        Without feedback there is no residual, and a sender does not call this.
-        """
-        owed = [np.asarray(g - z) for g, z in zip(change, sent, strict=True)]
-        for new, old in zip(owed, self.owed, strict=False):
+        self, change: list[NDArray], z: list[NDArray], sent: list[NDArray], mode: FeedbackMode
+    ) -> "ErrorFeedback":
+        """Return the feedback once `z` has gone out as ẑ = `sent`, in any `mode` but off."""
+        residual = [np.asarray(g - x) for g, x in zip(change, sent, strict=True)]
+        for new, old in zip(residual, self.residual, strict=False):
             new += old
         if mode == "auto":
             energy = dot(sent, sent)
-            fit = dot(offered, sent) / energy if 0 < energy < np.inf else 1.0
-            return replace(self, owed=owed, weight=min(max(fit, 0.0), 1.0))
-        return replace(self, owed=owed, weight=1.0 if mode == "on" else float(mode))
+            fit = dot(z, sent) / energy if 0 < energy < np.inf else 1.0
+            return replace(self, residual=residual, weight=min(max(fit, 0.0), 1.0))
+        return replace(self, residual=residual, weight=1.0 if mode == "on" else float(mode))
+
+    owed = property(lambda self: self.residual)  # An earlier name.
 
 
-def distortion(offered: list[NDArray], sent: list[NDArray]) -> float:
+Residual = ErrorFeedback  # An earlier name.
+
+
+def distortion(z: list[NDArray], sent: list[NDArray]) -> float:
     """Return ‖z − ẑ‖² / ‖z‖², and 0 for z = 0.
 
     >>> distortion([np.array([3.0, 4.0])], [np.array([0.0, 4.0])])
     0.36
     """
-    error = [np.asarray(z - x) for z, x in zip(offered, sent, strict=True)]
-    return dot(error, error) / (dot(offered, offered) or math.inf)
+    error = [np.asarray(a - b) for a, b in zip(z, sent, strict=True)]
+    return dot(error, error) / (dot(z, z) or math.inf)

@@ -15,19 +15,19 @@ from thinwire_link.entropy.wire import Reader, float64, sized, varint
 FRAME_FORMAT = 1
 """The format of a frame without extras."""
 EXTRAS_FORMAT = 2
-MIRROR_FORMAT = 3
+PRIVATE_FORMAT = 3
 """The format of a frame that was made for one node alone."""
 MAX_HEADER = 16
 """The most bytes beside the payload, in a regular frame of the first two million rounds."""
 OUT_OF_STEP = 101
 """The code of the error reply of a node that cannot reach the shared model from what it holds."""
-STRANGER = 102
+NEEDS_HANDSHAKE = 102
 """The code of the error reply of a node that lacks the link's settings or the model's layout."""
 
 LINK = "link"
 _LARGE = "link-data"
 _FRAME = "f"
-_SECONDS = "s"
+SECONDS = "s"
 DISTORTION = "d"
 REPLY_KEY = "k"
 # Bytes in a ConfigRecord have the least overhead, but Flower cuts only arrays into chunks.
@@ -37,17 +37,17 @@ _Value = TypeVar("_Value")
 
 class _Extra(IntFlag):
     ASSISTED = 1
-    AGAIN = 2
+    RESEND = 2
     HANDSHAKE = 4
     MEMORY = 8
     KEEP = 16
     ECHO = 32
 
 
-@savable("DownFrame", introduction="handshake")
+@savable("DownFrame", introduction="handshake", again="resend")
 @dataclass(frozen=True)
 class DownFrame:
-    """Brings a node to one version of the shared model: by the last `steps`, or `whole`."""
+    """Brings a receiver to one version of a `Replica`: by the last `steps`, or `whole`."""
 
     server_round: int
     version: int
@@ -56,8 +56,8 @@ class DownFrame:
     whole: bytes | None = None
     assisted: bool = False
     """The server expects to have side information for this node's update."""
-    again: bool = False
-    """The node is not to train, but to send this round's update without assistance."""
+    resend: bool = False
+    """The node is not to train, but to resend this round's update without assistance."""
     handshake: bytes = b""
     memory: bytes = b""
     """With `whole`: what the codec has kept of the steps that the node has missed."""
@@ -70,11 +70,11 @@ class DownFrame:
 
     def to_bytes(self) -> bytes:
         """Return the frame as it is sent."""
-        given = (self.assisted, self.again, self.handshake, self.memory, self.keep, self.echo)
+        given = (self.assisted, self.resend, self.handshake, self.memory, self.keep, self.echo)
         extras = sum(extra for extra, value in zip(_Extra, given, strict=True) if value)
         head = [EXTRAS_FORMAT, extras] if extras else [FRAME_FORMAT]
         if self.private:
-            head = [MIRROR_FORMAT, extras]
+            head = [PRIVATE_FORMAT, extras]
         start = b"".join(map(varint, [*head, self.server_round, self.version]))
         start += self.checksum.to_bytes(4, "little")
         start += b"".join(sized(part) for part in (self.handshake, self.memory) if part)
@@ -87,8 +87,8 @@ class DownFrame:
     def from_bytes(cls, data: bytes) -> "DownFrame":
         """Read an untrusted frame."""
         reader = Reader(data)
-        found = _format(reader, MIRROR_FORMAT)
-        limit = sum(_Extra) if found == MIRROR_FORMAT else _Extra.KEEP - 1
+        found = read_format(reader, "frame", PRIVATE_FORMAT)
+        limit = sum(_Extra) if found == PRIVATE_FORMAT else _Extra.KEEP - 1
         extras = _Extra(reader.varint(limit) if found != FRAME_FORMAT else 0)
         server_round, version = reader.varint(), reader.varint()
         checksum = int.from_bytes(reader.take(4), "little")
@@ -108,10 +108,10 @@ class DownFrame:
             steps,
             whole,
             assisted=_Extra.ASSISTED in extras,
-            again=_Extra.AGAIN in extras,
+            resend=_Extra.RESEND in extras,
             handshake=handshake,
             memory=memory,
-            private=found == MIRROR_FORMAT,
+            private=found == PRIVATE_FORMAT,
             keep=_Extra.KEEP in extras,
             echo=echo,
         )
@@ -123,7 +123,7 @@ class UpFrame:
 
     server_round: int
     shard: int
-    payload: bytes
+    payload: bytes = b""
 
     def to_bytes(self) -> bytes:
         """Return the frame as it is sent."""
@@ -133,13 +133,14 @@ class UpFrame:
     def from_bytes(cls, data: bytes) -> "UpFrame":
         """Read an untrusted frame."""
         reader = Reader(data)
-        _format(reader, FRAME_FORMAT)
+        read_format(reader, "frame", FRAME_FORMAT)
         return cls(reader.varint(), reader.varint(), bytes(reader.rest()))
 
 
-def _format(reader: Reader, latest: int) -> int:
+def read_format(reader: Reader, what: str, latest: int) -> int:
+    """Read a format number, and refuse an unknown one."""
     if not 1 <= (found := reader.varint()) <= latest:
-        raise PayloadError(f"the frame has format {found}; the latest known is {latest}")
+        raise PayloadError(f"the {what} has format {found}; the latest known is {latest}")
     return found
 
 
@@ -148,7 +149,7 @@ def with_frame(
 ) -> RecordDict:
     """Return `content` with a frame in place of its model, and the time that coding took."""
     packed = RecordDict({name: record for name, record in content.items() if name != key})
-    packed[LINK] = link = ConfigRecord({} if seconds is None else {_SECONDS: seconds})
+    packed[LINK] = link = ConfigRecord({} if seconds is None else {SECONDS: seconds})
     if len(frame) <= _INLINE_LIMIT:
         link[_FRAME] = frame
     else:
@@ -171,9 +172,12 @@ def frame_of(content: RecordDict) -> bytes:
     return frame
 
 
-def seconds_of(content: RecordDict) -> float:
-    """Return the time that the sender says it spent on coding."""
-    return stated(content, _SECONDS, float) or 0.0
+def frame_size(content: RecordDict) -> int:
+    """Return the length of the frame in `content`, or 0 without one."""
+    try:
+        return len(frame_of(content))
+    except PayloadError:
+        return 0
 
 
 def stated(content: RecordDict, key: str, kind: type[_Value]) -> _Value | None:

@@ -39,7 +39,7 @@ class Handshake(BaseModel):
 
     @classmethod
     def of(cls, link: Link, model: Weights, key: str) -> "Handshake":
-        """Describe a link."""
+        """Return the handshake for a link, and for a model under `key`."""
         return cls(
             uplink=spell(link.uplink),
             downlink=spell(link.downlink),

@@ -4,8 +4,10 @@ from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
+from thinwire_link.common import records
 from thinwire_link.protocol.damping import Damper
-from thinwire_link.protocol.feedback import Residual
+from thinwire_link.protocol.feedback import ErrorFeedback
+from thinwire_link.replica import Replica
 
 SHARED_MODEL = "link.model"
 RESIDUAL = "link.residual"
@@ -15,16 +17,8 @@ _DATA = "link.bytes"
 _DAMPER = ("gain", "level", "lowest", "push", "pull", "watched")
 
 
-def numbers(state: RecordDict) -> MetricRecord:
-    """Return the record of numbers, to read or change."""
-    if _NUMBERS not in state:
-        state[_NUMBERS] = MetricRecord()
-    return state.metric_records[_NUMBERS]
-
-
-def number(state: RecordDict, key: str) -> float:
-    """Return one of them."""
-    return cast(float, numbers(state)[key])
+def _numbers(state: RecordDict) -> dict[str, Any]:
+    return dict(state.get(_NUMBERS, {}))
 
 
 def data(state: RecordDict, key: str) -> bytes:
@@ -37,21 +31,37 @@ def keep_data(state: RecordDict, **values: bytes) -> None:
     state[_DATA] = ConfigRecord({**state.config_records.get(_DATA, {}), **values})
 
 
-def residual(state: RecordDict) -> Residual:
-    """Return the uplink's residual."""
-    owed, curvature, last = (
-        state.array_records.get(key, ArrayRecord()).to_numpy_ndarrays() for key in _ARRAYS
+def replica(state: RecordDict) -> Replica | None:
+    """Return the node's replica of the shared model, if it has one."""
+    if SHARED_MODEL not in state:
+        return None
+    model = records.from_record(records.part(state, SHARED_MODEL, ArrayRecord))
+    return Replica(model, int(_numbers(state)["version"]), data(state, "memory"))
+
+
+def keep_replica(state: RecordDict, new: Replica) -> None:
+    """Replace the node's replica."""
+    state[SHARED_MODEL] = records.to_record(new.model)
+    state[_NUMBERS] = MetricRecord(_numbers(state) | {"version": new.version})
+    keep_data(state, memory=new.memory)
+
+
+def feedback(state: RecordDict) -> ErrorFeedback:
+    """Return the uplink's error feedback."""
+    residual, curvature, last = (
+        records.part(state, key, ArrayRecord).to_numpy_ndarrays() for key in _ARRAYS
     )
-    kept: dict[str, Any] = dict(numbers(state))
-    damper = Damper(**{key: kept[key] for key in _DAMPER if key in kept}, last=last)
-    return Residual(owed, kept.get("weight", 1.0), curvature, damper)
+    numbers = _numbers(state)
+    damper = Damper(**{key: numbers[key] for key in _DAMPER if key in numbers}, last=last)
+    return ErrorFeedback(residual, numbers.get("weight", 1.0), curvature, damper)
 
 
-def keep_residual(state: RecordDict, new: Residual) -> None:
-    """Replace the uplink's residual."""
-    for key, arrays in zip(_ARRAYS, (new.owed, new.curvature, new.damper.last), strict=True):
+def keep_feedback(state: RecordDict, new: ErrorFeedback) -> None:
+    """Replace the uplink's error feedback."""
+    for key, arrays in zip(_ARRAYS, (new.residual, new.curvature, new.damper.last), strict=True):
         if arrays:
             state[key] = ArrayRecord(arrays)
         else:
             state.pop(key, None)
-    numbers(state).update({key: getattr(new.damper, key) for key in _DAMPER}, weight=new.weight)
+    numbers = {key: getattr(new.damper, key) for key in _DAMPER} | {"weight": new.weight}
+    state[_NUMBERS] = MetricRecord(_numbers(state) | numbers)

@@ -1,1 +1,1 @@
-"""The server's end of a link."""
+"""The server's end of a link: for synchronous rounds, and for single nodes."""

@@ -1,4 +1,4 @@
-"""One exchange of messages with the nodes, at the server's end of a compressed link."""
+"""The server's messages to the nodes in one synchronous round, and their replies."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -12,12 +12,11 @@ from thinwire_link.codecs.context import Assisted, WrongDecodeError
 from thinwire_link.common import records
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.common.reports import Traffic
+from thinwire_link.link import Link
 from thinwire_link.protocol import frames
 from thinwire_link.protocol.handshake import Handshake
-from thinwire_link.server.broadcast import Broadcast
-from thinwire_link.server.reception import Reception, opened
-
-_Pairs = list[tuple[Message, Message]]
+from thinwire_link.replica import Replica
+from thinwire_link.server.updates import UpdateReader, unpacked
 
 
 @dataclass(frozen=True)
@@ -27,23 +26,24 @@ class _Need:
     held: int | None
     handshake: bool = False
     assisted: bool = False
-    again: bool = False
+    resend: bool = False
 
 
 @dataclass(kw_only=True)
 class Exchange:
-    """Packs a strategy's messages, brings back nodes that are out of step, and decodes replies.
+    """Packs a strategy's messages, repairs nodes that are out of step, and decodes replies.
 
-    `held` is the version that each node is known to hold, and is kept up to date. With `introduce`,
-    a node that is not in it is told the link's settings without having to ask.
+    `held` is the version of the `replica` that each node id is known to hold, and is kept up to
+    date. With `send_handshake`, a node that is not in it gets the handshake without having to ask.
     """
 
     number: int
     grid: Grid
     timeout: float
-    broadcast: Broadcast
+    link: Link
+    replica: Replica
     held: dict[int, int]
-    introduce: bool
+    send_handshake: bool
     traffic: dict[int, Traffic] = field(default_factory=lambda: defaultdict(Traffic))
     _messages: list[Message] = field(default_factory=list)
     _keys: dict[int, str] = field(default_factory=dict)
@@ -57,9 +57,8 @@ class Exchange:
     ) -> list[Message]:
         """Replace `model`, in each message that has it, by what its node lacks."""
         self._messages, packed = list(messages), []
-        codec, count = self.broadcast.link.uplink, len(self._messages)
+        codec, count = self.link.uplink, len(self._messages)
         plain = codec.unassisted_senders(count) if train and isinstance(codec, Assisted) else count
-        uncompressed: dict[int, int] = {}
         for place, message in enumerate(self._messages):
             node, found = message.metadata.dst_node_id, message.content.array_records.items()
             key = next((k for k, record in found if record is model or record == model), None)
@@ -67,25 +66,24 @@ class Exchange:
                 packed.append(message)
                 continue
             self._keys[node], held = key, self.held.get(node, 0)
-            if held not in uncompressed:
-                uncompressed[held] = len(self.broadcast.frame(self.number, held, steps=False))
-            self.traffic[node].bytes_uncompressed += uncompressed[held]
-            new = node not in self.held and (self.introduce or key != records.ARRAYS)
+            uncompressed = self.replica.uncompressed_size(self.number, held)
+            self.traffic[node].bytes_uncompressed += uncompressed
+            new = node not in self.held and (self.send_handshake or key != records.ARRAYS)
             packed.append(self._packed(message, _Need(held, new, assisted=place >= plain)))
         return packed
 
     def _packed(self, message: Message, need: _Need) -> Message:
-        metadata, broadcast = message.metadata, self.broadcast
+        metadata = message.metadata
         key, self._needs[metadata.dst_node_id] = self._keys[metadata.dst_node_id], need
         if (need, key) not in self._frames:
-            frame = broadcast.catch_up(self.number, need.held)
-            frame = replace(frame, assisted=need.assisted, again=need.again)
+            frame = self.replica.frame(self.number, need.held)
+            frame = replace(frame, assisted=need.assisted, resend=need.resend)
             if need.handshake:
-                text = Handshake.of(broadcast.link, broadcast.model, key).to_bytes()
-                frame = replace(frame, handshake=text)
+                handshake = Handshake.of(self.link, self.replica.model, key)
+                frame = replace(frame, handshake=handshake.to_bytes())
             self._frames[need, key] = frame.to_bytes()
         self.traffic[metadata.dst_node_id].bytes_down += len(self._frames[need, key])
-        content = RecordDict() if need.again else message.content
+        content = RecordDict() if need.resend else message.content
         return Message(
             frames.with_frame(content, self._frames[need, key], key=key),
             metadata.dst_node_id,
@@ -98,71 +96,68 @@ class Exchange:
         replies = self.grid.send_and_receive(messages, timeout=self.timeout) if messages else []
         return {m.metadata.dst_node_id: reply for m, reply in records.paired(messages, replies)}
 
-    def repaired(self, replies: Iterable[Message]) -> _Pairs:
+    def _repaired(self, replies: Iterable[Message]) -> list[tuple[Message, Message]]:
         """Pair messages with replies, after a second try for nodes that lacked something."""
         pairs = list(records.paired(self._messages, replies))
-        for code in (frames.STRANGER, frames.OUT_OF_STEP):
-            again = []
+        for code in (frames.NEEDS_HANDSHAKE, frames.OUT_OF_STEP):
+            retries = []
             for message, reply in pairs:
                 node = message.metadata.dst_node_id
                 if node in self._needs and reply.has_error() and reply.error.code == code:
-                    again.append(self._packed(message, self._repair(node, code)))
-            second = self._ask(again)
+                    retries.append(self._packed(message, self._repair(node, code)))
+            second = self._ask(retries)
             pairs = [(m, second.get(m.metadata.dst_node_id, reply)) for m, reply in pairs]
         return pairs
 
     def _repair(self, node: int, code: int) -> _Need:
-        if code == frames.STRANGER:
+        if code == frames.NEEDS_HANDSHAKE:
             return replace(self._needs[node], held=0, handshake=True)
         self.traffic[node].resent = True
         # Uncompressed, every frame after the first is whole and cannot need a second try.
-        if not self.broadcast.version:
-            self.traffic[node].bytes_uncompressed += len(self.broadcast.frame(self.number, None))
+        if not self.replica.version:
+            size = self.replica.uncompressed_size(self.number, None)
+            self.traffic[node].bytes_uncompressed += size
         return replace(self._needs[node], held=None, handshake=False)
 
     def evaluations(self, replies: Iterable[Message]) -> list[Message]:
         """Return the replies to messages that asked for no update."""
-        pairs = self.repaired(replies)
+        pairs = self._repaired(replies)
         for message, reply in pairs:
             if message.metadata.dst_node_id in self._needs and not reply.has_error():
-                self.held[message.metadata.dst_node_id] = self.broadcast.version
+                self.held[message.metadata.dst_node_id] = self.replica.version
         return [reply for _, reply in pairs]
 
-    def updates(self, pairs: _Pairs) -> Iterator[Message]:
-        """Yield one reply for each message, in their order, decoding each as it is drawn."""
-        for message, reply in pairs:
-            try:
-                packed = message.metadata.dst_node_id in self._needs and not reply.has_error()
-                yield self._unpacked(message, reply) if packed else reply
-            except PayloadError as error:
-                yield records.rejection(error, message)
+    def updates(self, replies: Iterable[Message]) -> Iterator[Message]:
+        """Return one reply for each message, in their order. Each is decoded as it is drawn."""
+        return (self._update(*pair) for pair in self._repaired(replies))
+
+    def _update(self, message: Message, reply: Message) -> Message:
+        try:
+            packed = message.metadata.dst_node_id in self._needs and not reply.has_error()
+            return self._unpacked(message, reply) if packed else reply
+        except PayloadError as error:
+            return records.rejection(error, message)
 
     def _unpacked(self, message: Message, reply: Message) -> Message:
-        node, content, broadcast = message.metadata.dst_node_id, reply.content, self.broadcast
+        node, content, version = message.metadata.dst_node_id, reply.content, self.replica.version
         if records.NO_UPDATE in content:
-            self.held[node] = broadcast.version
+            self.held[node] = version
             return reply
-        reception = Reception(
-            link=broadcast.link,
-            server_round=self.number,
-            held=broadcast.model,
-            memory=broadcast.memory,
-            traffic=self.traffic[node],
-        )
-        frame = reception.frame(content, len(broadcast.whole))
-        self.held[node] = broadcast.version
+        reader = UpdateReader(self.link, self.number, self.replica, self.traffic[node])
+        frame = reader.frame(content)
+        self.held[node] = version
         try:
-            received = reception.decode(frame, content, self._side)
+            received = reader.decode(frame, content, self._side)
         except WrongDecodeError as error:
             self.traffic[node].resent = True
-            second = self._ask([self._packed(message, _Need(broadcast.version, again=True))])[node]
+            second = self._ask([self._packed(message, _Need(version, resend=True))])[node]
             if second.has_error():
                 return records.rejection(f"{error}; then: {second.error.reason}", message)
-            received = reception.decode(reception.frame(second.content), content, self._side)
-        if isinstance(broadcast.link.uplink, Assisted) and received.change:
+            received = reader.decode(reader.frame(second.content, resent=True), content, self._side)
+        if isinstance(self.link.uplink, Assisted) and received.change:
             self._decoded += 1
             share = 1 / self._decoded
             pairs = zip(self._side or received.change, received.change, strict=True)
             self._side = [(1 - share) * mean + share * change for mean, change in pairs]
         key = frames.stated(content, frames.REPLY_KEY, str) or self._keys[node]
-        return opened(reply, received.model, key)
+        return unpacked(reply, received.model, key)

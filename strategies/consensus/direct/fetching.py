@@ -1,4 +1,4 @@
-"""How long a device waits for its neighbours' packets."""
+"""Fetches packets from a device's neighbours, and decides how long to wait for each."""
 
 import contextlib
 import math
@@ -14,7 +14,7 @@ from thinwire_link.common.errors import FederationError, PayloadError
 
 _LONGEST_SILENCE = 60.0
 _RETRY_SECONDS = 0.25
-_AT_ONCE = 16
+_THREADS = 16
 
 
 class Transport(Protocol):
@@ -44,30 +44,30 @@ class Fetcher:
         return sum(sizes)
 
     def fetch(self, requests: Mapping[int, Request]) -> dict[int, Answer | PayloadError]:
-        """Ask neighbours side by side. Those that do not answer in time are left out."""
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
-            answers = list(pool.map(self._awaited, requests, requests.values()))
+        """Ask neighbours in parallel. Those that do not answer in time are left out."""
+        with ThreadPoolExecutor(_THREADS) as pool:
+            answers = list(pool.map(self._fetch_one, requests, requests.values()))
         return {shard: answer for shard, answer in zip(requests, answers, strict=True) if answer}
 
-    def _awaited(self, shard: int, request: Request) -> Answer | PayloadError | None:
+    def _fetch_one(self, shard: int, request: Request) -> Answer | PayloadError | None:
         try:
             if request.oldest <= request.newest:
-                return self._patiently(shard, request)
+                return self._poll(shard, request)
             with contextlib.suppress(FederationError):
                 self._ask(shard, request)
         except PayloadError as error:
             return error
         return None
 
-    def _patiently(self, shard: int, request: Request) -> Answer | None:
-        start = heard = time.monotonic()
+    def _poll(self, shard: int, request: Request) -> Answer | None:
+        start = answered = time.monotonic()
         while not self._halted.is_set():
             left = 0 if shard in self.absent else start + self._timeout - time.monotonic()
             try:
                 wait = min(max(math.ceil(left), 0), MAX_WAIT)
-                answer, heard = self._ask(shard, replace(request, wait=wait)), time.monotonic()
+                answer, answered = self._ask(shard, replace(request, wait=wait)), time.monotonic()
             except FederationError:
-                if left <= 0 or time.monotonic() - heard > self._silence:
+                if left <= 0 or time.monotonic() - answered > self._silence:
                     break
                 self._halted.wait(_RETRY_SECONDS)
                 continue

@@ -1,4 +1,4 @@
-"""A device's way through the rounds of a direct consensus, which needs no server."""
+"""A device's training loop in a direct consensus, which needs no server."""
 
 import threading
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from strategies.consensus.direct.schedule import PeerSchedule, Turn
 from strategies.consensus.messages import Orders, Record, Stage
 from strategies.consensus.peer.device import Device
 from strategies.consensus.peer.packets import Kind
-from strategies.consensus.peer.stages import Learner, StageOutput, Work, form_of, stages_of
+from strategies.consensus.peer.stages import Learner, StageOutput, StageRunner, form_of, stages_of
 from thinwire_link.common import records
 from thinwire_link.common.errors import PayloadError
 
@@ -40,7 +40,7 @@ class RoundReport(Record, frozen=True):
 
 
 @dataclass
-class _Tally:
+class _Totals:
     metrics: dict[str, Any] = field(default_factory=dict)
     answers: list[tuple[int, int, int]] = field(default_factory=list)
     refusals: dict[int, str] = field(default_factory=dict)
@@ -52,8 +52,8 @@ class _Tally:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Conditions:
-    """A run's settings beside its `Rules`. The two functions play faults for an experiment."""
+class LoopConfig:
+    """A `PeerLoop`'s settings beside its `Rules`. The two functions simulate faults."""
 
     gradient_exchange: str = "off"
     timeout: float = 3600
@@ -62,104 +62,106 @@ class Conditions:
 
 
 class PeerLoop:
-    """Does the stages that the relay would order, and fetches the packets that it would bring.
+    """Runs a device's stages round by round, and fetches its neighbours' packets between them.
 
-    `parts` makes the device and its learner anew, for so many neighbours. A device that its
+    `build` makes the device and its learner for a number of neighbours. A device that its
     neighbours have left behind skips to their round.
     """
 
     def __init__(
         self,
-        parts: Callable[[int], tuple[Device, Learner]],
+        build: Callable[[int], tuple[Device, Learner]],
         schedule: PeerSchedule,
         transport: Transport,
-        conditions: Conditions,
+        config: LoopConfig,
     ) -> None:
-        self._parts, self.schedule, self._conditions = parts, schedule, conditions
+        self._build, self.schedule, self._config = build, schedule, config
         self.halted = threading.Event()
-        self.outbox = Outbox(conditions.timeout)
-        self._fetcher = Fetcher(transport, conditions.timeout, self.halted)
+        self.outbox = Outbox(config.timeout)
+        self._fetcher = Fetcher(transport, config.timeout, self.halted)
         self._fetched: dict[int, int] = {}
 
     def halt(self) -> None:
-        """Wait for nobody any more."""
+        """Stop waiting for neighbours."""
         self.halted.set()
         self.outbox.close()
 
     def round(self, number: int) -> tuple[RecordDict, int]:
-        """Make a round. Return its report, and the next round to make."""
-        turn, tally = self.schedule.turn(number), _Tally()
-        form = form_of(self._conditions.gradient_exchange, number)
-        stages, finished = stages_of(form), self._parts(0)[0].finished
-        dropped = turn.active and self._conditions.drops_out(number)
+        """Run a round. Return its report, and the next round to run."""
+        plan, totals = self.schedule.plan(number), _Totals()
+        form = form_of(self._config.gradient_exchange, number)
+        stages, finished = stages_of(form), self._build(0)[0].finished
+        dropped = plan.active and self._config.drops_out(number)
         if dropped or finished:
             past = Request(STAGES * (number + 1) - 1, STAGES * (number + 1))
-            self._fetcher.fetch(dict.fromkeys(turn.senders, past))
+            self._fetcher.fetch(dict.fromkeys(plan.senders, past))
         for place, stage in enumerate(stages):
             step, output = STAGES * number + place, StageOutput()
-            listeners = turn.listeners if place + 1 < len(stages) else ()
-            if turn.active and not dropped and not (finished and place):
-                inbox = self._inbox(step - 1, stages[place - 1], turn, tally) if place else []
-                orders = Orders(
+            receivers = plan.receivers if place + 1 < len(stages) else ()
+            if plan.active and not dropped and not (finished and place):
+                inbox = self._inbox(step - 1, stages[place - 1], plan, totals) if place else []
+                request = Orders(
                     stage=stage,
                     round=number,
-                    hears=list(turn.hears),
-                    listeners=list(listeners),
+                    hears=list(plan.neighbours),
+                    listeners=list(receivers),
                     gradients=form == "two-stage",
                 )
-                output = self._work(orders, inbox, tally)
-            self.outbox.post(step, listeners, output)
-        return self._report(turn, tally, dropped), max(number + 1, tally.ahead)
+                output = self._run(request, inbox, totals)
+            self.outbox.put(step, receivers, output)
+        return self._report(plan, totals, dropped), max(number + 1, totals.ahead)
 
-    def _work(self, orders: Orders, inbox: list[tuple[int, bytes]], tally: _Tally) -> StageOutput:
-        work = Work(*self._parts(len(orders.hears)), orders)
-        output = work.do(inbox)
-        tally.metrics |= work.metrics
-        tally.refusals |= work.refusals
-        tally.staleness = max(tally.staleness, work.staleness or 0)
-        tally.problem = tally.problem or work.problem
-        tally.seconds += work.coding_seconds
+    def _run(self, request: Orders, inbox: list[tuple[int, bytes]], totals: _Totals) -> StageOutput:
+        runner = StageRunner(*self._build(len(request.hears)), request)
+        output = runner.run(inbox)
+        totals.metrics |= runner.metrics
+        totals.refusals |= runner.refusals
+        totals.staleness = max(totals.staleness, runner.staleness or 0)
+        totals.problem = totals.problem or runner.problem
+        totals.seconds += runner.coding_seconds
         return output
 
-    def _inbox(self, step: int, stage: Stage, turn: Turn, tally: _Tally) -> list[tuple[int, bytes]]:
-        device, number = self._parts(0)[0], step // STAGES
-        held, oldest = device.copies.versions(), max(step - STAGES * device.rules.max_lag, 1)
+    def _inbox(
+        self, step: int, stage: Stage, plan: Turn, totals: _Totals
+    ) -> list[tuple[int, bytes]]:
+        device, number = self._build(0)[0], step // STAGES
+        held, oldest = device.versions(), max(step - STAGES * device.rules.max_lag, 1)
         requests = {
             n: Request(step, step + 1)
-            if device.copies.is_final(n)
+            if device.is_final(n)
             else Request(step, oldest, self._fetched.get(n, 0), held=held.get(n, 0))
-            for n in turn.senders
+            for n in plan.senders
         }
         inbox = []
         for sender, answer in self._fetcher.fetch(requests).items():
             if isinstance(answer, PayloadError):
-                tally.refusals[sender] = str(answer)
+                totals.refusals[sender] = str(answer)
             elif not answer.step and answer.latest // STAGES > number + 1:
-                tally.ahead = max(tally.ahead, min(answer.latest // STAGES, self.schedule.rounds))
+                totals.ahead = max(totals.ahead, min(answer.latest // STAGES, self.schedule.rounds))
             elif answer.packets:
                 self._fetched[sender] = min(answer.step, step)
-                tally.answers.append((sender, sum(map(len, answer.packets)), answer.uncompressed))
+                totals.answers.append((sender, sum(map(len, answer.packets)), answer.uncompressed))
                 for packet in answer.packets:
                     purpose = stage + " gradient" * (packet[1:2] == bytes([Kind.GRADIENT]))
-                    if not self._conditions.loses(number, sender, purpose):
+                    if not self._config.loses(number, sender, purpose):
                         inbox.append((sender, packet))
         for sender in self._fetcher.absent:
             self.outbox.give_up(sender)
         return inbox
 
-    def _report(self, turn: Turn, tally: _Tally, dropped: bool) -> RecordDict:
-        account = RoundReport(
+    def _report(self, plan: Turn, totals: _Totals, dropped: bool) -> RecordDict:
+        report = RoundReport(
             dropped=dropped,
-            senders=[sender for sender, _, _ in tally.answers],
-            received=[size for _, size, _ in tally.answers],
-            uncompressed=[plain for _, _, plain in tally.answers],
-            refused=list(tally.refusals),
-            reasons=list(tally.refusals.values()),
-            absent=sorted(self._fetcher.absent.intersection(turn.senders)),
+            senders=[sender for sender, _, _ in totals.answers],
+            received=[size for _, size, _ in totals.answers],
+            uncompressed=[plain for _, _, plain in totals.answers],
+            refused=list(totals.refusals),
+            reasons=list(totals.refusals.values()),
+            absent=sorted(self._fetcher.absent.intersection(plan.senders)),
             wire_bytes=self._fetcher.take_bytes(),
-            staleness=tally.staleness,
-            finished=self._parts(0)[0].finished,
-            problem=tally.problem,
-            seconds=tally.seconds,
+            staleness=totals.staleness,
+            finished=self._build(0)[0].finished,
+            problem=totals.problem,
+            seconds=totals.seconds,
         )
-        return account.into(RecordDict({records.METRICS: MetricRecord(tally.metrics)}))
+        return report.into(RecordDict({records.METRICS: MetricRecord(totals.metrics)}))

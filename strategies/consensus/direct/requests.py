@@ -2,8 +2,8 @@
 
 from dataclasses import astuple, dataclass, replace
 
-from thinwire_link.common.errors import PayloadError
 from thinwire_link.entropy.wire import Reader, sized, varint
+from thinwire_link.protocol.frames import read_format
 
 FORMAT = 1
 STAGES = 4
@@ -14,10 +14,10 @@ MAX_PACKETS = 2
 
 @dataclass(frozen=True)
 class Request:
-    """Asks for the newest packets of the steps `oldest` to `newest`, if they came `after` a step.
+    """Asks for the latest packets among the steps `oldest` to `newest`, if later than `after`.
 
     The neighbour may take `wait` seconds. With `oldest` above `newest`, it only learns that the
-    asker needs nothing up to there.
+    requester needs nothing up to there.
     """
 
     newest: int
@@ -25,7 +25,7 @@ class Request:
     after: int = 0
     wait: int = 0
     held: int = 0
-    """The version that the asker has of the neighbour's model, or −1 for a wrong one."""
+    """The version of the requester's replica of that model, or −1 if it is out of step."""
 
     def to_bytes(self) -> bytes:
         """Return it as it is sent."""
@@ -34,7 +34,7 @@ class Request:
     @classmethod
     def from_bytes(cls, data: bytes) -> "Request":
         """Read an untrusted request."""
-        reader = _opened(data)
+        read_format(reader := Reader(data), "link", FORMAT)
         newest, oldest, after = (reader.varint() for _ in range(3))
         request = cls(newest, oldest, after, reader.varint(MAX_WAIT), reader.varint() - 1)
         reader.finish()
@@ -58,15 +58,8 @@ class Answer:
     @classmethod
     def from_bytes(cls, data: bytes) -> "Answer":
         """Read an untrusted answer."""
-        reader = _opened(data)
+        read_format(reader := Reader(data), "link", FORMAT)
         latest, step, uncompressed = reader.varint(), reader.varint(), reader.varint(2**40)
         packets = tuple(bytes(reader.sized()) for _ in range(reader.varint(MAX_PACKETS)))
         reader.finish()
         return cls(latest, step, uncompressed, packets)
-
-
-def _opened(data: bytes) -> Reader:
-    reader = Reader(data)
-    if (found := reader.varint()) != FORMAT:
-        raise PayloadError(f"the link has format {found}; the latest known is {FORMAT}")
-    return reader

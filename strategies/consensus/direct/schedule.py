@@ -1,4 +1,4 @@
-"""Whom a device hears and serves in every round. It gets all of that before the first one."""
+"""A device's neighbours in every round of a direct consensus, which it gets before the first."""
 
 import zlib
 from collections.abc import Iterable
@@ -7,48 +7,51 @@ from typing import Self
 import networkx as nx
 from pydantic import BaseModel, ValidationError
 
+from strategies.consensus.messages import sent_as
 from thinwire_link.common.errors import PayloadError
 
 MAX_BYTES = 1 << 26
 
 
 class Turn(BaseModel, frozen=True):
-    """A device's part in one round. It is idle unless `active`."""
+    """A device's neighbours in one round. It is idle unless `active`."""
 
+    model_config = sent_as(neighbours="hears", receivers="listeners")
     active: bool = False
-    hears: tuple[int, ...] = ()
+    neighbours: tuple[int, ...] = ()
     senders: tuple[int, ...] = ()
-    """Those of `hears` that are active."""
-    listeners: tuple[int, ...] = ()
+    """Those of `neighbours` that are active."""
+    receivers: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, shard: int, graph: nx.DiGraph, active: set[int]) -> "Turn":
-        """Return a shard's turn."""
+        """Return a shard's plan for a round with this graph and these active shards."""
         if shard not in active:
             return cls()
-        hears = tuple(sorted(graph.predecessors(shard)))
+        neighbours = tuple(sorted(graph.predecessors(shard)))
         return cls(
             active=True,
-            hears=hears,
-            senders=tuple(n for n in hears if n in active),
-            listeners=tuple(sorted(active.intersection(graph.successors(shard)))),
+            neighbours=neighbours,
+            senders=tuple(n for n in neighbours if n in active),
+            receivers=tuple(sorted(active.intersection(graph.successors(shard)))),
         )
 
 
 class PeerSchedule(BaseModel, frozen=True):
-    """The distinct `turns`, which of them each round has, and where each sender listens."""
+    """The distinct `plans`, the index of each round's plan, and each sender's address."""
 
-    turns: list[Turn]
+    model_config = sent_as(plans="turns")
+    plans: list[Turn]
     order: list[int]
     addresses: dict[int, str]
 
     @classmethod
     def of(cls, rounds: Iterable[Turn], addresses: list[str]) -> "PeerSchedule":
-        """Return the itinerary of these turns, from round 1."""
+        """Return the schedule of these plans, from round 1."""
         places: dict[Turn, int] = {}
-        order = [places.setdefault(turn, len(places)) for turn in rounds]
-        known = {n: addresses[n] for turn in places for n in turn.senders}
-        return cls(turns=list(places), order=order, addresses=known)
+        order = [places.setdefault(plan, len(places)) for plan in rounds]
+        known = {n: addresses[n] for plan in places for n in plan.senders}
+        return cls(plans=list(places), order=order, addresses=known)
 
     @property
     def rounds(self) -> int:
@@ -56,17 +59,17 @@ class PeerSchedule(BaseModel, frozen=True):
         return len(self.order)
 
     @property
-    def listeners(self) -> set[int]:
+    def receivers(self) -> set[int]:
         """The shards that may ever ask this device for a packet."""
-        return {shard for turn in self.turns for shard in turn.listeners}
+        return {shard for plan in self.plans for shard in plan.receivers}
 
-    def turn(self, server_round: int) -> Turn:
-        """Return the turn of a round."""
-        return self.turns[self.order[server_round - 1]]
+    def plan(self, server_round: int) -> Turn:
+        """Return the plan of a round."""
+        return self.plans[self.order[server_round - 1]]
 
     def to_bytes(self) -> bytes:
         """Return it as compressed JSON."""
-        return zlib.compress(self.model_dump_json(exclude_defaults=True).encode())
+        return zlib.compress(self.model_dump_json(exclude_defaults=True, by_alias=True).encode())
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
@@ -74,4 +77,4 @@ class PeerSchedule(BaseModel, frozen=True):
         try:
             return cls.model_validate_json(zlib.decompressobj().decompress(data, MAX_BYTES))
         except (zlib.error, ValidationError):
-            raise PayloadError("the itinerary cannot be read") from None
+            raise PayloadError("the peer schedule cannot be read") from None

@@ -1,1 +1,1 @@
-"""One node of a consensus, whatever carries its packets."""
+"""One device of a consensus, whether its packets are relayed or go over direct links."""

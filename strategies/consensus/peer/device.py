@@ -1,80 +1,50 @@
 """One device of a consensus. It takes and gives packets, and knows nothing of how they travel."""
 
-import copy
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection
+from dataclasses import asdict
 from functools import cached_property
 
 from flwr.app import RecordDict
 
-from strategies.consensus.peer.copies import Copies
 from strategies.consensus.peer.gradients import Gradients
 from strategies.consensus.peer.mixing import PeerInfo, mixed
-from strategies.consensus.peer.packets import Kind, Packet
-from strategies.consensus.peer.publication import Publication, residual
+from strategies.consensus.peer.packets import Kind, ModelPackets, OutgoingPacket, Packet
+from strategies.consensus.peer.publishing import publish, publish_exactly
 from strategies.consensus.peer.rules import Rules
-from strategies.consensus.peer.store import Store
+from strategies.consensus.peer.store import OWN, PUBLIC, Store
+from thinwire_link import PayloadError, Replica
 from thinwire_link.common import records
 from thinwire_link.common.records import Weights
 from thinwire_link.common.stepping import stepped
-from thinwire_link.protocol.frames import UpFrame
-from thinwire_link.server.broadcast import Broadcast
+from thinwire_link.protocol.frames import DownFrame, UpFrame
 
-_OWN = "own"
-
-
-@dataclass(frozen=True)
-class Parcel:
-    """A packet, the shards that it is for, and its length if it were not compressed."""
-
-    receivers: Sequence[int]
-    packet: bytes
-    uncompressed: int
-    version: int | None = None
-    """The version of the public model that it brings, unless it is a gradient."""
-
-
-@dataclass(frozen=True)
-class Offer:
-    """One version of a public model, and the `head` of its packets."""
-
-    head: bytes
-    server_round: int
-    broadcast: Broadcast
-
-    def parcels(self, held: Mapping[int, int]) -> list[Parcel]:
-        """Return the shortest packet for each shard, from the version that it holds."""
-        broadcast, groups = self.broadcast, defaultdict(list)
-        plain = len(self.head) + len(broadcast.frame(self.server_round, None, steps=False))
-        for shard, version in held.items():
-            known = 0 <= version <= broadcast.version and not broadcast.link.down.is_identity
-            groups[version if known else None].append(shard)
-        return [
-            Parcel(
-                shards, self.head + broadcast.frame(self.server_round, n), plain, broadcast.version
-            )
-            for n, shards in groups.items()
-        ]
+OUT_OF_STEP = -1
+"""The version of a neighbour's replica that only a whole model can repair."""
 
 
 class Device:
-    """CFA (Savazzi, Nicoli and Rampa, 2020): in each round `train`, `publish`, `receive`, `mix`.
+    """A device of consensus-based federated averaging, CFA (Savazzi, Nicoli and Rampa, 2020).
 
+    In each round it trains and publishes its model w, receives its neighbours' models wⱼ, and
+    moves to w + ε Σⱼ aⱼ(wⱼ − w), where ε is the `step` of its `rules` and aⱼ their `mixing`.
     All that it remembers is in `state`, so it may be made anew for each call.
+
+    >>> import numpy as np
+    >>> w = {"w": np.zeros(1)}
+    >>> first, second = (Device(shard, PeerInfo(), Rules(), w, RecordDict()) for shard in (0, 1))
+    >>> first.apply_training(w, {"w": np.array([8.0])}, 1, public=True)
+    >>> second.receive(0, first.model_packets(1).for_versions({1: 0})[0].data)
+    >>> second.mix(1, neighbours=[0]), second.model
+    (0, {'w': array([4.])})
     """
 
     def __init__(
         self, shard: int, peer_info: PeerInfo, rules: Rules, initial: Weights, state: RecordDict
     ) -> None:
         self.shard, self.peer_info, self.rules = shard, peer_info, rules
-        self._initial, self._store = initial, Store(state)
-        self.copies = Copies(rules, initial, self._store)
-
-    @cached_property
-    def publication(self) -> Publication:
-        """The model that the neighbours hold."""
-        return Publication(self.rules.link_of(self.shard), self._initial, self._store)
+        self._initial, self._store = initial, Store(state, initial)
+        self._header = len(Packet(Kind.MODEL, peer_info).to_bytes())
 
     @cached_property
     def _gradients(self) -> Gradients:
@@ -83,104 +53,137 @@ class Device:
     @property
     def model(self) -> Weights:
         """The device's own model."""
-        return self._store.model(_OWN) or self._initial
+        return self._store.model(OWN) or self._initial
 
     @property
     def finished(self) -> bool:
         """Whether it has reached its target."""
-        return bool(self._store.notes(_OWN).get("finished"))
+        return bool(self._store.notes(OWN).get("finished"))
 
     def finish(self) -> None:
         """Keep the present model for good."""
-        self._store.put(_OWN, finished=True)
+        self._store.put(OWN, finished=True)
 
     def start_of_training(self) -> Weights:
-        """Return the model to train from, which may be ahead by what the device still owes."""
-        return self.rules.link.start_of_training(self.model, residual(self._store))
+        """Return the model to train from: the device's own, with the codec's lookahead."""
+        return self.rules.link.start_of_training(self.model, self._store.residual())
 
-    def adopt(self, start: Weights, trained: Weights, server_round: int, *, publish: bool) -> None:
-        """Take on what training made of `start`, or raise `PayloadError` and change nothing."""
+    def apply_training(
+        self, start: Weights, trained: Weights, server_round: int, *, public: bool
+    ) -> None:
+        """Add `trained` − `start`, and publish if `public`; or raise `PayloadError`, unchanged."""
         link, before = self.rules.link, self.model
         trained = records.screened(records.to_record(trained), before)
         model = stepped(before, trained, 1, origin=start, statistics=link.exact)
         model |= {name: before[name] for name in link.frozen}
-        if publish:
-            model = self.publication.advance(before, model, server_round, self._header)
-        self._store.put(_OWN, model)
+        self._store.put(OWN, self._publish(before, model, server_round) if public else model)
 
-    def announce(self, server_round: int) -> None:
+    def publish_untrained(self, server_round: int) -> None:
         """Publish the model as it is. A finished device does so once; to hand over, exactly."""
-        if self._store.notes(_OWN).get("announced"):
+        if self._store.notes(OWN).get("announced"):
             return
         model = self.model
         if self.finished and self.rules.hand_over:
-            self.publication.jump(model)
+            publish_exactly(self._store, model)
         else:
-            model = self.publication.advance(model, model, server_round, self._header)
-        self._store.put(_OWN, None if self.finished else model, announced=self.finished)
+            model = self._publish(model, model, server_round)
+        self._store.put(OWN, None if self.finished else model, announced=self.finished)
 
-    @property
-    def _header(self) -> int:
-        return len(Packet(Kind.MODEL, self.peer_info, b"").to_bytes())
+    def _publish(self, before: Weights, model: Weights, server_round: int) -> Weights:
+        link = self.rules.link_of(self.shard)
+        return publish(self._store, link, before, model, server_round, self._header)
 
-    def parcels(self, server_round: int, held: Mapping[int, int]) -> list[Parcel]:
-        """Return the packets that bring each shard from its version to the public model."""
-        return self.offer(server_round).parcels(held)
+    def model_packets(self, server_round: int) -> ModelPackets:
+        """Return the public model as it is now, for neighbours whose versions are not known yet."""
+        head = Packet(Kind.FINAL_MODEL if self.finished else Kind.MODEL, self.peer_info).to_bytes()
+        whole = self.rules.link.up.is_identity
+        return ModelPackets(head, server_round, self._store.replica(PUBLIC), whole)
 
-    def offer(self, server_round: int) -> Offer:
-        """Return the public model as it is now, for shards whose versions are not known yet."""
-        kind = Kind.FINAL_MODEL if self.finished else Kind.MODEL
-        head = Packet(kind, self.peer_info, b"").to_bytes()
-        return Offer(head, server_round, copy.copy(self.publication.broadcast))
-
-    def gradient_parcels(
+    def gradient_packets(
         self,
         server_round: int,
         shards: Collection[int],
         gradient: Callable[[Weights], Weights],
         max_age: int,
-    ) -> list[Parcel]:
-        """Return this device's gradient at each shard's model, if its copy is young enough."""
-        parcels, whole = [], self._header + len(self.publication.broadcast.whole)
-        for shard in shards:
-            if self.copies.age(shard, server_round) <= max_age:
-                found = gradient(self.copies.model(shard))
-                body = self._gradients.encode(found, self.shard, shard, server_round, self._header)
-                plain = whole + len(UpFrame(server_round, shard, b"").to_bytes())
-                packet = Packet(Kind.GRADIENT, self.peer_info, body).to_bytes()
-                parcels.append(Parcel([shard], packet, plain))
-        return parcels
+    ) -> list[OutgoingPacket]:
+        """Return this device's gradient at each shard's model, if its replica is young enough."""
+        packets = []
+        for shard in (n for n in shards if self._age(n, server_round) <= max_age):
+            replica = self.replica(shard)
+            found = gradient(replica.model)
+            body = self._gradients.encode(found, self.shard, shard, server_round, self._header)
+            plain = self._header + len(UpFrame(server_round, shard).to_bytes()) + replica.whole_size
+            data = Packet(Kind.GRADIENT, self.peer_info, body).to_bytes()
+            packets.append(OutgoingPacket([shard], data, plain))
+        return packets
 
     def receive(self, sender: int, data: bytes) -> None:
-        """Take an untrusted packet, or raise `PayloadError`."""
-        packet = Packet.from_bytes(data)
+        """Take an untrusted packet, or raise `PayloadError`. A bad frame drops the replica."""
+        packet, name = Packet.from_bytes(data), f"copy.{sender}"
         if packet.kind is Kind.GRADIENT:
-            self._gradients.take(sender, packet.body)
-        else:
-            self.copies.follow(sender, packet)
+            self._gradients.receive(sender, packet.body)
+            return
+        try:
+            frame = DownFrame.from_bytes(packet.body)
+            replica = self.replica(sender).follow(self.rules.link_of(sender), frame)
+        except PayloadError:
+            self._store.drop(name)
+            self._store.put(name, version=OUT_OF_STEP)
+            raise
+        notes = {"round": frame.server_round, "final": packet.kind is Kind.FINAL_MODEL}
+        self._store.put_replica(name, replica, **notes, **asdict(packet.peer_info))
+
+    def replica(self, shard: int) -> Replica:
+        """Return its replica of a neighbour's public model. Until a packet comes, the initial."""
+        return self._store.replica(f"copy.{shard}")
+
+    def versions(self) -> dict[int, int]:
+        """Return the version of its replica of each shard, where that is not 0."""
+        return {n: self._notes(n)["version"] for n in self._store.shards("copy")}
+
+    def is_final(self, shard: int) -> bool:
+        """Whether a neighbour has finished, with the model that this device holds of it."""
+        return bool(self._notes(shard).get("final"))
+
+    def _notes(self, shard: int) -> dict:
+        return self._store.notes(f"copy.{shard}")
+
+    def _age(self, shard: int, server_round: int) -> float:
+        """Return the rounds since a neighbour's model was published. A final one is never old."""
+        published = self._notes(shard).get("round", -math.inf)
+        return 0 if self.is_final(shard) else float(max(server_round - published, 0))
 
     def mix(self, server_round: int, neighbours: Collection[int]) -> int | None:
-        """Mix with the copies that are at most `max_lag` rounds old. Return the oldest one's age.
+        """Mix with the replicas that are at most `max_lag` rounds old. Return the oldest one's age.
 
         With `hand_over`, take the model of the first neighbour that has finished instead.
         """
-        rules, copies = self.rules, self.copies
-        ages = {shard: copies.age(shard, server_round) for shard in sorted(neighbours)}
+        rules, ages = self.rules, {n: self._age(n, server_round) for n in sorted(neighbours)}
         ages = {shard: age for shard, age in ages.items() if age <= rules.max_lag}
-        if (final := next(filter(copies.is_final, ages), None)) is not None and rules.hand_over:
-            self._store.put(_OWN, copies.model(final), copied=server_round)
+        if (final := next(filter(self.is_final, ages), None)) is not None and rules.hand_over:
+            self._store.put(OWN, self.replica(final).model, copied=server_round)
             return 0
-        weights = rules.mixing(self.peer_info, [copies.peer_info(shard) for shard in ages])
-        others = ((rules.step * w, copies.model(n)) for w, n in zip(weights, ages, strict=True))
+        infos = [PeerInfo(notes["examples"], notes["degree"]) for notes in map(self._notes, ages)]
+        weights = zip(rules.mixing(self.peer_info, infos), ages, strict=True)
+        others = ((rules.step * weight, self.replica(n).model) for weight, n in weights)
         self._move_to(mixed(self.model, others))
-        copies.prune(neighbours, server_round)
+        self._prune(neighbours, server_round)
         return int(max(ages.values())) if ages else None
+
+    def _prune(self, neighbours: Collection[int], server_round: int) -> None:
+        """Keep the neighbours' replicas, and the youngest others up to `max_copies` in all."""
+        rules, others = self.rules, set(self._store.shards("copy")).difference(neighbours)
+        room = max(rules.max_copies - len(neighbours), 0)
+        for place, (age, n) in enumerate(sorted((self._age(n, server_round), n) for n in others)):
+            # Without compression, a replica that is too old to be mixed saves no bytes.
+            if place >= room or (rules.link.up.is_identity and age >= rules.max_lag):
+                self._store.drop(f"copy.{n}")
 
     def descend(self, server_round: int, neighbours: Collection[int], *, smooth: bool) -> None:
         """Step against the gradients that have come, unless the model was just handed over."""
         model = self._gradients.descended(self.model, neighbours, smooth=smooth)
-        if self._store.notes(_OWN).get("copied") != server_round:
+        if self._store.notes(OWN).get("copied") != server_round:
             self._move_to(model)
 
     def _move_to(self, model: Weights) -> None:
-        self._store.put(_OWN, model | {n: self._initial[n] for n in self.rules.link.frozen})
+        self._store.put(OWN, model | {n: self._initial[n] for n in self.rules.link.frozen})

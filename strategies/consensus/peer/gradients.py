@@ -9,15 +9,12 @@ from strategies.consensus.peer.store import Store
 from thinwire_link.codecs.codec import saturate
 from thinwire_link.common.records import Weights
 from thinwire_link.protocol.channel import Channel
-from thinwire_link.protocol.feedback import Residual
+from thinwire_link.protocol.feedback import ErrorFeedback
 from thinwire_link.protocol.frames import UpFrame
 
 
 class Gradients:
-    """The gradients of the neighbours' losses at this device's model.
-
-    They go through the codec as they are, with no error feedback.
-    """
+    """Encodes and applies gradients at neighbours' models. They get no error feedback."""
 
     def __init__(self, rules: Rules, like: Weights, store: Store) -> None:
         self._rules, self._store = rules, store
@@ -26,14 +23,14 @@ class Gradients:
 
     def encode(self, gradient: Weights, sender: int, to: int, number: int, header: int) -> bytes:
         """Return the frame of a gradient, which may leave out the arrays that are not trained."""
-        head = UpFrame(number, to, b"").to_bytes()
+        head = UpFrame(number, to).to_bytes()
         channel = self._channel.given(
             server_round=number, rounds=self._rules.link.rounds, overhead=header + len(head)
         )
         seed = self._rules.link_of(sender).up_seed(number, to)
-        return head + channel.send(self._zeros | gradient, self._zeros, Residual(), seed)[0]
+        return head + channel.send(self._zeros | gradient, self._zeros, ErrorFeedback(), seed)[0]
 
-    def take(self, sender: int, data: bytes) -> None:
+    def receive(self, sender: int, data: bytes) -> None:
         """Keep an untrusted frame's gradient for the next `descended`, or raise `PayloadError`."""
         frame = UpFrame.from_bytes(data)
         seed = self._rules.link_of(sender).up_seed(frame.server_round, frame.shard)

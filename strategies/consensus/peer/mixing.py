@@ -1,4 +1,4 @@
-"""How much of each neighbour's model a device takes."""
+"""Mixing weights: how much of each neighbour's model a device takes."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from thinwire_link.common.records import Weights
 
 @dataclass(frozen=True)
 class PeerInfo:
-    """What a device tells its neighbours of itself: its examples, and how many it listens to."""
+    """What a device tells its neighbours of itself: its numbers of examples and of neighbours."""
 
     examples: int = 1
     degree: int = 0
@@ -27,7 +27,7 @@ def plain_mean(own: PeerInfo, neighbours: Sequence[PeerInfo]) -> list[float]:
 
 
 def data_size(own: PeerInfo, neighbours: Sequence[PeerInfo]) -> list[float]:
-    """Each one's share of the examples that they and the device have."""
+    """nⱼ/(n + Σ nₖ), where n is the device's number of examples and nⱼ a neighbour's."""
     total = own.examples + sum(neighbour.examples for neighbour in neighbours)
     return [neighbour.examples / max(total, 1) for neighbour in neighbours]
 

@@ -1,13 +1,16 @@
 """What one device sends another. A transport carries these bytes, and need not read them."""
 
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
 from strategies.consensus.peer.mixing import PeerInfo
 from strategies.registry import MAX_NODES
 from strategies.updates import MAX_EXAMPLES
-from thinwire_link.common.errors import PayloadError
+from thinwire_link import Replica
 from thinwire_link.entropy.wire import Reader, varint
+from thinwire_link.protocol.frames import read_format
 
 PACKET_FORMAT = 1
 MAX_HEADER = 10
@@ -25,11 +28,11 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True)
 class Packet:
-    """A down frame of the sender's public model, or an up frame of a gradient."""
+    """The sender's `PeerInfo`, and a `DownFrame` of its public model or a gradient's `UpFrame`."""
 
     kind: Kind
     peer_info: PeerInfo
-    body: bytes
+    body: bytes = b""
 
     def to_bytes(self) -> bytes:
         """Return the packet as it is sent."""
@@ -40,10 +43,38 @@ class Packet:
     def from_bytes(cls, data: bytes) -> "Packet":
         """Read an untrusted packet."""
         reader = Reader(data)
-        if (found := reader.varint()) != PACKET_FORMAT:
-            raise PayloadError(
-                f"the packet has format {found}; the latest known is {PACKET_FORMAT}"
-            )
+        read_format(reader, "packet", PACKET_FORMAT)
         kind = Kind(reader.varint(max(Kind)))
         peer_info = PeerInfo(reader.varint(MAX_EXAMPLES), reader.varint(MAX_NODES))
         return cls(kind, peer_info, bytes(reader.rest()))
+
+
+@dataclass(frozen=True)
+class OutgoingPacket:
+    """A packet's bytes, the shards that it is for, and its length if it were not compressed."""
+
+    receivers: Sequence[int]
+    data: bytes
+    uncompressed: int
+    version: int | None = None
+    """The version of the public model that it carries, unless it is a gradient."""
+
+
+@dataclass(frozen=True)
+class ModelPackets:
+    """Makes the packets for one version of a public model: `head`, and then a frame."""
+
+    head: bytes
+    server_round: int
+    replica: Replica
+    always_whole: bool
+
+    def for_versions(self, held: Mapping[int, int]) -> list[OutgoingPacket]:
+        """Return the shortest packet for each shard, from the version that it holds."""
+        replica, number, groups = self.replica, self.server_round, defaultdict(list)
+        plain = len(self.head) + replica.uncompressed_size(number, None)
+        for shard, version in held.items():
+            known = 0 <= version <= replica.version and not self.always_whole
+            groups[version if known else None].append(shard)
+        made = ((to, self.head + replica.frame(number, n).to_bytes()) for n, to in groups.items())
+        return [OutgoingPacket(to, data, plain, replica.version) for to, data in made]

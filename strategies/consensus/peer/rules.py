@@ -10,9 +10,11 @@ from thinwire_link.common.randomness import derive_seed
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    """Peer links use the `link`'s uplink codec. `step` scales the weights that `mixing` gives.
+    """The settings of a `Device`. Packets use the `link`'s uplink codec.
 
-    `gradient_steps` is μ_g of CFA-GE for each array, and `smoothing` its ρ.
+    `step` scales the weights that `mixing` gives. A neighbour's model is mixed if it is at most
+    `max_lag` rounds old, and a device keeps `max_copies` replicas. With `hand_over` it copies a
+    finished neighbour's model. `gradient_steps` is CFA-GE's μ_g for each array, `smoothing` its ρ.
     """
 
     link: Link = field(default_factory=Link)

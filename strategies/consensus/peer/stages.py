@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from strategies.consensus.messages import Orders, Stage
-from strategies.consensus.peer.device import Device, Offer, Parcel
+from strategies.consensus.peer.device import Device
+from strategies.consensus.peer.packets import ModelPackets, OutgoingPacket
 from thinwire_link.common import records
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.common.records import Weights
@@ -28,7 +29,7 @@ class Learner(Protocol):
 
 
 def form_of(gradient_exchange: str, server_round: int) -> str:
-    """Return what `on` means in a round."""
+    """Return a round's form of gradient exchange. `on` is four-stage at first, then two-stage."""
     if gradient_exchange != "on":
         return gradient_exchange
     return "four-stage" if server_round < _FIRST_TWO_STAGE_ROUND else "two-stage"
@@ -43,22 +44,22 @@ def stages_of(form: str) -> tuple[Stage, ...]:
 
 @dataclass(frozen=True)
 class StageOutput:
-    """What a stage has for the neighbours."""
+    """The packets that a stage has for the neighbours."""
 
-    offer: Offer | None = None
-    gradients: list[Parcel] = field(default_factory=list)
+    models: ModelPackets | None = None
+    gradients: list[OutgoingPacket] = field(default_factory=list)
 
-    def parcels(self, held: Mapping[int, int]) -> list[Parcel]:
+    def packets(self, held: Mapping[int, int]) -> list[OutgoingPacket]:
         """Return the packets for the shards that hold these versions."""
-        models = self.offer.parcels(held) if self.offer else []
-        return models + [parcel for parcel in self.gradients if parcel.receivers[0] in held]
+        models = self.models.for_versions(held) if self.models else []
+        return models + [packet for packet in self.gradients if packet.receivers[0] in held]
 
 
-class Work:
-    """One stage. What there is to say of it stays in the attributes."""
+class StageRunner:
+    """Runs one stage on a device. Its metrics and problems stay in the attributes."""
 
-    def __init__(self, device: Device, learner: Learner, orders: Orders) -> None:
-        self.device, self.learner, self.orders = device, learner, orders
+    def __init__(self, device: Device, learner: Learner, request: Orders) -> None:
+        self.device, self.learner, self.request = device, learner, request
         self.metrics: dict[str, Any] = {}
         self.refusals: dict[int, str] = {}
         """Why the packets of some senders could not be used."""
@@ -72,53 +73,53 @@ class Work:
         """The time so far, without that of training."""
         return float(time.perf_counter() - self._start - self.metrics.get("train-s", 0))
 
-    def do(self, inbox: Iterable[tuple[int, bytes]]) -> StageOutput:
-        """Take each sender's untrusted packet, and do the stage."""
-        device, orders = self.device, self.orders
+    def run(self, inbox: Iterable[tuple[int, bytes]]) -> StageOutput:
+        """Take each sender's untrusted packet, and run the stage."""
+        device, request = self.device, self.request
         for sender, packet in inbox:
             try:
                 device.receive(sender, packet)
             except PayloadError as error:
                 self.refusals[sender] = str(error)
-        if orders.stage is Stage.TRAIN:
+        if request.stage is Stage.TRAIN:
             return self._train()
-        if orders.stage is Stage.GRADIENTS:
+        if request.stage is Stage.GRADIENTS:
             return StageOutput(None, self._gradients(max_age=0))
-        if orders.stage is not Stage.DESCEND:
-            self.staleness = device.mix(orders.round, orders.hears)
-        if orders.stage is Stage.MIX_AND_PUBLISH:
-            return self._announced()
-        device.descend(orders.round, orders.hears, smooth=orders.gradients)
+        if request.stage is not Stage.DESCEND:
+            self.staleness = device.mix(request.round, request.hears)
+        if request.stage is Stage.MIX_AND_PUBLISH:
+            return self._publish_untrained()
+        device.descend(request.round, request.hears, smooth=request.gradients)
         self.metrics = self.learner.judge(device.model)
         if records.FINISHED in self.metrics:
             device.finish()
         return StageOutput()
 
     def _train(self) -> StageOutput:
-        device, orders = self.device, self.orders
+        device, request = self.device, self.request
         if device.finished or not device.peer_info.examples:
-            return self._announced()
+            return self._publish_untrained()
         start = device.start_of_training()
-        trained, self.metrics = self.learner.train(start, orders.round)
+        trained, self.metrics = self.learner.train(start, request.round)
         try:
-            device.adopt(start, trained, orders.round, publish=bool(orders.listeners))
+            device.apply_training(start, trained, request.round, public=bool(request.listeners))
         except PayloadError as error:
             self.problem = str(error)
             return StageOutput()
-        gradients = self._gradients(max_age=1 + device.rules.max_lag) if orders.gradients else []
-        return StageOutput(self._offer(), gradients)
+        gradients = self._gradients(max_age=1 + device.rules.max_lag) if request.gradients else []
+        return StageOutput(self._models(), gradients)
 
-    def _announced(self) -> StageOutput:
-        if self.orders.listeners:
-            self.device.announce(self.orders.round)
-        return StageOutput(self._offer())
+    def _publish_untrained(self) -> StageOutput:
+        if self.request.listeners:
+            self.device.publish_untrained(self.request.round)
+        return StageOutput(self._models())
 
-    def _offer(self) -> Offer | None:
-        return self.device.offer(self.orders.round) if self.orders.listeners else None
+    def _models(self) -> ModelPackets | None:
+        return self.device.model_packets(self.request.round) if self.request.listeners else None
 
-    def _gradients(self, max_age: int) -> list[Parcel]:
-        device, number = self.device, self.orders.round
-        listeners = self.orders.listeners if device.peer_info.examples else []
-        return device.gradient_parcels(
-            number, listeners, lambda model: self.learner.gradient(model, number), max_age
+    def _gradients(self, max_age: int) -> list[OutgoingPacket]:
+        device, number = self.device, self.request.round
+        receivers = self.request.listeners if device.peer_info.examples else []
+        return device.gradient_packets(
+            number, receivers, lambda model: self.learner.gradient(model, number), max_age
         )

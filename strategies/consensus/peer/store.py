@@ -3,19 +3,21 @@
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
+from numpy.typing import NDArray
 
+from thinwire_link import Replica
 from thinwire_link.common import records
 from thinwire_link.common.records import Weights
 
-_PREFIX = "peer."
-_NOTES = ".notes"
+OWN, PUBLIC, _RESIDUAL = "own", "public", "owed"
+_PREFIX, _NOTES = "peer.", ".notes"
 
 
 class Store:
-    """Models by name, each with its notes. A model is unpacked only when it is asked for."""
+    """Models by name, each with notes: plain values. A model is unpacked only when asked for."""
 
-    def __init__(self, state: RecordDict) -> None:
-        self._state = state
+    def __init__(self, state: RecordDict, initial: Weights) -> None:
+        self._state, self._initial = state, initial
 
     def model(self, name: str) -> Weights:
         """Return a model, which is empty if none has that name."""
@@ -31,6 +33,26 @@ class Store:
             self._state[_PREFIX + name] = records.to_record(model)
         if notes:
             self._state[_PREFIX + name + _NOTES] = ConfigRecord(self.notes(name) | notes)
+
+    def replica(self, name: str) -> Replica:
+        """Return a replica, which is version 0 of the initial model until one is put."""
+        model, notes = self.model(name) or self._initial, self.notes(name)
+        steps = tuple(notes.get("steps", ()))
+        return Replica(model, notes.get("version", 0), notes.get("memory", b""), steps)
+
+    def put_replica(self, name: str, new: Replica, **notes: Any) -> None:
+        """Replace a replica, and some other notes."""
+        notes |= {"version": new.version, "memory": new.memory, "steps": list(new.steps)}
+        self.put(name, new.model, **notes)
+
+    def residual(self) -> list[NDArray]:
+        """Return what the device has learnt and not yet been able to publish."""
+        return list(self.model(_RESIDUAL).values())
+
+    def put_residual(self, residual: list[NDArray]) -> None:
+        """Replace the residual."""
+        self.drop(_RESIDUAL)
+        self.put(_RESIDUAL, {str(place): array for place, array in enumerate(residual)} or None)
 
     def drop(self, name: str) -> None:
         """Forget a model and its notes."""

@@ -1,4 +1,4 @@
-"""The links between devices, as the relay plays them: packets under way, and when they arrive."""
+"""The links between devices as the relay simulates them: packets in transit, and their timing."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -10,19 +10,19 @@ from thinwire_link.common.saving import Saved, State, savable
 
 @savable("_Flight")
 @dataclass(frozen=True)
-class _Flight:
+class _InTransit:
     server_round: int
     arrival: float
     packet: bytes | None
     """None if it is lost."""
 
 
-@savable("_Link")
+@savable("_Link", flights="queue", heard="last_round")
 @dataclass
 class _Link:
-    flights: list[_Flight] = field(default_factory=list)
+    queue: list[_InTransit] = field(default_factory=list)
     held: int = 0
-    heard: float = -float("inf")
+    last_round: float = -float("inf")
     """The round of the last packet that has arrived."""
 
 
@@ -39,7 +39,7 @@ class Links(Saved):
         self._incoming: dict[int, dict[int, _Link]] = defaultdict(lambda: defaultdict(_Link))
 
     def restore(self, state: State) -> None:
-        """Take on a state."""
+        """Load a state."""
         self.times.update(state["times"])
         for receiver, links in state["_incoming"].items():
             self._incoming[receiver].update(links)
@@ -59,10 +59,10 @@ class Links(Saved):
         sending: float,
         latency: float,
     ) -> None:
-        """Put a packet on its way, behind any that is still going out."""
+        """Queue a packet behind any that is still being sent. None stands for a lost one."""
         link = self._incoming[receiver][sender]
-        free = max([self.times[sender], *(flight.arrival - latency for flight in link.flights)])
-        link.flights.append(_Flight(server_round, free + sending + latency, packet))
+        free = max([self.times[sender], *(p.arrival - latency for p in link.queue)])
+        link.queue.append(_InTransit(server_round, free + sending + latency, packet))
         if packet is not None and version is not None:
             link.held = version
 
@@ -71,28 +71,28 @@ class Links(Saved):
     ) -> list[Item]:
         """Return the packets that have arrived once the receiver has waited as long as it must.
 
-        It waits for each neighbour that it has not heard from `since` that round, or with `wait`
-        for all that is under way.
+        It waits for each neighbour from which it has no packet `since` that round, or with `wait`
+        for all that are in transit.
         """
         links, time = self._incoming[receiver], self.times[receiver]
         for link in (links[sender] for sender in neighbours if sender in links):
-            if wait or link.heard < since:
-                due = [flight for flight in link.flights if wait or flight.server_round >= since]
-                enough = next((f.server_round for f in due if f.packet and not wait), float("inf"))
-                time = max([time, *(f.arrival for f in due if f.server_round <= enough)])
+            if wait or link.last_round < since:
+                due = [p for p in link.queue if wait or p.server_round >= since]
+                enough = next((p.server_round for p in due if p.packet and not wait), float("inf"))
+                time = max([time, *(p.arrival for p in due if p.server_round <= enough)])
         self.times[receiver], items = time, list[Item]()
         for sender, link in sorted(links.items()):
-            while link.flights and link.flights[0].arrival <= time:
-                if (flight := link.flights.pop(0)).packet is not None:
-                    items.append(([sender], flight.packet))
-                    link.heard = flight.server_round
+            while link.queue and link.queue[0].arrival <= time:
+                if (first := link.queue.pop(0)).packet is not None:
+                    items.append(([sender], first.packet))
+                    link.last_round = first.server_round
         return items
 
     def acknowledge(self, receiver: int, versions: Mapping[int, int]) -> None:
-        """Take the receiver's word for what it holds, on links that have nothing under way."""
+        """Note the versions that the receiver reports, on links that have nothing in transit."""
         links = self._incoming[receiver]
         for sender, link in list(links.items()):
-            if (version := versions.get(sender, 0)) < 0 or not link.flights:
+            if (version := versions.get(sender, 0)) < 0 or not link.queue:
                 link.held = version
-            if not (link.flights or link.held):
+            if not (link.queue or link.held):
                 del links[sender]

@@ -1,27 +1,26 @@
-"""The node's end of the relay."""
+"""A node's part in a relayed consensus, in which the server carries the packets."""
 
 from flwr.app import MetricRecord, RecordDict
 
 from strategies.consensus import messages
 from strategies.consensus.messages import Report
-from strategies.consensus.peer.stages import Work
+from strategies.consensus.peer.stages import StageRunner
 from strategies.registry import MAX_NODES
 from thinwire_link.common import records
 
 
-class Relayed(Work):
-    """One message's work."""
+class Relayed(StageRunner):
+    """Runs the stage that one message from the relay asks for."""
 
     def answer(self, content: RecordDict) -> RecordDict:
-        """Take the packets in `content`, do the stage, and return the reply's content."""
-        output = self.do(
-            (senders[0], data) for senders, data in messages.items_of(content, MAX_NODES)
-        )
-        parcels = output.parcels(dict(zip(self.orders.listeners, self.orders.held, strict=True)))
-        versions = self.device.copies.versions()
+        """Take the packets in `content`, run the stage, and return the reply's content."""
+        items = messages.items_of(content, MAX_NODES)
+        output = self.run((senders[0], data) for senders, data in items)
+        packets = output.packets(dict(zip(self.request.listeners, self.request.held, strict=True)))
+        versions = self.device.versions()
         report = Report(
-            brings=[-1 if parcel.version is None else parcel.version for parcel in parcels],
-            uncompressed=[parcel.uncompressed for parcel in parcels],
+            brings=[-1 if packet.version is None else packet.version for packet in packets],
+            uncompressed=[packet.uncompressed for packet in packets],
             copies=list(versions),
             versions=list(versions.values()),
             refused=list(self.refusals),
@@ -32,4 +31,4 @@ class Relayed(Work):
             seconds=self.coding_seconds,
         )
         reply = RecordDict({records.METRICS: MetricRecord(self.metrics)} if self.metrics else {})
-        return messages.with_items(report.into(reply), ((p.receivers, p.packet) for p in parcels))
+        return messages.with_items(report.into(reply), ((p.receivers, p.data) for p in packets))

@@ -10,7 +10,7 @@ from fl_app.deployment.peer_links import METHOD, SERVICE, PeerLinks
 from simulations.engines.superlink import free_ports
 from strategies.consensus.direct.outbox import Outbox
 from strategies.consensus.direct.requests import Answer, Request
-from strategies.consensus.peer.device import Parcel
+from strategies.consensus.peer.packets import OutgoingPacket
 from strategies.consensus.peer.stages import StageOutput
 from thinwire.deployment.credentials import Authority
 from thinwire_link.common.errors import FederationError, PayloadError
@@ -22,12 +22,12 @@ KEY, REQUEST = b"run-key!", Request(4, 4).to_bytes()
 def member(tmp_path):
     """Device 0 serves device 1. Gives a function that makes the links of one that asks it."""
     ours, [port], outbox = Authority("ours"), free_ports(1), Outbox(1)
-    outbox.post(4, [1], StageOutput(None, [Parcel([1], b"x" * 2000, 9)]))
+    outbox.put(4, [1], StageOutput(None, [OutgoingPacket([1], b"x" * 2000, 9)]))
 
     def make(shard, *, name=None, authority=ours, key=KEY, limit=10_000, asked=0):
         (folder := tmp_path / str(len(list(tmp_path.iterdir())))).mkdir()
         authority.admit(folder, "device", [node_name(shard if name is None else name)])
-        if authority is not ours:  # A stranger has no reason to doubt the device.
+        if authority is not ours:  # An outsider still trusts the device.
             (folder / "ca.pem").write_bytes((tmp_path / "0" / "ca.pem").read_bytes())
         settings = DeviceSettings(id="", nodes=3, server="a:1", shard=shard, peer_port=port)
         links = PeerLinks(folder, settings, key, {asked: f"127.0.0.1:{port}"}, limit)
@@ -58,7 +58,7 @@ def test_anyone_else_is_refused(member, shard, options, cause):
     assert member(1).ask(0, REQUEST, 5)
 
 
-def test_a_stranger_without_a_certificate_is_refused(member):
+def test_a_client_without_a_certificate_is_refused(member):
     address, name = f"127.0.0.1:{member.port}", [("grpc.ssl_target_name_override", node_name(0))]
     trusting = grpc.secure_channel(address, grpc.ssl_channel_credentials(member.authority), name)
     for channel in (grpc.insecure_channel(address), trusting):

@@ -54,8 +54,8 @@ class Swarm:
 
         @app.train("peer")
         def stage(message, context):
-            shard, orders = context.node_config["partition-id"], Orders.of(message.content)
-            relayed = Relayed(self.device(shard, len(orders.hears)), Learner(shard), orders)
+            shard, request = context.node_config["partition-id"], Orders.of(message.content)
+            relayed = Relayed(self.device(shard, len(request.hears)), Learner(shard), request)
             return Message(relayed.answer(message.content), reply_to=message)
 
         line = Connection(uplink_rate=np.inf, downlink_rate=np.inf, latency=0)

@@ -75,7 +75,7 @@ def test_a_complete_graph_with_plain_means_is_unweighted_fedavg(rng):
     np.testing.assert_allclose(swarm.models, [federation.weights["w"]] * 4)
 
 
-def test_an_idle_node_keeps_its_model_and_is_heard_only_within_the_lag():
+def test_an_idle_node_keeps_its_model_and_is_mixed_only_within_the_lag():
     options = {"active_nodes": 2, "schedule": Window()}
     for lag, expected in ((0, [3, 3, 3]), (1, [3, 2, 3])):
         swarm = Swarm(
@@ -137,20 +137,19 @@ def test_the_relay_carries_the_bytes_as_they_are_and_counts_each_link():
 
 @pytest.mark.parametrize("lag", [0, 1, 3])
 def test_no_mixed_model_is_older_than_the_lag(lag):
-    """Each node's array holds the round of its own last training."""
+    """Node n publishes its round at place n, so node 0's mean shows which round it has of each."""
 
     def train(shard, number, w):
         return number * np.eye(3)[shard]
 
     swarm = Swarm(3, train, "complete", initial=np.zeros(3), max_lag=lag, seconds=[1, 1, 10])
-    ages = []
     for number in range(1, 9):
         metrics = swarm.round()
-        heard = 3 * swarm.models[0] if swarm.models[0, 2] else [number] * 3
-        ages.append(round(number - min(heard)))
-        assert metrics.outcomes[0].staleness == ages[-1] or not swarm.models[0, 2]
+        # Round 1 waits for the slow node. Its model then ages until it is `lag` rounds old.
+        age = min(number - 1, lag)
+        assert 3 * swarm.models[0] == pytest.approx([number, number, number - age])
+        assert metrics.outcomes[0].staleness == age
         assert metrics.simulated_seconds == pytest.approx(10)
-    assert max(ages) == ages[-1] == lag
     assert swarm.strategy.links.times[0] == pytest.approx(10 * (8 - lag))
 
 

@@ -13,14 +13,14 @@ from tests.strategies.consensus.swarm import Swarm, peer_bytes
 from thinwire_link import CODECS
 
 
-def descending(codec, nodes=4, topology="ring", timer=0.15, **options):
-    """Nodes that go `timer` of the way to goals which are 1 from the start, and 0.3 apart."""
+def descending(codec, nodes=4, topology="ring", pace=0.15, **options):
+    """Nodes that go `pace` of the way to goals which are 1 from the start, and 0.3 apart."""
     rng = np.random.default_rng(0)
     goals = rng.normal(size=(40, 25)) + 0.3 * rng.normal(size=(nodes, 40, 25))
     goals = goals.astype(np.float32)
     swarm = Swarm(
         nodes,
-        lambda s, n, w: w + timer * (goals[s] - w),
+        lambda s, n, w: w + pace * (goals[s] - w),
         topology,
         codec,
         initial=0 * goals[0],
@@ -33,10 +33,10 @@ def descending(codec, nodes=4, topology="ring", timer=0.15, **options):
 def assert_in_step(swarm):
     compared = 0
     for receiver in map(swarm.device, range(swarm.nodes)):
-        for sender, version in receiver.copies.versions().items():
-            public = swarm.device(sender).publication.broadcast
+        for sender, version in receiver.versions().items():
+            public = swarm.device(sender).model_packets(0).replica
             if version == public.version:
-                assert receiver.copies.model(sender)["w"].tobytes() == public.model["w"].tobytes()
+                assert receiver.replica(sender).model["w"].tobytes() == public.model["w"].tobytes()
                 compared += 1
     assert compared
 
@@ -53,7 +53,7 @@ def test_the_default_converges_with_every_codec(text):
 
 @pytest.mark.parametrize("text", ["topk(fraction=0.05)", "qsgd"])
 def test_it_is_stable_where_plain_choco_is_not(text):
-    plain, ours = (descending(text, timer=0.5, feedback=mode) for mode in ("on", "auto"))
+    plain, ours = (descending(text, pace=0.5, feedback=mode) for mode in ("on", "auto"))
     plain.run(40), ours.run(40)
     assert plain.error() > 5 > 0.8 > ours.error()
 
@@ -70,7 +70,7 @@ def test_it_is_stable_where_plain_choco_is_not(text):
     ],
     ids=str,
 )
-def test_copies_stay_in_step_and_the_repair_is_counted(options):
+def test_replicas_stay_in_step_and_the_repair_is_counted(options):
     swarm = descending("budget(bytes=150)", 5, **options)
     rounds = swarm.run(12)
     assert not any(outcome.reason for metrics in rounds for outcome in metrics.outcomes)
@@ -87,23 +87,23 @@ def test_without_faults_each_packet_is_within_the_budget():
     assert all(8 * 120 < peer_bytes(m) <= 8 * 150 for m in descending("budget(bytes=150)").run(5))
 
 
-def test_a_node_that_lost_its_state_is_mended_in_both_directions():
+def test_a_node_that_lost_its_state_is_repaired_in_both_directions():
     swarm = descending("topk(k=600)")
     swarm.run(4)
     swarm.grid.context(1).state = RecordDict()
     rounds = swarm.run(3)
     assert peer_bytes(rounds[0]) + peer_bytes(rounds[1]) > 2 * peer_bytes(rounds[2])
     assert not any(outcome.reason for outcome in rounds[2].outcomes)
-    assert swarm.device(0).copies.versions() == {1: 3, 3: 7}
-    assert swarm.device(1).copies.versions() == {0: 7, 2: 7}
+    assert swarm.device(0).versions() == {1: 3, 3: 7}
+    assert swarm.device(1).versions() == {0: 7, 2: 7}
     assert_in_step(swarm)
 
 
 @pytest.mark.parametrize(("codec", "most"), [("none", 1), ("sign", 3)])
-def test_a_node_keeps_a_bounded_number_of_copies(codec, most):
+def test_a_node_keeps_a_bounded_number_of_replicas(codec, most):
     swarm = descending(codec, 8, "random(neighbors=1)", max_copies=3)
     swarm.run(10)
-    assert max(len(swarm.device(n).copies.versions()) for n in range(8)) == most
+    assert max(len(swarm.device(n).versions()) for n in range(8)) == most
 
 
 @pytest.mark.parametrize("codec", ["none", "uniform(bits=4)", "budget(bytes=2000)"])
@@ -112,8 +112,8 @@ def test_shapes_and_dtypes_survive_and_integers_stay_a_nodes_own(codec):
     rules = Rules(link=link_of(codec))
     first, second = (Device(n, PeerInfo(), rules, initial, RecordDict()) for n in range(2))
     trained = {k: np.asarray(a + 1, a.dtype) for k, a in initial.items()}
-    first.adopt(initial, trained, 1, publish=True)
-    second.receive(0, first.parcels(1, {1: 0})[0].packet)
+    first.apply_training(initial, trained, 1, public=True)
+    second.receive(0, first.model_packets(1).for_versions({1: 0})[0].data)
     assert second.mix(1, [0]) == 0
     for name, array in second.model.items():
         assert (array.shape, array.dtype) == (initial[name].shape, initial[name].dtype)

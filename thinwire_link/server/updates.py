@@ -1,7 +1,7 @@
-"""The server's work on one reply: count its frame, decode it, and put a model in its place."""
+"""Reads a node's compressed update at the server, and counts its bytes."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from flwr.app import Message, RecordDict
 from flwr.app.message.message import make_message
@@ -14,26 +14,26 @@ from thinwire_link.common.reports import Traffic
 from thinwire_link.link import Link
 from thinwire_link.protocol import frames
 from thinwire_link.protocol.channel import Received
+from thinwire_link.replica import Replica
 
 
-@dataclass(frozen=True, kw_only=True)
-class Reception:
-    """What the server knows of a node that it has asked for an update."""
+@dataclass(frozen=True)
+class UpdateReader:
+    """Reads the untrusted update of a node that `held` a replica, and adds to its `traffic`."""
 
     link: Link
     server_round: int
-    held: Weights
-    memory: bytes
+    held: Replica
     traffic: Traffic
 
-    def frame(self, content: RecordDict, whole_size: int = 0) -> frames.UpFrame:
-        """Count and read a reply's frame. `whole_size` is that of an uncompressed payload."""
+    def frame(self, content: RecordDict, *, resent: bool = False) -> frames.UpFrame:
+        """Count and read a reply's frame. An uncompressed run has no `resent` ones."""
         data = frames.frame_of(content)
         self.traffic.bytes_up += len(data)
         frame = frames.UpFrame.from_bytes(data)
-        if whole_size:
-            head = replace(frame, payload=b"").to_bytes()
-            self.traffic.bytes_uncompressed += len(head) + whole_size
+        if not resent:
+            head = frames.UpFrame(frame.server_round, frame.shard).to_bytes()
+            self.traffic.bytes_uncompressed += len(head) + self.held.whole_size
         if frame.server_round != self.server_round:
             raise PayloadError(f"the update is from round {frame.server_round}")
         return frame
@@ -41,12 +41,13 @@ class Reception:
     def decode(
         self, frame: frames.UpFrame, content: RecordDict, side: list[NDArray] | None = None
     ) -> Received:
-        """Return the node's model, or raise `PayloadError`."""
+        """Return the node's model, or raise `PayloadError`. `side` is side information."""
         start, link, traffic = time.perf_counter(), self.link, self.traffic
-        up = link.up_for(content, self.memory).given(side=side)
-        arguments = (frame.payload, self.held, link.up_seed(frame.server_round, frame.shard))
-        received = up.take(*arguments)
-        traffic.coding_seconds += time.perf_counter() - start + frames.seconds_of(content)
+        up = link.up_for(self.held.memory, exact=records.EXACT in content).given(side=side)
+        arguments = (frame.payload, self.held.model, link.up_seed(frame.server_round, frame.shard))
+        received = up.decode(*arguments)
+        node_seconds = frames.stated(content, frames.SECONDS, float) or 0.0
+        traffic.coding_seconds += time.perf_counter() - start + node_seconds
         traffic.distortion = frames.stated(content, frames.DISTORTION, float)
         if link.record_rates and (rates := up.ideal_rates(*arguments)):
             traffic.ideal_raw_bits = (traffic.ideal_raw_bits or 0) + rates.raw_bits
@@ -54,7 +55,7 @@ class Reception:
         return received
 
 
-def opened(reply: Message, model: Weights, key: str = records.ARRAYS) -> Message:
+def unpacked(reply: Message, model: Weights, key: str = records.ARRAYS) -> Message:
     """Return a reply with a model in place of its frame."""
     content = frames.with_model(reply.content, records.to_record(model), key=key)
     return make_message(reply.metadata, content)
