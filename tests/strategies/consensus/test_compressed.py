@@ -8,7 +8,7 @@ from strategies.consensus.peer.packets import Kind, Packet
 from strategies.consensus.peer.rules import Rules
 from tests.federations import link_of
 from tests.link.test_contract import awkward
-from tests.link.test_feedback import NEEDED
+from tests.link.test_feedback import CONVERGED, NEEDED, final_error
 from tests.strategies.consensus.swarm import Swarm, peer_bytes
 from thinwire_link import CODECS
 
@@ -46,9 +46,8 @@ def assert_in_step(swarm):
 )
 def test_the_default_converges_with_every_codec(text):
     swarm = descending(text)
-    swarm.run(25)
+    assert final_error(swarm, swarm.error, 25, until=CONVERGED) < 0.8
     assert_in_step(swarm)
-    assert swarm.error() < 0.8
 
 
 @pytest.mark.parametrize("text", ["topk(fraction=0.05)", "qsgd"])
