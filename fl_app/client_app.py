@@ -14,8 +14,8 @@ from fl_app.deployment import device_state
 from fl_app.deployment.folders import RESIDENT
 from fl_app.server import series
 from strategies.asynchronous.compensation import CompensationMod
-from strategies.consensus.messages import Orders, Stage
-from strategies.consensus.relay.relayed import Relayed
+from strategies.consensus.messages import Stage, StageRequest
+from strategies.consensus.relay.relayed import RelayedStage
 from thinwire_link.common import records
 from thinwire_link.common.errors import ThinwireError, describe
 
@@ -105,11 +105,13 @@ def relay_stage(message: Message, context: Context) -> Message:
     """Do one stage of a consensus round."""
     from fl_app.client.peer_node import PeerNode
 
-    orders = Orders.of(message.content)
+    orders = StageRequest.of(message.content)
     if orders.stage is Stage.TRAIN and (dropped := _drop_out(message, context, orders.round)):
         return dropped
-    node = PeerNode(worker_for(context), identity(context)[0], context, len(orders.hears))
-    return Message(Relayed(node.device, node, orders).answer(message.content), reply_to=message)
+    node = PeerNode(worker_for(context), identity(context)[0], context, len(orders.neighbours))
+    return Message(
+        RelayedStage(node.device, node, orders).answer(message.content), reply_to=message
+    )
 
 
 @app.evaluate("test")

@@ -108,5 +108,5 @@ class Asynchronous(Federation):
             scratch=store.get("folder"),
             **{"real_order": False, **options},
         )
-        self.mirrors = server.mirrors
+        self.mirrors = server.node_replicas
         return server

@@ -4,11 +4,11 @@ import time
 from dataclasses import dataclass, replace
 
 from flwr.app import ArrayRecord, Context, Error, Message, MessageType, RecordDict
-from flwr.app.message.message import make_message
 from flwr.clientapp.typing import ClientAppCallable
 
 from thinwire_link.common import records
 from thinwire_link.common.errors import InputError, PayloadError
+from thinwire_link.common.flower_internals import make_message
 from thinwire_link.common.records import Weights
 from thinwire_link.link import Link
 from thinwire_link.protocol import frames, node_state

@@ -26,7 +26,7 @@ from thinwire_link.common.flower_internals import set_metadata
 from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import RoundMetrics, Status, Traffic
 from thinwire_link.protocol.channel import encode_whole
-from thinwire_link.server.mirrors import frame_size
+from thinwire_link.protocol.frames import frame_size
 
 _STAND_IN = {"w": np.zeros(8)}
 _STAND_IN_BYTES = len(encode_whole(_STAND_IN))

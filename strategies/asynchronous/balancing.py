@@ -7,7 +7,8 @@ import numpy as np
 from thinwire_link.codecs.codec import saturate
 from thinwire_link.common.records import Weights
 from thinwire_link.common.saving import Saved
-from thinwire_link.server.mirror_store import Mirror, MirrorStore
+from thinwire_link.replica import Replica
+from thinwire_link.server.replica_store import ReplicaStore
 
 _LEEWAY = 1.25
 """A node that arrives within this factor of once a cycle is left as it is."""
@@ -23,7 +24,7 @@ class Balancer(Saved):
 
     SAVED = {"_sum": "_sum", "_versions": "_versions"}
 
-    def __init__(self, store: MirrorStore, like: Weights, statistics: Collection[str]) -> None:
+    def __init__(self, store: ReplicaStore, like: Weights, statistics: Collection[str]) -> None:
         self._store = store
         self._zeros = {name: np.zeros_like(array) for name, array in like.items()}
         names = [n for n, array in like.items() if array.dtype.kind == "f" and n not in statistics]
@@ -57,7 +58,7 @@ class Balancer(Saved):
                 update = proposal[name].astype(np.float64) - model[name]
                 repeated[name] = saturate(part * update, model[name].dtype)
                 total += repeated[name]
-            self._store.put(_key(shard), Mirror(repeated))
+            self._store.put(_key(shard), Replica(repeated))
             self._versions[shard] = version
         return result
 

@@ -16,8 +16,9 @@ from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import Traffic
 from thinwire_link.common.saving import Saved, savable
 from thinwire_link.protocol import frames
+from thinwire_link.protocol.frames import frame_size
 from thinwire_link.protocol.handshake import Handshake
-from thinwire_link.server.mirrors import Mirrors, frame_size
+from thinwire_link.server.node_replicas import NodeReplicas
 
 _SHORTEST_POLL, _LONGEST_POLL = 0.005, 0.25
 
@@ -173,7 +174,7 @@ class Dispatcher(Saved):
     def __init__(
         self,
         registry: NodeRegistry,
-        mirrors: Mirrors,
+        mirrors: NodeReplicas,
         arrivals: VirtualOrder,
         delay_compensation: float | None,
     ) -> None:
@@ -229,7 +230,7 @@ class Dispatcher(Saved):
             shard, message, reply = self.arrivals.next(grid)
             request = self._requests[shard]
             node = request.node
-            if again := self._handshake(message, reply, model) or self.mirrors.again(node, reply):
+            if again := self._handshake(message, reply, model) or self.mirrors.repair(node, reply):
                 self._push(grid, shard, again)
             elif compensation.HOLD in request.config and _is_ready(reply):
                 config = ConfigRecord({compensation.STRENGTH: float(self.delay_compensation or 0)})
@@ -244,7 +245,7 @@ class Dispatcher(Saved):
 
     def _handshake(self, message: Message, reply: Message, like: Weights) -> RecordDict | None:
         """If a node lacks the link's settings, return its last frame with them, once."""
-        if not (reply.has_error() and reply.error.code == frames.STRANGER):
+        if not (reply.has_error() and reply.error.code == frames.NEEDS_HANDSHAKE):
             return None
         frame = frames.DownFrame.from_bytes(frames.frame_of(message.content))
         if frame.handshake:

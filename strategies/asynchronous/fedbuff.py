@@ -24,7 +24,7 @@ from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import Outcome, RoundMetrics, Status
 from thinwire_link.common.saving import Saved, State
 from thinwire_link.common.stepping import stepped
-from thinwire_link.server.mirrors import Mirrors
+from thinwire_link.server.node_replicas import NodeReplicas
 
 _STALENESS_CAP = 20
 """The default cap, as a multiple of the steps that the server takes while a usual node trains."""
@@ -96,7 +96,7 @@ class FedBuff(ScheduledStrategy):
         self.discount = discounts.parse(discount) if isinstance(discount, str) else discount
         self.aggregation, self.balance, self.hand_over = parse(aggregation), balance, hand_over
         self.link = link or Link()
-        self.mirrors = Mirrors(self.link, max_bytes=mirror_bytes, folder=scratch)
+        self.mirrors = NodeReplicas(self.link, max_bytes=mirror_bytes, folder=scratch)
         arrivals = (RealOrder if real_order else VirtualOrder)(clock or Clock(), timeout)
         self.dispatcher = Dispatcher(self.registry, self.mirrors, arrivals, delay_compensation)
         self.version = 0
@@ -190,7 +190,7 @@ class FedBuff(ScheduledStrategy):
         assert self._buffer
         model, self._buffer = self._buffer.result(), None
         self.version += 1
-        return self.mirrors.steadied(self._model, model, self._schedule_round)
+        return self.mirrors.damped(self._model, model, self._schedule_round)
 
     def _discount(self, staleness: int) -> float:
         if not 0 <= (weight := self.discount(staleness)) <= 1:

@@ -8,11 +8,11 @@ from typing import Any
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 
-from strategies.consensus.messages import Orders
+from strategies.consensus.messages import StageRequest
 from strategies.consensus.peer.device import Device
 from strategies.consensus.peer.mixing import PeerInfo
 from strategies.consensus.peer.rules import Rules
-from strategies.consensus.relay.relayed import Relayed
+from strategies.consensus.relay.relayed import RelayedStage
 from strategies.registry import NodeInfo
 from strategies.updates import read_update
 from thinwire_link import Link, parse
@@ -63,11 +63,13 @@ def add_consensus(
 
     @app.train("peer")
     def stage(message: Message, context: Context) -> Message:
-        info, orders = node_info(context), Orders.of(message.content)
-        peer_info = PeerInfo(info.examples, len(orders.hears))
+        info, orders = node_info(context), StageRequest.of(message.content)
+        peer_info = PeerInfo(info.examples, len(orders.neighbours))
         device = Device(info.shard, peer_info, shared_rules, model, context.state)
         learner = _AppLearner(app, context, message)
-        return Message(Relayed(device, learner, orders).answer(message.content), reply_to=message)
+        return Message(
+            RelayedStage(device, learner, orders).answer(message.content), reply_to=message
+        )
 
 
 @dataclass(frozen=True)

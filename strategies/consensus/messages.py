@@ -51,16 +51,16 @@ class Record(BaseModel, frozen=True):
             raise PayloadError(f"its {cls.key} cannot be read") from None
 
 
-class Orders(Record, frozen=True):
+class StageRequest(Record, frozen=True):
     """Asks a node to run one stage of a round."""
 
     model_config = sent_as(neighbours="hears", receivers="listeners")
     key: ClassVar[str] = "orders"
     stage: Stage
     round: int
-    hears: list[int] = []
+    neighbours: list[int] = []
     """The shards whose models it mixes in this round."""
-    listeners: list[int] = []
+    receivers: list[int] = []
     """The shards that it is to send to."""
     held: list[int] = []
     """The version of its public model that each of those has, or has coming."""
@@ -68,12 +68,12 @@ class Orders(Record, frozen=True):
     """Whether to send gradients with the model, as in the two-stage form of CFA-GE."""
 
 
-class Report(Record, frozen=True):
+class StageReport(Record, frozen=True):
     """A node's report of a stage, beside its packets."""
 
     model_config = sent_as(carried="brings")
     key: ClassVar[str] = "report"
-    brings: list[int] = []
+    carried: list[int] = []
     uncompressed: list[int] = []
     """For each packet: the version that it carries, or −1, and its length with the codec `none`."""
     copies: list[int] = []

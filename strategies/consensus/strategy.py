@@ -15,9 +15,9 @@ from strategies.consensus.base import PeerStrategy, mark_refused
 from strategies.consensus.direct.server import DirectConsensus
 from strategies.consensus.graphs import topologies
 from strategies.consensus.graphs.network import Network
-from strategies.consensus.messages import Item, Orders, Report, Stage
+from strategies.consensus.messages import Item, Stage, StageReport, StageRequest
 from strategies.consensus.peer.stages import form_of, stages_of
-from strategies.consensus.relay.links import Links
+from strategies.consensus.relay.links import SimulatedLinks
 from strategies.registry import NodeRegistry
 from strategies.simulated.clock import Clock
 from thinwire_link.common import records
@@ -79,13 +79,13 @@ class Consensus(PeerStrategy):
         self.max_lag = max_lag
         self.gradient_exchange = gradient_exchange
         self.timeout = timeout
-        self.links = Links()
+        self.links = SimulatedLinks()
         self._grid: Grid | None = None
         self._graph = nx.DiGraph()
         self._round, self._now = 0, 0.0
         self._active: set[int] = set()
         self._final: dict[int, int] = {}
-        self._sent: dict[int, tuple[Orders, Message]] = {}
+        self._sent: dict[int, tuple[StageRequest, Message]] = {}
         self._outcomes: dict[int, Outcome] = {}
         self._traffic: dict[int, Traffic] = {}
 
@@ -140,11 +140,11 @@ class Consensus(PeerStrategy):
         self._sent = {}
         for shard in shards:
             listeners = [] if stage in (Stage.MIX, Stage.DESCEND) else self._listeners(shard)
-            orders = Orders(
+            orders = StageRequest(
                 stage=stage,
                 round=self._round,
-                hears=sorted(self._graph.predecessors(shard)),
-                listeners=listeners,
+                neighbours=sorted(self._graph.predecessors(shard)),
+                receivers=listeners,
                 held=[self.links.held(shard, listener) for listener in listeners],
                 gradients=self._form == "two-stage",
             )
@@ -180,7 +180,7 @@ class Consensus(PeerStrategy):
                 if reply.has_error():
                     self._leave_out(Outcome.of_error(shard, node, reply.error))
                     continue
-                report = Report.of(reply.content)
+                report = StageReport.of(reply.content)
                 self._record_report(shard, node, orders, report, reply.content)
                 self._relay(
                     shard, orders, report, messages.items_of(reply.content, self.registry.nodes)
@@ -197,7 +197,7 @@ class Consensus(PeerStrategy):
         self._outcomes[outcome.shard] = outcome
 
     def _record_report(
-        self, shard: int, node: int, orders: Orders, report: Report, content: RecordDict
+        self, shard: int, node: int, orders: StageRequest, report: StageReport, content: RecordDict
     ) -> None:
         outcome = self._outcomes.get(shard) or Outcome(
             shard, self._idle_status(shard), node_id=node
@@ -217,14 +217,16 @@ class Consensus(PeerStrategy):
         if report.finished:
             self.finished.add(shard)
 
-    def _relay(self, shard: int, orders: Orders, report: Report, items: list[Item]) -> None:
-        receivers, asked = [n for shards, _ in items for n in shards], orders.listeners
-        described = len(items) == len(report.brings) == len(report.uncompressed)
+    def _relay(
+        self, shard: int, orders: StageRequest, report: StageReport, items: list[Item]
+    ) -> None:
+        receivers, asked = [n for shards, _ in items for n in shards], orders.receivers
+        described = len(items) == len(report.carried) == len(report.uncompressed)
         if not (described and set(receivers) <= set(asked) and len(receivers) <= 2 * len(asked)):
             raise PayloadError("it sent packets that were not asked for")
         traffic = self._traffic[self.registry.node_ids[shard]]
         for (shards, packet), version, plain in zip(
-            items, report.brings, report.uncompressed, strict=True
+            items, report.carried, report.uncompressed, strict=True
         ):
             traffic.bytes_peer += len(shards) * len(packet)
             traffic.bytes_uncompressed += len(shards) * plain

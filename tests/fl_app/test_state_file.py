@@ -10,7 +10,7 @@ from strategies.registry import NodeInfo
 from thinwire_link.common import records
 from thinwire_link.common.errors import InputError
 from thinwire_link.common.reports import Outcome, Status
-from thinwire_link.protocol.feedback import Residual
+from thinwire_link.protocol.feedback import ErrorFeedback
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_arrays_keep_every_bit(again):
         np.eye(3)[:2].T,
         np.array([np.nan]),
     ]
-    for found, given in zip(again(Residual(arrays)).owed, arrays, strict=True):
+    for found, given in zip(again(ErrorFeedback(arrays)).residual, arrays, strict=True):
         assert (found.dtype, found.shape, found.tobytes()) == (
             given.dtype,
             given.shape,

@@ -98,16 +98,9 @@ NOISY = [
 NEEDED = {"topk": "topk(fraction=0.05, bits=2)", "budget": "budget(bytes=120)"}
 
 
-CONVERGED = 0.01
-"""A squared distance at which a test of convergence needs no more rounds."""
-
-
-def final_error(federation, error, rounds, until=0):
-    """Return `error()` after the rounds, or as soon as it is below `until`."""
+def final_error(federation, error, rounds):
     for _ in range(rounds):
         federation.round()
-        if error() < until:
-            break
     return error()
 
 
@@ -115,7 +108,7 @@ def distance(federation, goals):
     return np.mean(np.square(federation.weights["w"] - goals.mean(axis=0), dtype=float))
 
 
-def descent(link, pace, rounds=50, until=0):
+def descent(link, pace, rounds=50):
     """Return the squared distance, from 1, of two nodes that go `pace` of their way a round."""
     rng = np.random.default_rng(0)
     goals = (rng.normal(size=(40, 25)) + 0.1 * rng.normal(size=(2, 40, 25))).astype(np.float32)
@@ -124,13 +117,13 @@ def descent(link, pace, rounds=50, until=0):
         return {"w": weights["w"] + pace * (goals[shard] - weights["w"])}
 
     federation = Federation({"w": 0 * goals[0]}, descend, 2, link)
-    return final_error(federation, lambda: distance(federation, goals), rounds, until)
+    return final_error(federation, lambda: distance(federation, goals), rounds)
 
 
 @pytest.mark.parametrize("direction", ["uplink", "downlink"])
 @pytest.mark.parametrize("text", [*(NEEDED.get(name, name) for name in CODECS), *NOISY])
 def test_auto_converges_with_every_codec_on_either_link(text, direction):
-    assert descent(link_of(**{direction: text}), 0.15, until=CONVERGED) < 0.8
+    assert descent(link_of(**{direction: text}), 0.15) < 0.8
 
 
 @pytest.mark.parametrize("text", ["topk(fraction=0.05)", "budget(bytes=60)", "qsgd"])

@@ -5,7 +5,7 @@ from flwr.app import RecordDict
 from strategies.asynchronous.staleness import Constant
 from tests.federations import Asynchronous, link_of
 from tests.link.test_contract import awkward
-from tests.link.test_feedback import CONVERGED, NEEDED, NOISY, distance, final_error
+from tests.link.test_feedback import NEEDED, NOISY, distance, final_error
 from thinwire_link import CODECS, Link, shared_model
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.protocol import frames
@@ -45,7 +45,7 @@ def test_the_replica_is_the_sum_of_the_replies_and_lacks_only_the_last_ones_erro
     assert held == [[3, 0], [3, 4], [9, 4]]
 
 
-def descent(link, pace, updates=80, until=0, **options):
+def descent(link, pace, updates=80, **options):
     """Return the squared distance, from 1, of two nodes that go `pace` of their way each time."""
     rng = np.random.default_rng(0)
     goals = (rng.normal(size=(40, 25)) + 0.1 * rng.normal(size=(2, 40, 25))).astype(np.float32)
@@ -54,7 +54,7 @@ def descent(link, pace, updates=80, until=0, **options):
         return {"w": weights["w"] + pace * (goals[shard] - weights["w"])}
 
     federation = Asynchronous({"w": 0 * goals[0]}, descend, [2, 3], link, **options)
-    error = final_error(federation, lambda: distance(federation, goals), updates, until)
+    error = final_error(federation, lambda: distance(federation, goals), updates)
     assert_mirrored(federation)
     return error
 
@@ -64,7 +64,7 @@ def descent(link, pace, updates=80, until=0, **options):
 def test_auto_converges_with_every_codec_on_either_link(text, direction):
     # A replica that gets 1% at a time is a hundred contacts behind.
     updates = 200 if text == "ternary" else 80
-    assert descent(link_of(**{direction: text}), 0.15, updates, until=CONVERGED) < 0.8
+    assert descent(link_of(**{direction: text}), 0.15, updates) < 0.8
 
 
 @pytest.mark.parametrize("text", ["topk(fraction=0.05)", "budget(bytes=60)", "qsgd"])

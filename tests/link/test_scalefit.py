@@ -7,7 +7,7 @@ from tests.link.roundtrip import through, vectors
 from thinwire_link import parse
 from thinwire_link.codecs.context import CodecContext
 from thinwire_link.protocol.channel import Channel
-from thinwire_link.protocol.feedback import Residual
+from thinwire_link.protocol.feedback import ErrorFeedback
 
 
 def test_one_refit_by_hand():
@@ -76,7 +76,11 @@ def test_the_weighted_error_never_rises_and_ends_orthogonal(rng):
 
 @pytest.mark.parametrize("feedback", ["auto", "off"])
 def test_a_link_tracks_the_curvature(feedback):
-    channel, base, residual = Channel(parse("lossaware"), feedback), {"w": np.zeros(2)}, Residual()
+    channel, base, residual = (
+        Channel(parse("lossaware"), feedback),
+        {"w": np.zeros(2)},
+        ErrorFeedback(),
+    )
     payload, residual = channel.send({"w": np.array([4.0, 3.0])}, base, residual, 0)
     assert channel.receive(payload, base, 0)["w"] == pytest.approx(25 / 7)
     _, residual = channel.send({"w": np.array([0.0, 1.0])}, base, residual, 1)

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from thinwire_link.codecs.codec import Codec, FloatCodec, check_size, saturate
 from thinwire_link.codecs.context import Bounded, CodecContext, ContextAware, Remembering
 from thinwire_link.codecs.floats import Uncompressed
-from thinwire_link.codecs.rates import Rates
 from thinwire_link.common.errors import PayloadError, describe
 from thinwire_link.common.records import Weights, check_finite, check_layout
+from thinwire_link.entropy.rates import Rates
 from thinwire_link.entropy.wire import Reader, raw, sized
 from thinwire_link.protocol.feedback import ErrorFeedback, FeedbackMode, distortion
 

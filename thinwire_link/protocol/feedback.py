@@ -68,11 +68,6 @@ class ErrorFeedback:
             return replace(self, residual=residual, weight=min(max(fit, 0.0), 1.0))
         return replace(self, residual=residual, weight=1.0 if mode == "on" else float(mode))
 
-    owed = property(lambda self: self.residual)  # An earlier name.
-
-
-Residual = ErrorFeedback  # An earlier name.
-
 
 def distortion(z: list[NDArray], sent: list[NDArray]) -> float:
     """Return ‖z − ẑ‖² / ‖z‖², and 0 for z = 0.

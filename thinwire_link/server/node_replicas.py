@@ -57,7 +57,7 @@ class NodeReplicas(Saved):
         if self.link.error_feedback == "auto" and not self.link.down.is_identity:
             self._damper = _ModelDamper(self.link.down, initial)
 
-    def steadied(self, before: Weights, after: Weights, cycle: int) -> Weights:
+    def damped(self, before: Weights, after: Weights, cycle: int) -> Weights:
         """Return the server's next model: `after`, unless lagging replicas make it oscillate."""
         return self._damper.damped(before, after, cycle) if self._damper else after
 
@@ -105,7 +105,7 @@ class NodeReplicas(Saved):
             self.store.put(node, replica)
         return self._packed(node, replica, number, replica.version, echo=weight)
 
-    def again(self, node: int, reply: Message) -> RecordDict | None:
+    def repair(self, node: int, reply: Message) -> RecordDict | None:
         """If the node says that it is out of step, return its last frame as a whole model."""
         out_of_step = reply.has_error() and reply.error.code == frames.OUT_OF_STEP
         if not out_of_step or (last := self._last_frames[node]).whole is not None:

@@ -4,11 +4,11 @@ import time
 from dataclasses import dataclass
 
 from flwr.app import Message, RecordDict
-from flwr.app.message.message import make_message
 from numpy.typing import NDArray
 
 from thinwire_link.common import records
 from thinwire_link.common.errors import PayloadError
+from thinwire_link.common.flower_internals import make_message
 from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import Traffic
 from thinwire_link.link import Link

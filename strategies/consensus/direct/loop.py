@@ -10,8 +10,8 @@ from flwr.app import MetricRecord, RecordDict
 from strategies.consensus.direct.fetching import Fetcher, Transport
 from strategies.consensus.direct.outbox import Outbox
 from strategies.consensus.direct.requests import STAGES, Request
-from strategies.consensus.direct.schedule import PeerSchedule, Turn
-from strategies.consensus.messages import Orders, Record, Stage
+from strategies.consensus.direct.schedule import PeerSchedule, RoundPlan
+from strategies.consensus.messages import Record, Stage, StageRequest
 from strategies.consensus.peer.device import Device
 from strategies.consensus.peer.packets import Kind
 from strategies.consensus.peer.stages import Learner, StageOutput, StageRunner, form_of, stages_of
@@ -100,19 +100,21 @@ class PeerLoop:
             receivers = plan.receivers if place + 1 < len(stages) else ()
             if plan.active and not dropped and not (finished and place):
                 inbox = self._inbox(step - 1, stages[place - 1], plan, totals) if place else []
-                request = Orders(
+                request = StageRequest(
                     stage=stage,
                     round=number,
-                    hears=list(plan.neighbours),
-                    listeners=list(receivers),
+                    neighbours=list(plan.neighbours),
+                    receivers=list(receivers),
                     gradients=form == "two-stage",
                 )
                 output = self._run(request, inbox, totals)
             self.outbox.put(step, receivers, output)
         return self._report(plan, totals, dropped), max(number + 1, totals.ahead)
 
-    def _run(self, request: Orders, inbox: list[tuple[int, bytes]], totals: _Totals) -> StageOutput:
-        runner = StageRunner(*self._build(len(request.hears)), request)
+    def _run(
+        self, request: StageRequest, inbox: list[tuple[int, bytes]], totals: _Totals
+    ) -> StageOutput:
+        runner = StageRunner(*self._build(len(request.neighbours)), request)
         output = runner.run(inbox)
         totals.metrics |= runner.metrics
         totals.refusals |= runner.refusals
@@ -122,7 +124,7 @@ class PeerLoop:
         return output
 
     def _inbox(
-        self, step: int, stage: Stage, plan: Turn, totals: _Totals
+        self, step: int, stage: Stage, plan: RoundPlan, totals: _Totals
     ) -> list[tuple[int, bytes]]:
         device, number = self._build(0)[0], step // STAGES
         held, oldest = device.versions(), max(step - STAGES * device.rules.max_lag, 1)
@@ -149,7 +151,7 @@ class PeerLoop:
             self.outbox.give_up(sender)
         return inbox
 
-    def _report(self, plan: Turn, totals: _Totals, dropped: bool) -> RecordDict:
+    def _report(self, plan: RoundPlan, totals: _Totals, dropped: bool) -> RecordDict:
         report = RoundReport(
             dropped=dropped,
             senders=[sender for sender, _, _ in totals.answers],

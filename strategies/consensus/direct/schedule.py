@@ -13,7 +13,7 @@ from thinwire_link.common.errors import PayloadError
 MAX_BYTES = 1 << 26
 
 
-class Turn(BaseModel, frozen=True):
+class RoundPlan(BaseModel, frozen=True):
     """A device's neighbours in one round. It is idle unless `active`."""
 
     model_config = sent_as(neighbours="hears", receivers="listeners")
@@ -24,7 +24,7 @@ class Turn(BaseModel, frozen=True):
     receivers: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, shard: int, graph: nx.DiGraph, active: set[int]) -> "Turn":
+    def of(cls, shard: int, graph: nx.DiGraph, active: set[int]) -> "RoundPlan":
         """Return a shard's plan for a round with this graph and these active shards."""
         if shard not in active:
             return cls()
@@ -41,14 +41,14 @@ class PeerSchedule(BaseModel, frozen=True):
     """The distinct `plans`, the index of each round's plan, and each sender's address."""
 
     model_config = sent_as(plans="turns")
-    plans: list[Turn]
+    plans: list[RoundPlan]
     order: list[int]
     addresses: dict[int, str]
 
     @classmethod
-    def of(cls, rounds: Iterable[Turn], addresses: list[str]) -> "PeerSchedule":
+    def of(cls, rounds: Iterable[RoundPlan], addresses: list[str]) -> "PeerSchedule":
         """Return the schedule of these plans, from round 1."""
-        places: dict[Turn, int] = {}
+        places: dict[RoundPlan, int] = {}
         order = [places.setdefault(plan, len(places)) for plan in rounds]
         known = {n: addresses[n] for plan in places for n in plan.senders}
         return cls(plans=list(places), order=order, addresses=known)
@@ -63,7 +63,7 @@ class PeerSchedule(BaseModel, frozen=True):
         """The shards that may ever ask this device for a packet."""
         return {shard for plan in self.plans for shard in plan.receivers}
 
-    def plan(self, server_round: int) -> Turn:
+    def plan(self, server_round: int) -> RoundPlan:
         """Return the plan of a round."""
         return self.plans[self.order[server_round - 1]]
 

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 
 from strategies.consensus.base import PeerStrategy, mark_refused
 from strategies.consensus.direct.loop import RoundReport
-from strategies.consensus.direct.schedule import PeerSchedule, Turn
+from strategies.consensus.direct.schedule import PeerSchedule, RoundPlan
 from strategies.consensus.graphs.network import Network
 from strategies.consensus.messages import Record
 from strategies.registry import NodeRegistry
@@ -76,12 +76,12 @@ class DirectConsensus(PeerStrategy):
     @cached_property
     def _schedules(self) -> list[PeerSchedule]:
         shards = list(range(self.registry.nodes))
-        rounds: list[list[Turn]] = [[] for _ in shards]
+        rounds: list[list[RoundPlan]] = [[] for _ in shards]
         for number in range(1, self.rounds + 1):
             active = self._sample(number, shards)
             graph, members = self.network.graph(number, active), set(active)
             for shard in shards:
-                rounds[shard].append(Turn.of(shard, graph, members))
+                rounds[shard].append(RoundPlan.of(shard, graph, members))
         return [PeerSchedule.of(own, self.addresses) for own in rounds]
 
     def configure_train(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from strategies.consensus.messages import Orders, Stage
+from strategies.consensus.messages import Stage, StageRequest
 from strategies.consensus.peer.device import Device
 from strategies.consensus.peer.packets import ModelPackets, OutgoingPacket
 from thinwire_link.common import records
@@ -58,7 +58,7 @@ class StageOutput:
 class StageRunner:
     """Runs one stage on a device. Its metrics and problems stay in the attributes."""
 
-    def __init__(self, device: Device, learner: Learner, request: Orders) -> None:
+    def __init__(self, device: Device, learner: Learner, request: StageRequest) -> None:
         self.device, self.learner, self.request = device, learner, request
         self.metrics: dict[str, Any] = {}
         self.refusals: dict[int, str] = {}
@@ -86,10 +86,10 @@ class StageRunner:
         if request.stage is Stage.GRADIENTS:
             return StageOutput(None, self._gradients(max_age=0))
         if request.stage is not Stage.DESCEND:
-            self.staleness = device.mix(request.round, request.hears)
+            self.staleness = device.mix(request.round, request.neighbours)
         if request.stage is Stage.MIX_AND_PUBLISH:
             return self._publish_untrained()
-        device.descend(request.round, request.hears, smooth=request.gradients)
+        device.descend(request.round, request.neighbours, smooth=request.gradients)
         self.metrics = self.learner.judge(device.model)
         if records.FINISHED in self.metrics:
             device.finish()
@@ -102,7 +102,7 @@ class StageRunner:
         start = device.start_of_training()
         trained, self.metrics = self.learner.train(start, request.round)
         try:
-            device.apply_training(start, trained, request.round, public=bool(request.listeners))
+            device.apply_training(start, trained, request.round, public=bool(request.receivers))
         except PayloadError as error:
             self.problem = str(error)
             return StageOutput()
@@ -110,16 +110,16 @@ class StageRunner:
         return StageOutput(self._models(), gradients)
 
     def _publish_untrained(self) -> StageOutput:
-        if self.request.listeners:
+        if self.request.receivers:
             self.device.publish_untrained(self.request.round)
         return StageOutput(self._models())
 
     def _models(self) -> ModelPackets | None:
-        return self.device.model_packets(self.request.round) if self.request.listeners else None
+        return self.device.model_packets(self.request.round) if self.request.receivers else None
 
     def _gradients(self, max_age: int) -> list[OutgoingPacket]:
         device, number = self.device, self.request.round
-        receivers = self.request.listeners if device.peer_info.examples else []
+        receivers = self.request.receivers if device.peer_info.examples else []
         return device.gradient_packets(
             number, receivers, lambda model: self.learner.gradient(model, number), max_age
         )

@@ -26,7 +26,7 @@ class _Link:
     """The round of the last packet that has arrived."""
 
 
-class Links(Saved):
+class SimulatedLinks(Saved):
     """Keeps each link's packets in their order, and each device's simulated time.
 
     A sender learns at once that a packet is lost, as from a radio's acknowledgements.

@@ -3,23 +3,23 @@
 from flwr.app import MetricRecord, RecordDict
 
 from strategies.consensus import messages
-from strategies.consensus.messages import Report
+from strategies.consensus.messages import StageReport
 from strategies.consensus.peer.stages import StageRunner
 from strategies.registry import MAX_NODES
 from thinwire_link.common import records
 
 
-class Relayed(StageRunner):
+class RelayedStage(StageRunner):
     """Runs the stage that one message from the relay asks for."""
 
     def answer(self, content: RecordDict) -> RecordDict:
         """Take the packets in `content`, run the stage, and return the reply's content."""
         items = messages.items_of(content, MAX_NODES)
         output = self.run((senders[0], data) for senders, data in items)
-        packets = output.packets(dict(zip(self.request.listeners, self.request.held, strict=True)))
+        packets = output.packets(dict(zip(self.request.receivers, self.request.held, strict=True)))
         versions = self.device.versions()
-        report = Report(
-            brings=[-1 if packet.version is None else packet.version for packet in packets],
+        report = StageReport(
+            carried=[-1 if packet.version is None else packet.version for packet in packets],
             uncompressed=[packet.uncompressed for packet in packets],
             copies=list(versions),
             versions=list(versions.values()),

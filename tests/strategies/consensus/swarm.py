@@ -6,11 +6,11 @@ from flwr.clientapp import ClientApp
 
 from strategies.consensus.graphs import topologies
 from strategies.consensus.graphs.network import Network
-from strategies.consensus.messages import Orders
+from strategies.consensus.messages import StageRequest
 from strategies.consensus.peer.device import Device
 from strategies.consensus.peer.mixing import PeerInfo
 from strategies.consensus.peer.rules import Rules
-from strategies.consensus.relay.relayed import Relayed
+from strategies.consensus.relay.relayed import RelayedStage
 from strategies.consensus.strategy import Consensus
 from strategies.registry import NodeInfo, NodeRegistry
 from strategies.simulated.clock import Clock, Connection
@@ -54,8 +54,10 @@ class Swarm:
 
         @app.train("peer")
         def stage(message, context):
-            shard, request = context.node_config["partition-id"], Orders.of(message.content)
-            relayed = Relayed(self.device(shard, len(request.hears)), Learner(shard), request)
+            shard, request = context.node_config["partition-id"], StageRequest.of(message.content)
+            relayed = RelayedStage(
+                self.device(shard, len(request.neighbours)), Learner(shard), request
+            )
             return Message(relayed.answer(message.content), reply_to=message)
 
         line = Connection(uplink_rate=np.inf, downlink_rate=np.inf, latency=0)

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strategies.consensus import messages
-from strategies.consensus.messages import Orders
+from strategies.consensus.messages import StageRequest
 from strategies.consensus.peer.disagreement import disagreement, sketch
 from strategies.consensus.peer.mixing import MIXINGS
 from strategies.scheduling.schedules import Window
@@ -125,7 +125,7 @@ def test_a_neighbour_refuses_a_damaged_packet_and_names_its_sender(forged):
 def test_the_relay_carries_the_bytes_as_they_are_and_counts_each_link():
     swarm = holding(np.eye(4), "star")
     metrics = swarm.round()
-    log = [(s, m, reply) for s, m, reply in swarm.grid.log if Orders.key in m.content]
+    log = [(s, m, reply) for s, m, reply in swarm.grid.log if StageRequest.key in m.content]
     sent = {
         (s, n): data for s, _, r in log for to, data in messages.items_of(r.content, 4) for n in to
     }

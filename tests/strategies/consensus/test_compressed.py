@@ -8,7 +8,7 @@ from strategies.consensus.peer.packets import Kind, Packet
 from strategies.consensus.peer.rules import Rules
 from tests.federations import link_of
 from tests.link.test_contract import awkward
-from tests.link.test_feedback import CONVERGED, NEEDED, final_error
+from tests.link.test_feedback import NEEDED, final_error
 from tests.strategies.consensus.swarm import Swarm, peer_bytes
 from thinwire_link import CODECS
 
@@ -46,7 +46,7 @@ def assert_in_step(swarm):
 )
 def test_the_default_converges_with_every_codec(text):
     swarm = descending(text)
-    assert final_error(swarm, swarm.error, 25, until=CONVERGED) < 0.8
+    assert final_error(swarm, swarm.error, 25) < 0.8
     assert_in_step(swarm)
 
 

@@ -11,7 +11,7 @@ from flwr.app import RecordDict
 from strategies.consensus.direct.loop import LoopConfig, PeerLoop, RoundReport
 from strategies.consensus.direct.outbox import KEPT, Outbox
 from strategies.consensus.direct.requests import Answer, Request
-from strategies.consensus.direct.schedule import PeerSchedule, Turn
+from strategies.consensus.direct.schedule import PeerSchedule, RoundPlan
 from strategies.consensus.direct.server import DirectConsensus
 from strategies.consensus.peer.device import Device
 from strategies.consensus.peer.mixing import PeerInfo
@@ -165,12 +165,12 @@ def test_the_bytes_of_a_request_and_an_answer():
 
 
 def test_the_schedule_of_a_long_static_run_is_short():
-    plan = Turn(active=True, neighbours=(1, 2), senders=(1, 2), receivers=(1, 2))
+    plan = RoundPlan(active=True, neighbours=(1, 2), senders=(1, 2), receivers=(1, 2))
     assert len(PeerSchedule.of([plan] * 10_000, ["a:1"] * 3).to_bytes()) < 200
 
 
 def test_the_keys_that_travel_are_those_of_the_release():
-    plan = Turn(active=True, neighbours=(1,), senders=(1,), receivers=(2,))
+    plan = RoundPlan(active=True, neighbours=(1,), senders=(1,), receivers=(2,))
     schedule = PeerSchedule.of([plan], ["a:0", "a:1"])
     assert zlib.decompress(schedule.to_bytes()) == (
         b'{"turns":[{"active":true,"hears":[1],"senders":[1],"listeners":[2]}],'

@@ -1,0 +1,19 @@
+"""Rules of the code's layout that the import linter cannot state."""
+
+import re
+
+from tests.support import ROOT
+
+PACKAGES = ("thinwire", "simulations", "fl_app", "clients", "strategies", "thinwire_link")
+PUBLIC = r"flwr\.(app|clientapp(\.typing)?|serverapp(\.strategy)?|client|common) "
+
+
+def test_flowers_private_parts_are_imported_in_one_module_and_by_the_device_programs():
+    importers = {
+        str(path.relative_to(ROOT))
+        for package in PACKAGES
+        for path in (ROOT / package).rglob("*.py")
+        if "deployment" not in path.parts
+        and re.search(rf"^ *(from|import) (?!{PUBLIC})flwr\b", path.read_text(), re.MULTILINE)
+    }
+    assert importers == {"thinwire_link/common/flower_internals.py"}

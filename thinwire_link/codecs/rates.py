@@ -1,1 +1,0 @@
-from thinwire_link.entropy.rates import Rates as Rates
