@@ -2,5 +2,6 @@
 
 from clients.data.cache import load
 from clients.data.dataset import Dataset
+from clients.data.source import DataOptions
 
-__all__ = ["Dataset", "load"]
+__all__ = ["DataOptions", "Dataset", "load"]

@@ -5,23 +5,24 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 from filelock import FileLock
 
-from clients.data.dataset import Dataset, Source, prepare
+from clients.data.dataset import Dataset, prepare
 from clients.data.named import FROM_PYTHON, canonical_name
-from clients.data.scaling import Scaling
+from clients.data.source import DataOptions
 from clients.data.sources import locate
 from thinwire_link.common.errors import InputError
 
-_FORMAT = 1
+_FORMAT = 2
 """Raise this when preparing gives another result, so that older entries are made again."""
-_ARRAYS = ("x_train", "y_train", "x_test", "y_test")
+_KINDS = {".npz": "arrays", ".parquet": "frame"}
 _ABOUT = "about.json"
 
 
@@ -46,45 +47,58 @@ def _temporary_cache() -> tempfile.TemporaryDirectory:
     return tempfile.TemporaryDirectory(prefix="thinwire-cache-")
 
 
-def load(dataset: str) -> Dataset:
+def load(dataset: str, options: DataOptions | None = None) -> Dataset:
     """Return the data set of a name or a path, preparing it only if its files have changed."""
+    options = options or DataOptions()
     try:
-        if FROM_PYTHON.fullmatch(dataset):
-            return _cached(dataset.replace(":", "-"), [], _ask_for_arrays)
-        read, paths = locate(dataset)
-        name = canonical_name(dataset) or _hash(Path(dataset).resolve())
-        return _cached(name, paths, lambda: prepare(read()))
+        given = replace(options, test_dataset=_file_of(options.test_dataset))
+        read, paths = locate(_file_of(dataset), given)
+        name = canonical_name(dataset) or Path(dataset).resolve()
+        entry = cache_folder() / _hash((name, options))
+        stamp = _hash((_FORMAT, [_state(path) for path in paths]))
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(entry.with_suffix(".lock")):
+            if (prepared := _open(entry, stamp)) is None:
+                _store(prepare(read(), options), entry, stamp)
+                prepared = _open(entry, stamp)
     except (InputError, OSError) as error:
         raise InputError(f"dataset: {dataset}: {error}") from error
+    assert prepared is not None
+    return prepared
 
 
-def store(source: Source) -> str:
-    """Put arrays that a user holds in memory into the cache, and return a name for `load`."""
-    try:
-        dataset = prepare(source)
-        name = f"python:arrays-{_hash((dataset.digest, dataset.class_names))[:12]}"
-        _cached(name.replace(":", "-"), [], lambda: dataset)
-    except (InputError, OSError) as error:
-        raise InputError(f"dataset: {error}") from error
+def store(write: Callable[[IO[bytes]], object], suffix: str, content: Iterable[Any]) -> str:
+    """Keep data that a user holds in memory as a file in the cache, and return a name for `load`.
+
+    The name is a hash of the buffers in `content`, so the same data always gets the same one.
+    """
+    digest = hashlib.sha256()
+    for part in content:
+        digest.update(part)
+    name = f"python:{_KINDS[suffix]}-{digest.hexdigest()[:12]}"
+    if not (path := _given_path(name)).exists():
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+            write(draft)
+        os.replace(draft.name, path)
     return name
 
 
-def _ask_for_arrays() -> Dataset:
-    raise InputError(
-        "these arrays were given from Python, and are no longer in the cache; "
-        "pass them again, as in thinwire.resume(folder, dataset=(x, y, x_test, y_test))"
-    )
+def _given_path(name: str) -> Path:
+    suffix = next(suffix for suffix, kind in _KINDS.items() if kind in name)
+    return cache_folder() / "from-python" / f"{name.removeprefix('python:')}{suffix}"
 
 
-def _cached(name: str, paths: list[Path], make: Callable[[], Dataset]) -> Dataset:
-    stamp, entry = _hash((_FORMAT, [_state(path) for path in paths])), cache_folder() / name
-    entry.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(entry.with_suffix(".lock")):
-        if (prepared := _open(entry, stamp)) is None:
-            _store(make(), entry, stamp)
-            prepared = _open(entry, stamp)
-    assert prepared is not None
-    return prepared
+def _file_of(dataset: str) -> str:
+    """Return the file behind the name of data from Python, and any other name or path as it is."""
+    if not FROM_PYTHON.fullmatch(dataset):
+        return dataset
+    if not (path := _given_path(dataset)).exists():
+        raise InputError(
+            "these data were given from Python, and are no longer in the cache; "
+            "pass them again, as in thinwire.resume(folder, dataset=...)"
+        )
+    return str(path)
 
 
 def _state(path: Path) -> tuple[str, int, int, int]:
@@ -100,17 +114,12 @@ def _store(dataset: Dataset, entry: Path, stamp: str) -> None:
     # Removing the old files, and not writing over them, keeps a running process's maps whole.
     shutil.rmtree(entry, ignore_errors=True)
     entry.mkdir(mode=0o700)
-    for name in _ARRAYS:
-        np.save(entry / f"{name}.npy", getattr(dataset, name))
-    np.save(entry / "groups.npy", np.array(list(dataset.groups.values())))
-    about = {
-        "stamp": stamp,
-        "class_names": dataset.class_names,
-        "groups": list(dataset.groups),
-        "scaling": asdict(dataset.scaling),
-        "digest": dataset.digest,
-        "notes": dataset.notes,
-    }
+    arrays = dataset.arrays() | {"groups": np.array(list(dataset.groups.values()))}
+    arrays |= {} if dataset.test_files is None else {"test_files": dataset.test_files}
+    for name, array in arrays.items():
+        np.save(entry / f"{name}.npy", array)
+    about = {"stamp": stamp, "arrays": list(arrays), "groups": list(dataset.groups)}
+    about |= {"notes": dataset.notes, **dataset.description()}
     (entry / _ABOUT).write_text(json.dumps(about))  # Last, as it marks the entry complete.
 
 
@@ -118,11 +127,11 @@ def _open(entry: Path, stamp: str) -> Dataset | None:
     """Return None for an entry that is absent, outdated or damaged."""
     try:
         about = json.loads((entry / _ABOUT).read_text())
-        if about.pop("stamp") != stamp:
+        if about["stamp"] != stamp:
             return None
-        about |= {name: np.asarray(np.load(entry / f"{name}.npy", "r")) for name in _ARRAYS}
-        about["groups"] = dict(zip(about["groups"], np.load(entry / "groups.npy"), strict=True))
-    except (OSError, ValueError, EOFError):
+        arrays = {name: np.asarray(np.load(entry / f"{name}.npy", "r")) for name in about["arrays"]}
+        groups = dict(zip(about["groups"], arrays["groups"], strict=True))
+        data = Dataset.restored(arrays, about)
+    except (OSError, ValueError, EOFError, KeyError, TypeError):
         return None
-    about["scaling"] = Scaling(**about["scaling"])
-    return Dataset(**about)
+    return replace(data, groups=groups, notes=about["notes"], test_files=arrays.get("test_files"))

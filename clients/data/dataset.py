@@ -1,55 +1,57 @@
-"""A classification data set, and the checks that any source goes through."""
+"""A data set with its task, and the checks that any source goes through."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from clients.data.labels import number_labels
-from clients.data.scaling import Scaling, default_scaling
+from clients import tasks
+from clients.data import windows
+from clients.data.scaling import Scaling, by_column, default_scaling
+from clients.data.source import DataOptions
+from clients.data.source import Source as Source
+from clients.data.windows import Samples, Windows, values_of
 from thinwire_link.common.errors import InputError
-
-TEST_FRACTION = 0.2
-
-
-@dataclass(frozen=True)
-class Source:
-    """Samples and labels as a file has them. Without a test part, `prepare` holds one out."""
-
-    x_train: NDArray
-    y_train: NDArray
-    x_test: NDArray | None = None
-    y_test: NDArray | None = None
-    class_names: Sequence[str] | None = None
-    groups: Mapping[str, NDArray] = field(default_factory=dict)
-    scaling: Scaling | None = None
-    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Samples with their raw values, and labels that count from 0 into `class_names`."""
+    """Samples with their raw values, and targets in the form of their `task`.
 
-    x_train: NDArray
+    Class labels count from 0 into `class_names`. Other tasks sort their samples into strata, such
+    as ranges of a target, which stand in for classes wherever data is partitioned or counted.
+    """
+
+    x_train: Samples
     y_train: NDArray
-    x_test: NDArray
+    x_test: Samples
     y_test: NDArray
-    class_names: list[str]
+    task: tasks.Task
     groups: Mapping[str, NDArray]
     """For keys such as `recording`, a number for each training sample."""
     scaling: Scaling
     digest: str
-    """The SHA-256 of the samples and labels."""
+    """The SHA-256 of the samples and targets."""
     notes: list[str]
-    """Warnings for the user about how the data was read."""
+    """What the user should know of how the data was read."""
     full_scale: tuple[float, float] | None = None
     """The range of values for augmentation, if the samples are a part of a larger set."""
+    test_files: NDArray | None = None
+    columns: Mapping[str, Any] | None = None
+    format_1: bool = False
+    """These three are as in `Source` and `DataOptions`."""
+
+    @property
+    def class_names(self) -> list[str]:
+        """The names of the classes, or of the strata."""
+        return self.task.strata_names
 
     @property
     def num_classes(self) -> int:
-        """The number of classes."""
+        """The number of classes, or of strata."""
         return len(self.class_names)
 
     @property
@@ -57,39 +59,86 @@ class Dataset:
         """The shape of one raw sample."""
         return tuple(self.x_train.shape[1:])
 
+    def by_strata(self) -> "Dataset":
+        """Return the data set with each sample's stratum as its label."""
+        strata = self.task.strata
+        return replace(self, y_train=strata(self.y_train), y_test=strata(self.y_test))
 
-def prepare(source: Source) -> Dataset:
-    """Validate a source, number its classes, and hold out a test set if it has none.
+    def arrays(self) -> dict[str, NDArray]:
+        """Return the samples and targets as named arrays, for a file."""
+        samples = windows.as_arrays("x_train", self.x_train) | windows.as_arrays(
+            "x_test", self.x_test
+        )
+        return samples | {"y_train": self.y_train, "y_test": self.y_test}
+
+    def description(self) -> dict[str, Any]:
+        """Return what all machines must agree on, as JSON values."""
+        same = {key: getattr(self, key) for key in ("digest", "full_scale", "columns", "format_1")}
+        return {"task": self.task.description(), "scaling": asdict(self.scaling), **same}
+
+    @classmethod
+    def restored(cls, arrays: Mapping[str, NDArray], description: Mapping[str, Any]) -> "Dataset":
+        """Return the data set with these `arrays` and this `description`, without its groups."""
+        if "task" not in description:  # The first release wrote only the names of classes.
+            task = {"name": "classification", "outputs": description["class_names"]}
+            description = {**description, "task": task, "columns": None, "format_1": True}
+        return cls(
+            windows.from_arrays("x_train", arrays),
+            arrays["y_train"],
+            windows.from_arrays("x_test", arrays),
+            arrays["y_test"],
+            tasks.restored(description["task"]),
+            groups={},
+            scaling=Scaling(**description["scaling"]),
+            digest=description["digest"],
+            notes=[],
+            full_scale=description["full_scale"] and tuple(description["full_scale"]),
+            columns=description["columns"],
+            format_1=description["format_1"],
+        )
+
+
+def prepare(source: Source, options: DataOptions | None = None) -> Dataset:
+    """Validate a source, find its task, and hold out a test set if it has none.
 
     >>> data = prepare(Source(np.eye(10), np.array(["cat", "dog"] * 5)))
-    >>> data.class_names, data.x_train.shape, data.y_test.tolist().count(1)
-    (['cat', 'dog'], (8, 10), 1)
+    >>> data.task.name, data.class_names, data.x_train.shape, data.y_test.tolist().count(1)
+    ('classification', ['cat', 'dog'], (8, 10), 1)
     """
-    x_train, notes, groups = _samples(source.x_train, "training"), [*source.notes], source.groups
-    given = {"training": (source.y_train, len(x_train))}
-    if source.x_test is None or source.y_test is None:
-        [labels], names = number_labels(given, source.class_names)
-        held = stratified(labels, TEST_FRACTION, np.random.default_rng(0))
+    options, groups, test_files = options or DataOptions(), dict(source.groups), source.test_files
+    kind, said = tasks.choose("classification" if options.format_1 else options.task, source)
+    notes = [*source.notes, *said]
+    x_train, x_test = checked_samples(source)
+    targets, outputs = kind.encoded(source)
+    if x_test is None:
+        [y] = targets
+        strata = kind.fitted(outputs, x_train, y).strata(y)
+        held = stratified(strata, options.test_fraction, np.random.default_rng(0))
         if not held.any():
             raise InputError("there are too few samples of each class to hold out a test set")
-        x_train, x_test = x_train[~held], x_train[held]
-        y_train, y_test = labels[~held], labels[held]
+        x_train, x_test, targets = x_train[~held], x_train[held], [y[~held], y[held]]
+        test_files = groups["file"][held] if "file" in groups else None
         groups = {key: values[~held] for key, values in groups.items()}
-        notes.append(f"the data has no test part, so {len(y_test)} samples are held out as one")
-    else:
-        x_test = _with_shape_of(_samples(source.x_test, "test"), x_train)
-        given["test"] = (source.y_test, len(x_test))
-        [y_train, y_test], names = number_labels(given, source.class_names)
-    if unseen := [names[label] for label in np.setdiff1d(y_test, y_train)]:
-        notes.append(f"test classes without training samples: {', '.join(unseen[:10])}")
-    digest = hashlib.sha256(repr((x_train.shape, x_test.shape)).encode())
-    for array in (x_train, y_train, x_test, y_test):
-        digest.update(np.ascontiguousarray(array).data)
+        notes.append(f"the data has no test part, so {held.sum()} samples are held out as one")
+    y_train, y_test = targets
+    task = kind.fitted(outputs, x_train, y_train)
+    notes += task.data_notes(y_train, y_test)
+    if test_files is not None:
+        known = np.unique(groups["file"])
+        test_files = np.where(np.isin(test_files, known), np.searchsorted(known, test_files), -1)
     numbered = {key: np.unique(values, return_inverse=True)[1] for key, values in groups.items()}
-    scaling = source.scaling or default_scaling(x_train)
-    return Dataset(
-        x_train, y_train, x_test, y_test, names, numbered, scaling, digest.hexdigest(), notes
-    )
+    if source.columns is not None:
+        scaling = by_column(values_of(x_train))
+    else:
+        scaling = source.scaling or default_scaling(
+            values_of(x_train), channels=not options.format_1
+        )
+    data = Dataset(x_train, y_train, x_test, y_test, task, numbered, scaling, "", notes)
+    digest = hashlib.sha256(repr((x_train.shape, x_test.shape)).encode())
+    for _, array in sorted(data.arrays().items(), key=lambda item: ("test" in item[0], item[0])):
+        digest.update(np.ascontiguousarray(array).data)
+    extras = {"test_files": test_files, "columns": source.columns, "format_1": options.format_1}
+    return replace(data, digest=digest.hexdigest(), **extras)  # type: ignore[arg-type]
 
 
 def stratified(labels: NDArray, fraction: float, rng: np.random.Generator) -> NDArray[np.bool_]:
@@ -99,6 +148,17 @@ def stratified(labels: NDArray, fraction: float, rng: np.random.Generator) -> ND
         members = rng.permutation(np.flatnonzero(labels == label))
         marked[members[: min(round(fraction * len(members)), len(members) - 1)]] = True
     return marked
+
+
+def checked_samples(source: Source) -> tuple[Samples, Samples | None]:
+    """Return a source's training and test samples in the form that models take."""
+    if source.columns is not None:  # The reader of tables has checked each cell.
+        return source.x_train, source.x_test
+    assert not isinstance(source.x_train, Windows)
+    x_train = _samples(source.x_train, "training")
+    if source.x_test is None:
+        return x_train, None
+    return x_train, _with_shape_of(_samples(values_of(source.x_test), "test"), x_train)
 
 
 def _samples(x: NDArray, part: str) -> NDArray:

@@ -7,8 +7,8 @@ from functools import partial
 from clients.data.dataset import Source
 from thinwire_link.common.errors import InputError, describe
 
-FROM_PYTHON = re.compile(r"python:arrays-[0-9a-f]+")
-"""The name of arrays that were given from Python, which the cache holds."""
+FROM_PYTHON = re.compile(r"python:(arrays|frame)-[0-9a-f]+")
+"""The name of arrays or of a DataFrame that were given from Python, which the cache holds."""
 _CLASS_NAMES = {
     "cifar10": "airplane automobile bird cat deer dog frog horse ship truck",
     "fashion_mnist": "t-shirt trouser pullover dress coat sandal shirt sneaker bag ankle-boot",

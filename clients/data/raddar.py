@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from clients.data.dataset import TEST_FRACTION, Source
+from clients.data.source import TEST_FRACTION, Source
 from clients.natural import files, subfolders
 from strategies.text_file import is_numbering, read_table, to_number
 from thinwire_link.common.errors import InputError

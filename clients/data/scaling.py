@@ -1,23 +1,40 @@
 """Chooses the scaling of raw samples, which the model applies in its first layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-ScalingName = Literal["auto", "pixels", "standard", "none"]
+ScalingName = Literal["auto", "pixels", "standard", "channels", "none"]
 _BLOCK_VALUES = 1 << 22
 _WIDEST_SPAN = 10
+_TRIMMED = 0.005
+_MOST_CHANNELS = 32
+_OTHER_UNIT = 10
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """x·scale + offset, after setting negatives to 0 if `rectify`. Lists are per feature."""
+    """x·scale + offset. Lists have a value for each feature, which is the last axis.
+
+    Before that, `rectify` sets negatives to 0, and `fill` takes the place of NaN. Afterwards,
+    values are held within ±`limit`, if there is one.
+    """
 
     scale: float | list[float] = 1.0
     offset: float | list[float] = 0.0
     rectify: bool = False
+    fill: list[float] | None = None
+    limit: float | None = None
+
+    def unscaled(self) -> "Scaling":
+        """Return the scaling that leaves values as they are, and still fills empty cells."""
+        return Scaling(fill=self.fill)
+
+    def filled(self, x: NDArray) -> NDArray:
+        """Return samples without NaN, which a model takes just as it takes `x`."""
+        return x if self.fill is None else np.where(np.isnan(x), np.array(self.fill, x.dtype), x)
 
 
 def is_pixels(x: NDArray) -> bool:
@@ -27,13 +44,21 @@ def is_pixels(x: NDArray) -> bool:
 
 def full_scale(x: NDArray) -> tuple[float, float]:
     """Return the values of black and white: those of a byte, or else the data's extremes."""
-    return (0.0, 255.0) if is_pixels(x) else (float(x.min()), float(x.max()))
+    return (0.0, 255.0) if is_pixels(x) else (float(np.nanmin(x)), float(np.nanmax(x)))
 
 
-def default_scaling(x: NDArray) -> Scaling:
-    """Bring 8-bit pixels to a range of 1 around their mean, and standardize all else."""
+def default_scaling(x: NDArray, *, channels: bool = True) -> Scaling:
+    """Bring 8-bit pixels to a range of 1 around their mean, and standardize all else.
+
+    With `channels`, sensor channels that seem to have different units are scaled one by one.
+    """
     if is_pixels(x):
         return Scaling(1 / 255, -float(x.mean()) / 255)
+    if channels and x.ndim > 2 and 1 < x.shape[-1] <= min(_MOST_CHANNELS, x.shape[-2] / 2):
+        mean, deviation = robust_moments(x)
+        spreads = deviation[deviation > 0]
+        if spreads.size and max(spreads.max(), np.ptp(mean)) > _OTHER_UNIT * spreads.min():
+            return by_channel(x)
     return standardizing(x)
 
 
@@ -54,8 +79,42 @@ def standardizing(x: NDArray) -> Scaling:
     return Scaling(scale.tolist(), (-mean * scale).tolist())
 
 
+def robust_moments(x: NDArray) -> tuple[NDArray, NDArray]:
+    """Return each feature's mean and deviation, without NaN and whatever a few wild values are.
+
+    The highest and the lowest 0.5% are first moved in to the next value, unless that leaves a
+    constant. The deviation is at least a tenth of the range that remains.
+
+    >>> [part.round(2) for part in robust_moments(np.array([[1.0], [2], [np.nan], [3], [1e9]]))]
+    [array([2.5]), array([0.5])]
+    """
+    moments = np.zeros((2, x.shape[-1]))
+    for feature in range(x.shape[-1]):
+        values = x[..., feature].astype(np.float64).ravel()
+        if (values := values[~np.isnan(values)]).size:
+            low = np.quantile(values, _TRIMMED, method="higher")
+            high = np.quantile(values, 1 - _TRIMMED, method="lower")
+            values = values.clip(low, high) if low < high else values
+            moments[:, feature] = values.mean(), max(values.std(), np.ptp(values) / _WIDEST_SPAN)
+    return moments[0], moments[1]
+
+
+def by_channel(x: NDArray) -> Scaling:
+    """Standardize each feature by its `robust_moments`, and hold wild values at 10 deviations."""
+    mean, deviation = robust_moments(x)
+    scale = 1 / np.where(deviation > 0, deviation, np.inf)
+    return Scaling(scale.tolist(), (-mean * scale).tolist(), limit=_WIDEST_SPAN)
+
+
+def by_column(rows: NDArray) -> Scaling:
+    """Scale a table's features as `by_channel` does. An empty cell counts as its column's mean."""
+    return replace(by_channel(rows), fill=robust_moments(rows)[0].tolist())
+
+
 def chosen_scaling(name: ScalingName, x: NDArray, default: Scaling) -> Scaling:
     """Return the scaling that the setting `input-scaling` names."""
-    if name == "standard":
-        return standardizing(x)
-    return {"auto": default, "pixels": Scaling(1 / 255), "none": Scaling()}[name]
+    if name in ("pixels", "none"):
+        return replace(default.unscaled(), scale=1 / 255 if name == "pixels" else 1.0)
+    if name == "auto" or default.fill is not None:
+        return default
+    return standardizing(x) if name == "standard" else by_channel(x)

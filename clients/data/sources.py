@@ -8,12 +8,18 @@ from clients.data.array_files import read_mmwave, read_npz
 from clients.data.dataset import Source
 from clients.data.named import NAMED, canonical_name
 from clients.data.raddar import find_frames, read_raddar
+from clients.data.source import DataOptions
 from clients.natural import files
 from thinwire_link.common.errors import InputError
 
 
-def locate(dataset: str) -> tuple[Callable[[], Source], list[Path]]:
-    """Return the reader of a name or a path, and the files that it will read."""
+def locate(
+    dataset: str, options: DataOptions, like: tuple[int, ...] | None = None
+) -> tuple[Callable[[], Source], list[Path]]:
+    """Return the reader of a name or a path, and the files that it will read.
+
+    `like` is the shape that images are brought to, where a federation has fixed one.
+    """
     if name := canonical_name(dataset):
         return NAMED[name], []
     path = Path(dataset)

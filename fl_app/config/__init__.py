@@ -3,12 +3,14 @@
 import math
 import sys
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from clients.data.named import canonical_name
+from clients.data.source import DataOptions
 from clients.training import optimizers
 from fl_app.config import definitions as sections
 from fl_app.config.types import Applies, Flag, Needs, Replaces, UsedWith, items
@@ -27,6 +29,7 @@ class Config(  # Pydantic lists the fields of the last base first.
     sections.Evaluation,
     sections.Compression,
     sections.Training,
+    sections.Tables,
     sections.Data,
     sections.TimeAndEnergy,
     sections.Faults,
@@ -36,20 +39,22 @@ class Config(  # Pydantic lists the fields of the last base first.
 ):
     """A validated run config. Make one with `load_config`."""
 
-    def _given(self) -> list[str]:
+    def given(self) -> list[str]:
         """Return the keys of the settings that are not at their defaults."""
-        fields = Config.model_fields.items()
-        return [str(field.alias) for name, field in fields if getattr(self, name) != field.default]
+        declared = Config.model_fields.items()
+        return [
+            str(field.alias) for name, field in declared if getattr(self, name) != field.default
+        ]
 
     def unmet(self, kind: type[Applies]) -> dict[str, str]:
         """Return the given settings with a condition of this kind that fails, and its text."""
-        given = set(self._given())
+        given = set(self.given())
         failed = [(k, rule) for k, rule in marks(kind) if k in given and not rule.holds(self)]
         return {key: next(rule.text for k, rule in failed if k == key) for key, _ in failed}
 
     def conflicts(self) -> Iterator[str]:
         """Yield a message for each combination of settings that no run can have."""
-        given = set(self._given())
+        given = set(self.given())
         for key, other in marks(Replaces):
             if {key, other.key} <= given:
                 yield f"{key}: it takes the place of {other.key}; give only one of them"
@@ -63,7 +68,7 @@ class Config(  # Pydantic lists the fields of the last base first.
         ['seed']
         """
         ours, theirs = self.as_run_config(), other.as_run_config()
-        ignored = set(self.unmet(Applies)) - set(other._given())
+        ignored = set(self.unmet(Applies)) - set(other.given())
         return [k for k in KEYS if ours[k] != theirs[k] and k not in {*CHANGEABLE, *ignored}]
 
     def refuse_ignored(self, accepted: Collection[str] = ()) -> None:
@@ -161,7 +166,19 @@ class Config(  # Pydantic lists the fields of the last base first.
     @property
     def data_source(self) -> str:
         """The data set's name, or its absolute path."""
-        return canonical_name(self.dataset) or str(self.path(self.dataset))
+        return self._source(self.dataset)
+
+    def _source(self, text: str) -> str:
+        return canonical_name(text) or str(self.path(text))
+
+    def data_options(self, *, format_1: bool = False) -> DataOptions:
+        """Return the settings by which the data set is read."""
+        values = {
+            f.name: getattr(self, f.name) for f in fields(DataOptions) if f.name != "format_1"
+        }
+        values |= {key: tuple(items(values[key])) for key in ("target", "features", "ignore")}
+        values["test_dataset"] = self.test_dataset and self._source(self.test_dataset)
+        return DataOptions(**values, format_1=format_1)
 
     @property
     def shared_files(self) -> list[Path]:
@@ -179,15 +196,15 @@ class Config(  # Pydantic lists the fields of the last base first.
 
 def marks(kind: type[_Mark]) -> list[tuple[str, _Mark]]:
     """Return each annotation of exactly this class in the declarations, with its setting's key."""
-    fields = Config.model_fields.values()
-    return [(str(f.alias), mark) for f in fields for mark in f.metadata if type(mark) is kind]
+    declared = Config.model_fields.values()
+    return [(str(f.alias), mark) for f in declared for mark in f.metadata if type(mark) is kind]
 
 
 def keys_with(*flags: Flag) -> tuple[str, ...]:
     """Return the keys of the settings that have any of these flags.
 
     >>> keys_with(Flag.MOVABLE)
-    ('dataset', 'shards', 'federation')
+    ('dataset', 'test-dataset', 'shards', 'federation')
     """
     return tuple(dict.fromkeys(key for key, flag in marks(Flag) if flag in flags))
 

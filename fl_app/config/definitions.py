@@ -13,8 +13,10 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 import strategies
 import thinwire_link
 from clients.data.scaling import ScalingName
+from clients.data.source import TEST_FRACTION
 from clients.models import choice
 from clients.shards import partitions
+from clients.tasks import TASKS
 from clients.training import optimizers
 from fl_app.config import per_node
 from fl_app.config.types import (
@@ -38,6 +40,7 @@ from fl_app.config.types import (
     switch,
 )
 from strategies import aggregation as aggregations
+from strategies import server_optimizers
 from strategies.asynchronous import staleness
 from strategies.base import NamedStrategy
 from strategies.consensus.graphs import topologies
@@ -47,6 +50,7 @@ from strategies.simulated.energy import Energy
 from strategies.updates import MAX_EXAMPLES
 from thinwire_link.common import notation
 
+Columns = Annotated[str, BeforeValidator(joined)]
 EVALUATIONS = ("self", "shared", "classes")
 
 
@@ -71,6 +75,11 @@ def _or_auto(text: str, least: float = per_node.SMALLEST) -> None:
 def _strategy(name: str) -> None:
     if name not in strategies.STRATEGIES:
         raise ValueError(f"unknown name {name!r}{notation.suggestion(name, strategies.STRATEGIES)}")
+
+
+def _task(name: str) -> None:
+    if name not in (known := ["auto", *TASKS]):
+        raise ValueError(f"unknown name {name!r}{notation.suggestion(name, known)}")
 
 
 def _strategies(
@@ -162,6 +171,12 @@ class Rounds(Section):
     """Which nodes train: `random`, `window`, `round-robin`, a file or your own function."""
     aggregation: Annotated[str, parsed_by(aggregations.parse), _NEEDS_AGGREGATION] = "mean"
     """`mean`, `median` or `trimmed-mean(fraction=0.2)`."""
+    server_optimizer: Annotated[str, parsed_by(server_optimizers.parse), _NEEDS_AGGREGATION] = (
+        "none"
+    )
+    """`none`, `momentum(…)`, `adam(…)` or `yogi(…)`: see
+    [server optimizers](strategies.md#server-optimizers).
+    """
     round_timeout: Annotated[PositiveAmount, Flag.CHANGEABLE, Flag.INCIDENTAL] = 3600.0
     """The deadline of a round: real seconds to wait for a reply. A federation's default is 600."""
     quorum: Annotated[
@@ -360,10 +375,20 @@ class Data(Section):
 
     dataset: Annotated[str, Field(min_length=1), Flag.DEALING, Flag.MOVABLE] = "digits"
     """`digits`, `cifar10`, `cifar100`, `mnist`, `fashion-mnist`, or a path."""
+    task: Annotated[str, parsed_by(_task), Flag.DEALING] = "auto"
+    """`auto`, `classification`, `multilabel`, `regression` or `reconstruction`: see
+    [tasks](tasks.md).
+    """
+    test_dataset: Annotated[str, Flag.DEALING, Flag.MOVABLE, Replaces("test-fraction")] = ""
+    """The test samples, in the form of `dataset`, for a data set that has none of its own."""
+    test_fraction: Annotated[Amount, Field(gt=0, lt=1), Flag.DEALING] = TEST_FRACTION
+    """Otherwise, the share of such a data set that is held out as the test set."""
     input_scaling: Annotated[ScalingName, Flag.DEALING] = "auto"
-    """`auto`, `pixels` (divide by 255), `standard` or `none`."""
+    """`auto`, `pixels` (divide by 255), `standard`, `channels` (each on its own) or `none`."""
     partition: Annotated[str, parsed_by(partitions.parse), Flag.DEALING] = "iid"
-    """`iid`, `dirichlet(alpha=0.5)`, `classes(per_node=2)`, `blocks` or `groups(key=recording)`."""
+    """`iid`, `files`, `dirichlet(alpha=0.5)`, `classes(per_node=2)`, `blocks` or
+    `groups(key=recording)`.
+    """
     shards: Annotated[str, Flag.DEALING, Flag.MOVABLE, Replaces("partition")] = ""
     """Instead of `partition`: a folder of index shards."""
     shared_indices: Annotated[str, BeforeValidator(joined), Flag.DEALING] = ""
@@ -374,6 +399,28 @@ class Data(Section):
     """Each round, train on equally many samples of each class."""
     augment: bool = False
     """Flip images, and change their brightness, hue and contrast."""
+
+
+class Tables(Section):
+    """Tables.
+
+    See [tables and sensor logs](tables.md). Lists of columns have commas between the names.
+    """
+
+    target: Annotated[Columns, Flag.DEALING] = ""
+    """The columns to predict."""
+    features: Annotated[Columns, Flag.DEALING, Replaces("ignore")] = ""
+    """The columns to predict from. By default, all others."""
+    ignore: Annotated[Columns, Flag.DEALING] = ""
+    """Instead of `features`: the columns to leave out."""
+    window: Annotated[PositiveCount, Flag.DEALING] = 1
+    """The rows in one sample."""
+    stride: Annotated[PositiveCount, Flag.DEALING] = 1
+    """The rows from the start of one sample to that of the next."""
+    horizon: Annotated[Count, Field(lt=2**31), Flag.DEALING] = 0
+    """The target is so many rows after the window's last. Above 0, its own past is a feature."""
+    sequence: Annotated[str, Flag.DEALING] = ""
+    """A column that names each row's recording. No window crosses a change in it."""
 
 
 class Training(Section):
@@ -412,6 +459,10 @@ class Training(Section):
         Literal["tensor", "global"], Applies("a clip-norm", lambda c: c.clip_norm)
     ] = "tensor"
     """Clip each `tensor`, or the `global` norm of all."""
+    class_weights: Literal["none", "balanced"] = "none"
+    """`balanced` weighs each sample's loss so that all classes count equally."""
+    proximal_mu: Annotated[Amount, _NODES_TRAIN] = 0.0
+    """μ of FedProx: a node also minimizes (μ/2)·‖w − w₀‖², for the model w₀ that it starts from."""
     threads: Annotated[Count, Field(le=1024)] = 1
     """TensorFlow threads of each node; 0 is one for each core. It changes the last bits of results.
     """
@@ -467,12 +518,13 @@ class Evaluation(Section):
     target_accuracy: Share = 0.0
     """Above 0, stop once validation accuracy (0 to 1) reaches it."""
     target_loss: Amount = 0.0
-    """Above 0, stop once validation loss falls to it. Either target suffices. Under
+    """Above 0, stop once validation loss falls to it; for regression, that is the mean squared
+    error in the target's units. Either target suffices. Under
     `parameter-server`, `consensus` and `local` it is [each node's
     target](strategies.md#stopping-at-a-target).
     """
     patience: Count = 0
-    """Above 0, stop after more than so many rounds with no new best validation accuracy."""
+    """Above 0, stop after more than so many rounds with no new best validation score."""
     validation_fraction: Annotated[
         Amount,
         Field(gt=0, lt=1),
@@ -502,6 +554,9 @@ class Files(Section):
         str, Field(max_length=200), Flag.CHANGEABLE, Flag.INCIDENTAL, Flag.UNREPORTED
     ] = ""
     """The run's name in tables and figures. By default, the settings that set it apart."""
+    tensorboard: Annotated[bool, Flag.CHANGEABLE, Flag.INCIDENTAL] = False
+    """Also write each round's figures as TensorBoard events, in the run folder's `tensorboard/`.
+    """
     resume: Annotated[
         bool,
         Flag.CHANGEABLE,

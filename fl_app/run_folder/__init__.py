@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import math
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -20,9 +21,11 @@ from fl_app.run_folder.tables import read_columns
 from strategies.text_file import read_json
 from thinwire_link.common.errors import InputError, one_line
 
-FORMAT = 1
+FORMAT = 2
 INFO = "run.json"
 MODEL = "model.keras"
+TASK = "task.json"
+"""The task, and for a table its columns: what turns new data into predictions."""
 NODE_MODELS = "models"
 LOG = "flwr.log"
 CHECKPOINT = "checkpoint"
@@ -31,7 +34,7 @@ STOP = "STOP"
 BY_REQUEST, BY_FLOWER = "request", "flower"
 """Who interrupted a run: that file, or Flower, on `flwr stop` and when it crashes."""
 
-_ENDING = ("ended", "error", "stopped_by", "target", "waiting", "awaited")
+_ENDING = ("ended", "error", "stopped_by", "target", "warnings", "waiting", "awaited")
 """The keys of `run.json` that a resumed run forgets."""
 _FILES = {
     INFO,
@@ -49,6 +52,9 @@ _Count = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
 class _Data(BaseModel):
     hash: str = ""
     classes: list[str] = []
+    task: str = "classification"
+    metric: str = "accuracy"
+    outputs: list[str] = []
 
 
 class _Target(BaseModel):
@@ -70,6 +76,7 @@ class _Info(BaseModel):
     data: _Data = _Data()
     target: _Target | None = None
     notes: list[str] = []
+    warnings: list[str] = []
     resumed: list[str] = []
 
 
@@ -140,10 +147,15 @@ class RunFolder:
         return info
 
     def append(self, table: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        """Add rows to a table. A value that is absent, None or NaN is an empty cell."""
-        with (self.path / f"{table}.csv").open("a", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, TABLES[table], lineterminator="\n")
-            if not file.tell():
+        """Add rows to a table. A value that is absent, None or NaN is an empty cell.
+
+        A table that an earlier format began keeps its columns.
+        """
+        with (self.path / f"{table}.csv").open("a+", newline="", encoding="utf-8") as file:
+            file.seek(0)
+            columns = next(csv.reader([file.readline()])) or TABLES[table]
+            writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
+            if not file.seek(0, os.SEEK_END):
                 writer.writeheader()
             writer.writerows({key: cell(value) for key, value in row.items()} for row in rows)
 

@@ -20,21 +20,25 @@ TABLES = {
         "eval_bytes", "seconds", "simulated_seconds", "joules", "disagreement",
         "validation_accuracy", "validation_loss", "nodes_trained", "bytes_uncompressed",
         "ideal_raw_bits", "ideal_entropy_bits", "distortion", "carbon_kg", "worst_accuracy",
+        "macro_f1", "mae", "rmse", "validation_macro_f1", "validation_mae", "worst_mae",
     ),
     "nodes": (
         "round", "node", "status", "examples", "accuracy", "loss", "self_accuracy", "self_loss",
         "shared_accuracy", "shared_loss", "train_loss", "staleness", "bytes_up", "bytes_down",
         "resent", "load_seconds", "train_seconds", "eval_seconds", "coding_seconds", "reason",
         "ideal_raw_bits", "ideal_entropy_bits", "distortion", "final_validation_loss", "bytes_peer",
-        "lost_state",
+        "lost_state", "macro_f1", "mae", "rmse", "self_mae", "shared_mae",
     ),
     "classes": ("round", "node", "class", "examples", "accuracy", "name"),
     "shards": ("node", "class", "examples", "name"),
     "links": ("sender", "receiver", "share"),
+    "confusion": ("true", "predicted", "examples"),
+    "predictions": ("sample", "name", "truth", "prediction"),
+    "errors": ("sample", "error"),
 }
 # fmt: on
-TEXT_COLUMNS = ("status", "reason", "name")
-_KEYS = ("round", "node", "class", "sender", "receiver")
+TEXT_COLUMNS = ("status", "reason", "name", "true", "predicted")
+_KEYS = ("round", "node", "class", "sender", "receiver", "sample")
 _ROUNDED_COUNT = re.compile(r"\d{1,3}\.\d{3}|.*E.*")
 """A count with a thousands separator, or as a spreadsheet shortens it: 1.2E+11."""
 
@@ -53,8 +57,9 @@ def read_columns(folder: Path, table: str, info: Mapping[str, Any]) -> Columns:
     text = decode(data if finished else data[:ended], path)
     try:
         columns = _parse(text, table, finished) if text else {}
-        if finished and ended < len(data) and any(columns.get("worst_accuracy", ())):
-            _check_last_cell(columns, read_columns(folder, "nodes", info))
+        last = next(reversed(columns), "")
+        if finished and ended < len(data) and last.startswith("worst_") and any(columns[last]):
+            _check_last_cell(columns, last, read_columns(folder, "nodes", info))
         if "round" in columns:
             rounds = list(map(int, columns["round"]))
             order = sorted(range(len(rounds)), key=rounds.__getitem__)
@@ -131,12 +136,12 @@ def _check_rounds(rounds: list[str], last: int) -> None:
         raise ValueError(f"it lacks round {len(rounds)}, though the run finished after {last}")
 
 
-def _check_last_cell(rounds: Columns, nodes: Columns) -> None:
-    """Without a line end, a number may have lost digits. The nodes' accuracies tell."""
-    pairs = zip(nodes.get("round", ()), nodes.get("accuracy", ()), strict=False)
+def _check_last_cell(rounds: Columns, column: str, nodes: Columns) -> None:
+    """Without a line end, the worst node's score may have lost digits. `nodes.csv` tells."""
+    pairs = zip(nodes.get("round", ()), nodes.get(column.removeprefix("worst_"), ()), strict=False)
     scores = [float(score) for number, score in pairs if score and number == rounds["round"][-1]]
-    if not math.isclose(float(rounds["worst_accuracy"][-1] or -1), min(scores, default=-1)):
-        raise ValueError("its last line has no end, and its worst_accuracy is not in nodes.csv")
+    if not any(math.isclose(float(rounds[column][-1] or -1), score) for score in scores or [-1]):
+        raise ValueError(f"its last line has no end, and its {column} is not in nodes.csv")
 
 
 def _check_complete(folder: Path, table: str, columns: Columns, info: Mapping[str, Any]) -> None:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from clients.data.labels import number_labels
+from clients.tasks.labels import number_labels
 from thinwire_link.common.errors import InputError
 
 CLASSES = np.array([2, 0, 1, 2])

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clients.natural import natural_key
-from thinwire_link.common.errors import InputError
+from thinwire_link.common.errors import InputError, one_line
 
 MAX_CLASSES = 10_000
 
@@ -38,6 +38,42 @@ def number_labels(
     numbers = np.array([place[label] for label in found.tolist()], np.int32)[positions]
     names = list(class_names or map(str, classes))
     return np.split(numbers, np.cumsum([len(values) for values in flat])[:-1]), names
+
+
+def numbered_like(
+    parts: Mapping[str, tuple[NDArray, int]], own_names: Sequence[str] | None, names: list[str]
+) -> list[NDArray[np.int32]]:
+    """Do as `number_labels` for a part of a federation's data, whose classes are `names`."""
+    labels, count = parts["training"]
+    if not own_names and labels.size == count:  # One-hot rows have a place for every class.
+        words = {part: (_as_text(labels), count) for part, (labels, count) in parts.items()}
+        found = np.unique(np.concatenate([text for text, _ in words.values()], axis=None)).tolist()
+        if not all(map(str.isdecimal, found)) or any(map(str.isdecimal, names)):
+            _check_known(found, names)
+            parts = words
+        elif not {"0", str(len(names))} & set(found):
+            raise InputError(
+                f"its labels {one_line(', '.join(found), 60)} could count the classes from 0 or "
+                "from 1; save the classes' names as the labels"
+            )
+    numbers, found_names = number_labels(parts, own_names or names)
+    _check_known([found_names[label] for label in np.unique(np.concatenate(numbers))], names)
+    places = np.array([names.index(n) if n in names else -1 for n in found_names], np.int32)
+    return [places[part] for part in numbers]
+
+
+def _check_known(found: list[str], names: list[str]) -> None:
+    if unknown := sorted(set(found) - set(names)):
+        known = one_line(", ".join(names), 200)
+        raise InputError(f"it has the class {unknown[0]!r}, but the federation's are {known}")
+
+
+def _as_text(labels: NDArray) -> NDArray:
+    text = np.char.decode(labels) if labels.dtype.kind == "S" else labels.astype(str)
+    if labels.dtype.kind == "b":
+        text = labels.astype(int).astype(str)
+    words = [word.strip().removesuffix(".0") for word in text.ravel().tolist()]
+    return np.array(words).reshape(labels.shape)
 
 
 def _rows(labels: NDArray, count: int, part: str) -> NDArray:

@@ -1,0 +1,53 @@
+"""What a reader of data is told, and what it returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from clients.data.scaling import Scaling
+from clients.data.windows import Samples
+
+TEST_FRACTION = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """The settings that decide how a data set is read. Each is the setting of the same name."""
+
+    task: str = "auto"
+    target: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    window: int = 1
+    stride: int = 1
+    horizon: int = 0
+    sequence: str = ""
+    test_dataset: str = ""
+    test_fraction: float = TEST_FRACTION
+    format_1: bool = False
+    """The run was begun in run folder format 1, whose rules for data and models then still hold."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """Samples and targets as a file has them. Without a test part, `prepare` holds one out.
+
+    Targets are numbers or text, with a row for each sample. Samples alone have none.
+    """
+
+    x_train: Samples
+    y_train: NDArray | None = None
+    x_test: Samples | None = None
+    y_test: NDArray | None = None
+    class_names: Sequence[str] | None = None
+    groups: Mapping[str, NDArray] = field(default_factory=dict)
+    """For keys such as `recording`, `file` or `sequence`, a value for each training sample."""
+    scaling: Scaling | None = None
+    notes: Sequence[str] = ()
+    target_names: Sequence[str] = ()
+    test_files: NDArray | None = None
+    """For each test sample, its value of the group `file`, if it was held out of those files."""
+    columns: Mapping[str, Any] | None = None
+    """Of a table: how its columns became features, as JSON values. Its samples may hold NaN."""
