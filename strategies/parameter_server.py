@@ -81,7 +81,7 @@ class ParameterServer(QuantizedFedAvg):
                 "delay_compensation": None if strength == "off" else strength,
                 "clock": run.clock,
                 "real_order": run.deployed if order == "auto" else order == "real",
-                "mirror_bytes": 1e6 * config.mirror_megabytes,
+                "replica_bytes": 1e6 * config.mirror_megabytes,
                 "scratch": run.scratch,
             }
         return super().for_run(run, hand_over=config.hand_over, **options)

@@ -104,9 +104,9 @@ class Asynchronous(Federation):
             clock=clock,
             buffer_size=size,
             delay_compensation=strength,
-            mirror_bytes=store.get("max_bytes", 1e9),
+            replica_bytes=store.get("max_bytes", 1e9),
             scratch=store.get("folder"),
             **{"real_order": False, **options},
         )
-        self.mirrors = server.node_replicas
+        self.replicas = server.replicas
         return server

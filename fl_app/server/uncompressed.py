@@ -7,6 +7,7 @@ the real strategy and client mods, with a small stand-in for the model and no tr
 """
 
 import copy
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -59,7 +60,8 @@ class UncompressedSchedule(PollingGrid):
             node: Context(0, node, {"partition-id": shard}, RecordDict(), {})
             for shard, node in registry.node_ids.items()
         }
-        plain = replace(parts, registry=registry, link=Link(), clock=self._clock)
+        in_memory = parts.config.model_copy(update={"mirror_megabytes": math.inf})
+        plain = replace(parts, config=in_memory, registry=registry, link=Link(), clock=self._clock)
         self._strategy = parts.config.strategy_class.for_run(plain)
         self._arrays = records.to_record(_STAND_IN)
         self._replies: dict[str, Message] = {}

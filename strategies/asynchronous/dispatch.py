@@ -165,7 +165,7 @@ class Dispatcher(Saved):
     """
 
     SAVED = {
-        "mirrors": "mirrors",
+        "mirrors": "replicas",
         "arrivals": "arrivals",
         "_errands": "_requests",
         "_last": "_applied",
@@ -174,11 +174,11 @@ class Dispatcher(Saved):
     def __init__(
         self,
         registry: NodeRegistry,
-        mirrors: NodeReplicas,
+        replicas: NodeReplicas,
         arrivals: VirtualOrder,
         delay_compensation: float | None,
     ) -> None:
-        self.registry, self.mirrors, self.arrivals = registry, mirrors, arrivals
+        self.registry, self.replicas, self.arrivals = registry, replicas, arrivals
         self.delay_compensation = delay_compensation
         self._requests: dict[int, _Request] = {}
         self._applied: _AppliedUpdate | None = None
@@ -204,12 +204,12 @@ class Dispatcher(Saved):
         hold = {} if self.delay_compensation is None else {compensation.HOLD: True}
         config = ConfigRecord({**config, **hold, records.SERVER_ROUND: number})
         if before and before.node != node:
-            self.mirrors.store.drop(before.node)
+            self.replicas.store.drop(before.node)
         if (applied := self._applied) and applied.node == node and not exact:
-            content = self.mirrors.echo(node, applied.own, applied.weight, number)
+            content = self.replicas.echo(node, applied.own, applied.weight, number)
             version, self._applied = version - applied.missed, None
         else:
-            content = self.mirrors.pack(node, shard, model, number, exact=exact)
+            content = self.replicas.pack(node, shard, model, number, exact=exact)
         self._requests[shard] = _Request(node, number, version, config)
         self._push(grid, shard, content)
 
@@ -219,7 +219,7 @@ class Dispatcher(Saved):
         work = 0 if compensation.STRENGTH in config else self.registry.infos[shard].work
         ready = clock.training(shard, work, request.number)
         ready += clock.transfer(shard, down=frame_size(content), round_trips=1)
-        least = 0 if compensation.HOLD in config else self.mirrors.least_upload
+        least = 0 if compensation.HOLD in config else self.replicas.least_upload
         message = Message(content, request.node, MessageType.TRAIN)
         self.arrivals.send(grid, shard, message, ready, ready + clock.transfer(shard, up=least))
 
@@ -230,17 +230,17 @@ class Dispatcher(Saved):
             shard, message, reply = self.arrivals.next(grid)
             request = self._requests[shard]
             node = request.node
-            if again := self._handshake(message, reply, model) or self.mirrors.repair(node, reply):
+            if again := self._handshake(message, reply, model) or self.replicas.repair(node, reply):
                 self._push(grid, shard, again)
             elif compensation.HOLD in request.config and _is_ready(reply):
                 config = ConfigRecord({compensation.STRENGTH: float(self.delay_compensation or 0)})
                 self._requests[shard] = replace(request, config=config, drift_version=version)
-                drift = self.mirrors.pack(node, shard, model, request.number, keep=True)
+                drift = self.replicas.pack(node, shard, model, request.number, keep=True)
                 self._push(grid, shard, drift)
             else:
                 if compensation.HOLD in request.config and _was_not_held(reply):
                     reply = records.rejection("delay compensation needs CompensationMod", message)
-                reply, held = self.mirrors.unpack(node, message, reply)
+                reply, held = self.replicas.unpack(node, message, reply)
                 return Arrival(read_update(shard, node, reply, model), held, request.version)
 
     def _handshake(self, message: Message, reply: Message, like: Weights) -> RecordDict | None:
@@ -250,7 +250,7 @@ class Dispatcher(Saved):
         frame = frames.DownFrame.from_bytes(frames.frame_of(message.content))
         if frame.handshake:
             return None
-        settings = Handshake.of(self.mirrors.link, like, records.ARRAYS).to_bytes()
+        settings = Handshake.of(self.replicas.link, like, records.ARRAYS).to_bytes()
         data = replace(frame, handshake=settings).to_bytes()
         self._handshake_bytes[message.metadata.dst_node_id] += len(data)
         return frames.with_frame(RecordDict(), data)
@@ -264,7 +264,7 @@ class Dispatcher(Saved):
 
     def take_traffic(self) -> dict[int, Traffic]:
         """Return each node id's traffic since the last call."""
-        traffic = self.mirrors.take_traffic()
+        traffic = self.replicas.take_traffic()
         while self._handshake_bytes:
             node, size = self._handshake_bytes.popitem()
             traffic.setdefault(node, Traffic()).bytes_down += size

@@ -50,7 +50,7 @@ class FedBuff(ScheduledStrategy):
         clock: The simulated time that each exchange takes.
         real_order: Take replies as they really arrive, and not by the `clock`.
         timeout: The real seconds after which a reply counts as lost.
-        mirror_bytes: The memory for copies of the nodes' models. The rest go to `scratch`.
+        replica_bytes: The memory for copies of the nodes' models. The rest go to `scratch`.
     """
 
     SAVED = {
@@ -85,7 +85,7 @@ class FedBuff(ScheduledStrategy):
         clock: Clock | None = None,
         real_order: bool = True,
         timeout: float = 3600,
-        mirror_bytes: float = 1e9,
+        replica_bytes: float = 1e9,
         scratch: Path | None = None,
         **scheduling: Any,
     ) -> None:
@@ -96,9 +96,9 @@ class FedBuff(ScheduledStrategy):
         self.discount = discounts.parse(discount) if isinstance(discount, str) else discount
         self.aggregation, self.balance, self.hand_over = parse(aggregation), balance, hand_over
         self.link = link or Link()
-        self.mirrors = NodeReplicas(self.link, max_bytes=mirror_bytes, folder=scratch)
+        self.replicas = NodeReplicas(self.link, max_bytes=replica_bytes, folder=scratch)
         arrivals = (RealOrder if real_order else VirtualOrder)(clock or Clock(), timeout)
-        self.dispatcher = Dispatcher(self.registry, self.mirrors, arrivals, delay_compensation)
+        self.dispatcher = Dispatcher(self.registry, self.replicas, arrivals, delay_compensation)
         self.version = 0
         """The steps taken so far."""
         self._grid: Grid | None = None
@@ -190,7 +190,7 @@ class FedBuff(ScheduledStrategy):
         assert self._buffer
         model, self._buffer = self._buffer.result(), None
         self.version += 1
-        return self.mirrors.damped(self._model, model, self._schedule_round)
+        return self.replicas.damped(self._model, model, self._schedule_round)
 
     def _discount(self, staleness: int) -> float:
         if not 0 <= (weight := self.discount(staleness)) <= 1:
@@ -251,10 +251,10 @@ class FedBuff(ScheduledStrategy):
         return Outcome(shard, status, node_id=self.registry.node_ids.get(shard))
 
     def _start(self, initial: Weights) -> None:
-        self._initial, self.mirrors.link = initial, self.link
-        self.mirrors.start(initial)
+        self._initial, self.replicas.link = initial, self.link
+        self.replicas.start(initial)
         if self.balance and isinstance(self.aggregation, Mean):
-            self._balancer = Balancer(self.mirrors.store, initial, self.link.exact)
+            self._balancer = Balancer(self.replicas.store, initial, self.link.exact)
 
     def replies_to_save(self, *, deployed: bool) -> list[str]:
         """Return the messages in flight. In real order, a resumed deployment sends new ones."""
@@ -274,5 +274,5 @@ class FedBuff(ScheduledStrategy):
             super().restore(state)
 
     def close(self) -> None:
-        """Delete the mirrors that went to disk."""
-        self.mirrors.store.close()
+        """Delete the replicas that went to disk."""
+        self.replicas.store.close()

@@ -49,14 +49,14 @@ CASES = {
 }
 
 
-def damped(local):
+def renaming(local):
     (grid := RunGrid(local)).context = local.context
     return grid
 
 
 def history(make, path=None):
     run, seen = make(), []
-    run.grid = steady = damped(local := run.grid)
+    run.grid = steady = renaming(local := run.grid)
     for _ in range(14):
         metrics = run.round()
         sent = [(t.bytes_up, t.bytes_down, t.bytes_peer) for t in metrics.traffic.values()]
@@ -66,7 +66,7 @@ def history(make, path=None):
                 steady.collect_early(dispatcher.arrivals.awaited, 1)
             parts = (run.strategy, getattr(run.strategy, "strategy", run.strategy).registry, steady)
             state_file.write(path, [part.snapshot() for part in parts])
-            run.strategy, run.grid = make().strategy, (steady := damped(local))
+            run.strategy, run.grid = make().strategy, (steady := renaming(local))
             parts = (run.strategy, getattr(run.strategy, "strategy", run.strategy).registry, steady)
             with state_file.reading(path) as states:
                 for part, state in zip(parts, states, strict=True):

@@ -30,11 +30,11 @@ flwr run . --stream -c "seed=1 uplink='uniform(bits=8)'"
 
 A file holds `key = value` lines, and may also give `nodes`.
 `simulations/experiments/` has examples.
-Relative paths, in a file too, start where you stand.
+Relative paths, in a file too, start in the working directory.
 
 Codecs, partitions, schedules and optimizers are written `name` or `name(key=value, …)`. The text
 is parsed and never evaluated. `module:name(…)` names a codec, partition, schedule or model of your
-own, in a module that is installed or lies where you stand. Built-in names and choices are
+own, in a module that is installed or lies in the working directory. Built-in names and choices are
 read in any case.
 
 The column "needs" says when a setting applies. A new run that would ignore a setting is refused,
