@@ -23,10 +23,11 @@ lint: setup
 
 setup: $(VENV)/.installed
 
-# pip compiles bytecode as it installs, which halves the time to the first round.
+# Bytecode halves the time to the first round. pip compiles it for all but an editable install.
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14) and "thinwire needs Python 3.11, 3.12 or 3.13: make PYTHON=python3.13" or 0)'
 	$(PYTHON) -m venv $(VENV)
 	@echo "Installing TensorFlow, Flower and Ray. This takes a few minutes, once."
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -q thinwire simulations fl_app clients strategies thinwire_link
 	@touch $@

@@ -101,10 +101,12 @@ def _search_path() -> list[str]:
 
 def serve() -> NoReturn:
     """Import all that a run needs, then fork for each request until standard input closes."""
+    gc.disable()  # Collecting takes a fifth of the time of these imports.
     from simulations.engines import local
 
     local.preload()
     gc.freeze()  # Or each process would copy the pages that its collector visits.
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
