@@ -13,14 +13,17 @@ from numpy.typing import NDArray
 from clients.backend import keras
 from clients.data import Dataset
 from clients.data.scaling import full_scale
+from clients.data.windows import values_of
 from clients.shards import Plan, rebalanced
 from clients.training.augmentation import Changes, augment
 from clients.training.config import TrainConfig
-from clients.training.evaluation import Evaluator, Score
-from clients.training.loop import Trainer, assign
+from clients.training.evaluation import Evaluator, Score, set_weights
+from clients.training.loop import Trainer
 from thinwire_link.common.randomness import generator
 from thinwire_link.common.records import SERVER_ROUND
 
+PROBE_SAMPLES = 16
+"""So many samples show whether a model that is not scored otherwise has diverged."""
 WHOLE_TEST_SET = "whole-test-set"
 """In the config of `evaluate`: take all test samples, and not the node's own."""
 
@@ -38,17 +41,17 @@ class ModelCache:
     @cached_property
     def trainer(self) -> Trainer:
         """The compiled training loop."""
-        return Trainer(self.model, self.train_config)
+        return Trainer(self.model, self.data.task, self.train_config)
 
     @cached_property
     def evaluator(self) -> Evaluator:
         """The compiled evaluation."""
-        return Evaluator(self.model)
+        return Evaluator(self.model, self.data.task)
 
     @cached_property
     def full_scale(self) -> tuple[float, float]:
         """The range of values that augmentation stays within."""
-        return self.data.full_scale or full_scale(self.data.x_train)
+        return self.data.full_scale or full_scale(values_of(self.data.x_train))
 
 
 class KerasClient(NumPyClient):
@@ -102,7 +105,7 @@ class KerasClient(NumPyClient):
             samples = cache.data.x_train[shard.train[positions]]
             if train_config.augment:
                 samples = augment(samples, Changes.draw(len(samples), changes), cache.full_scale)
-            return samples, shard.labels[positions]
+            return samples, shard.targets(cache.data, positions)
 
         cache.trainer.start(parameters, self.optimizer_state, rng("dropout"))
         loss = cache.trainer.train(fetch, batches, train_config.rates(server_round, len(batches)))
@@ -116,12 +119,14 @@ class KerasClient(NumPyClient):
         rng = generator(cache.seed, "gradient", server_round, self.shard)
         batch = rng.permutation(len(shard.train))[: cache.train_config.batch_size]
         cache.trainer.start(parameters, None, rng)
-        return cache.trainer.gradient(cache.data.x_train[shard.train[batch]], shard.labels[batch])
+        return cache.trainer.gradient(
+            cache.data.x_train[shard.train[batch]], shard.targets(cache.data, batch)
+        )
 
     def validation(self, parameters: NDArrays) -> Score:
         """Score the weights on the validation samples, which all nodes share."""
         cache, indices = self.cache, self.cache.plan.validation
-        assign(cache.model.weights, parameters)
+        set_weights(cache.model, parameters)
         return cache.evaluator.score(cache.data.x_train, indices, cache.data.y_train[indices])
 
     def evaluate(
@@ -129,27 +134,33 @@ class KerasClient(NumPyClient):
     ) -> tuple[float, int, dict[str, Scalar]]:
         """Score the weights. The loss and count returned are of the node's test samples.
 
-        The metrics are `self-` and `shared-` `loss` and `accuracy`, and `examples-C` and
-        `correct-C` for each class C of the node's test samples.
+        The metrics are the loss and the task's `node_metric`, with `self-` and with `shared-` in
+        front, and the task's `node_report` of the node's test samples.
         """
         data, plan, score = self.cache.data, self.cache.plan, self.cache.evaluator.score
-        shard = plan.shards[self.shard]
-        assign(self.cache.model.weights, parameters)
+        shard, shared, key = plan.shards[self.shard], plan.shared_evaluation, data.task.node_metric
+        set_weights(self.cache.model, parameters)
         metrics: dict[str, Scalar] = {}
-        for name, x, indices, labels in (
-            ("self", data.x_train, shard.train, shard.labels),
-            ("shared", data.x_test, plan.shared_evaluation, data.y_test[plan.shared_evaluation]),
+        for name, x, indices, targets in (
+            ("self", data.x_train, shard.train, shard.targets(data)),
+            ("shared", data.x_test, shared, data.y_test[shared]),
         ):
             if name in self.evaluations and len(indices):
-                result = score(x, indices, labels)
-                metrics |= {f"{name}-loss": result.loss, f"{name}-accuracy": result.accuracy}
+                result = score(x, indices, targets)
+                metrics |= {f"{name}-loss": result.loss, f"{name}-{key}": result.metrics[key]}
         whole = bool(config.get(WHOLE_TEST_SET))
         if not (whole or "classes" in self.evaluations):
             return float("nan"), 0, metrics
         tested = np.arange(len(data.y_test)) if whole else shard.evaluation
-        result = score(data.x_test, tested, data.y_test[tested])
-        for label, (examples, correct) in enumerate(
-            zip(result.examples, result.correct, strict=True)
-        ):
-            metrics |= {f"examples-{label}": int(examples), f"correct-{label}": int(correct)}
+        result = score(data.x_test, tested, targets := data.y_test[tested])
+        metrics |= data.task.node_report(targets, result.predictions, full=whole)
         return result.loss, len(tested), metrics
+
+    def has_diverged(self, parameters: NDArrays) -> bool:
+        """Whether the weights' loss on a few of the node's samples is NaN or infinite."""
+        cache, shard, few = self.cache, self.cache.plan.shards[self.shard], slice(PROBE_SAMPLES)
+        set_weights(cache.model, parameters)
+        score = cache.evaluator.score(
+            cache.data.x_train, shard.train[few], shard.targets(cache.data, few)
+        )
+        return len(shard.train) > 0 and not np.isfinite(score.loss)

@@ -141,7 +141,8 @@ def samples(message: Message, context: Context) -> Message:
     if not worker.config.pools_samples:
         return records.failure("a node sends its samples only under strategy=centralized", message)
     shard = worker.plan.shards[identity(context)[0]]
-    arrays = {"x": worker.experiment.data.x_train[shard.train], "y": shard.labels}
+    data = worker.experiment.data
+    arrays = {"x": data.scaling.filled(data.x_train[shard.train]), "y": shard.targets(data)}
     return Message(RecordDict({records.ARRAYS: records.to_record(arrays)}), reply_to=message)
 
 

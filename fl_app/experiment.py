@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +11,13 @@ import numpy as np
 import thinwire_link
 from clients import data, shards
 from clients.data.scaling import Scaling, chosen_scaling
-from clients.models import choice
+from clients.data.windows import values_of
+from clients.models import choice, saved
+from clients.models.from_python import PythonModel
 from clients.training import optimizers
 from clients.training.config import TrainConfig
 from fl_app.config import Config, conditions, peers
+from fl_app.run_folder import RunFolder
 from strategies.consensus.graphs.network import Network
 from strategies.registry import NodeInfo
 from strategies.scheduling.schedule_file import ScheduleFile
@@ -22,6 +26,7 @@ from thinwire_link.common.errors import FederationError, InputError
 
 if TYPE_CHECKING:
     from clients.backend import keras
+    from clients.models.building import ModelSpec
 
 
 class Experiment:
@@ -29,14 +34,22 @@ class Experiment:
 
     def __init__(self, config: Config, given: data.Dataset | None = None) -> None:
         self.config = config
-        self.data = given or data.load(config.data_source)
-        self.model_name = choice.choose(config.model, self.data.sample_shape)
-        if notation.is_path(config.model):
-            choice.model_file(config.path(config.model))
-        if config.augment and len(self.data.sample_shape) not in (2, 3):
+        self.data = given or data.load(config.data_source, self._data_options())
+        named = choice.automatic(self.data) if config.model == "auto" else config.model
+        self.model_name = choice.choose(named, self.data.sample_shape)
+        for key in set(config.given()) & set(self.data.task.refused_settings):
+            raise InputError(f"{key}: it has no meaning for task={self.data.task.name}")
+        if config.class_weights != "none" and not getattr(self.data.task, "shares", None):
+            raise InputError("class-weights: the federation's folders lack the classes' shares")
+        images = len(self.data.sample_shape) in (2, 3) and self.data.columns is None
+        if config.augment and not images:
             raise InputError(f"augment: samples of shape {self.data.sample_shape} are not images")
         self._plans: dict[int, shards.Plan] = {}
         self._networks: dict[int, Network] = {}
+
+    def _data_options(self) -> data.DataOptions:
+        folder = RunFolder(self.config.path(self.config.output_dir))
+        return self.config.data_options(format_1=self.config.resume and folder.is_of_format_1())
 
     @cached_property
     def sharding(self) -> shards.Sharding:
@@ -72,6 +85,8 @@ class Experiment:
         config = self.config
         if not config.resume:
             config.refuse_ignored([*self._stored_keys(), *["quorum"] * deployed])
+        if notation.is_path(config.model):
+            saved.check(config.path(config.model), remote=config.is_remote)
         conditions.clock(config, nodes)
         conditions.Roles.of(config, nodes)
         if config.active_nodes > nodes:
@@ -122,9 +137,8 @@ class Experiment:
     @property
     def scaling(self) -> Scaling:
         """How the model scales raw samples."""
-        name = self.config.input_scaling
-        name = "none" if name == "auto" and choice.is_saved(self.model_name) else name
-        return chosen_scaling(name, self.data.x_train, self.data.scaling)
+        x = values_of(self.data.x_train)
+        return chosen_scaling(self.config.input_scaling, x, self.data.scaling)
 
     def work(self, shard: shards.Shard) -> int:
         """Return the examples that a shard trains on in a round, repeats included."""
@@ -159,19 +173,48 @@ class Experiment:
             clip_mode=config.clip_mode,
             rebalance=config.rebalance,
             augment=config.augment,
+            class_weights=config.class_weights == "balanced",
+            proximal_mu=config.proximal_mu,
         )
+
+    @cached_property
+    def model_spec(self) -> "ModelSpec":
+        """What the model is built from. This imports TensorFlow."""
+        from clients.models.building import ModelSpec, better_fitting
+
+        config, dataset, name = self.config, self.data, self.model_name
+        spec = ModelSpec(
+            name=name,
+            sample_shape=dataset.sample_shape,
+            task=dataset.task,
+            scaling=self.scaling,
+            seed=config.seed,
+            scales_itself=config.input_scaling == "auto",
+            is_table=dataset.columns is not None,
+            format_1=dataset.format_1,
+        )
+        if name.startswith(choice.PYTHON_PREFIX):
+            spec = replace(spec, load=PythonModel.read(config.launcher_dir).build)
+        elif notation.is_path(name):
+            spec = replace(spec, load=lambda *_: saved.load(config.path(name), config.is_remote))
+        if not choice.is_saved(name):
+            return spec
+        # A saved model takes and gives raw values. A model object may be new, and need scaling.
+        scaling = spec.scaling.unscaled() if spec.scales_itself else spec.scaling
+        raw = replace(spec, scaling=scaling, raw_targets=True)
+        if notation.is_path(name) or not (spec.is_table or dataset.task.lower_is_better):
+            return raw
+        scaled = spec if spec.is_table else replace(raw, raw_targets=False)
+        return better_fitting([raw, scaled], dataset.x_train, dataset.y_train)
 
     def build_model(self) -> "keras.Model":
         """Return a new model with the run's initial weights. This imports TensorFlow."""
         from clients.models.building import build_model
 
-        dataset, scaling = self.data, self.scaling
-        shape, classes, base = dataset.sample_shape, dataset.num_classes, self.config.base_dir
         # A user's function may open files, such as trained weights, by relative paths.
+        base = self.config.base_dir
         with contextlib.chdir(base if os.path.isdir(base) else os.curdir):
-            return build_model(
-                self.model_name, shape, classes, scaling, self.config.seed, self.config.launcher_dir
-            )
+            return build_model(self.model_spec)
 
     def link(self, model: "keras.Model", nodes: int = 1) -> thinwire_link.Link:
         """Return the links' settings. The model's non-trainable weights bypass the codecs."""

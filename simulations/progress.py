@@ -31,13 +31,24 @@ def total(rows: Rows, *columns: str) -> int:
 
 def last_scored(rows: Rows) -> dict[str, str] | None:
     """Return the last row that has a test score."""
-    return next((row for row in reversed(rows) if row["accuracy"]), None)
+    return next((row for row in reversed(rows) if row["loss"]), None)
 
 
-def _figures(rows: Rows) -> str:
-    scored = last_scored(rows)
-    accuracy = f"accuracy {float(scored['accuracy']):.1%}, " if scored else ""
-    return f"{accuracy}{decimal(total(rows, 'bytes_up', 'bytes_down', 'bytes_peer'))} sent"
+def shown_score(name: str, value: str, digits: int) -> str:
+    """Return a cell of `rounds.csv` as text: an accuracy in percent, and others as they are."""
+    return (
+        f"{float(value):.{digits}%}"
+        if name.endswith("accuracy")
+        else f"{float(value):#.{digits + 2}g}"
+    )
+
+
+def _figures(info: dict[str, Any], rows: Rows) -> str:
+    metric, scored = info.get("data", {}).get("metric", "accuracy"), last_scored(rows)
+    score = (
+        f"{metric} {shown_score(metric, scored[metric], 1)}, " if scored and scored[metric] else ""
+    )
+    return f"{score}{decimal(total(rows, 'bytes_up', 'bytes_down', 'bytes_peer'))} sent"
 
 
 class _Display:
@@ -111,7 +122,7 @@ class RunProgress(_Display):
             for note in folder.info().get("notes", ()):
                 self.console.print(f"Note: {one_line(note)}")
         self._seen_size, done = size, len(rows) - 1
-        title, figures = f"round {done}/{self._rounds}", _figures(rows)
+        title, figures = f"round {done}/{self._rounds}", _figures(folder.info(), rows)
         self.show(title, done, self._rounds, figures)
         if not self.has_bar and done >= self._next_line:
             self.console.print(f"{title}: {figures}")
@@ -133,9 +144,11 @@ class SweepProgress(_Display):
         info, rows = folder.info(), folder.rows("rounds")
         title = f"{self._done + 1}/{self._runs} {folder.path.name}"
         if rows:
-            self.show(title, len(rows) - 1, info["config"]["num-server-rounds"], _figures(rows))
+            self.show(
+                title, len(rows) - 1, info["config"]["num-server-rounds"], _figures(info, rows)
+            )
         if (status := info.get("status")) in ("finished", "failed", "interrupted"):
-            outcome = one_line(info["error"]) if status == "failed" else _figures(rows)
+            outcome = one_line(info["error"]) if status == "failed" else _figures(info, rows)
             self.console.print(f"{title}: {status}: {outcome}")
             self._ended.add(folder)
             self._done += 1

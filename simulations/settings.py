@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from clients import data
+from clients.shards import partitions
 from clients.shards.index_files import node_folders
 from fl_app.checkpoints import resumption
 from fl_app.config import Config, absolute, keys_with, load_config, marks
@@ -49,10 +51,22 @@ def gather(
     config = load_config(values)
     wanted = nodes or listed
     if wanted is None:
-        wanted = len(node_folders(config.path(config.shards))) if config.shards else DEFAULT_NODES
+        wanted = _natural_nodes(config)
     if not str(wanted).isdecimal() or not 1 <= int(wanted) <= MAX_NODES:
         raise InputError(f"nodes: should be a whole number from 1 to {MAX_NODES}, not {wanted!r}")
     return config, int(wanted)
+
+
+def _natural_nodes(config: Config) -> int:
+    if config.shards:
+        return len(node_folders(config.path(config.shards)))
+    if not isinstance(partitions.parse(config.partition), partitions.Files):
+        return DEFAULT_NODES
+    dataset = data.load(config.data_source, config.data_options())
+    try:
+        return partitions.Files.count(dataset)
+    except InputError as error:
+        raise InputError(f"partition: files: {error}") from None
 
 
 def gather_resumed(folder: Path, overrides: Mapping[str, Any]) -> tuple[Config, int]:

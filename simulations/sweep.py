@@ -115,7 +115,7 @@ def _batches(jobs: list[_Job]) -> Iterator[list[_Job]]:
     groups: dict[tuple, list[_Job]] = defaultdict(list)
     for job in jobs:
         config, nodes = job.settings()
-        size = 1 if launcher.is_remote(config) else launcher.engine_of(config).runs_per_start
+        size = 1 if config.is_remote else launcher.engine_of(config).runs_per_start
         groups[(size, nodes, config.threads) if size > 1 else (size,)].append(job)
     for (size, *_), group in groups.items():
         for first in range(0, len(group), size):

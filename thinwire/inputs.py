@@ -4,6 +4,7 @@ import numbers
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,13 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from clients.data import cache
-from clients.data.dataset import Source
 from clients.models.choice import OBJECT_PREFIX, PYTHON_PREFIX
 from clients.models.from_python import PythonModel
 from fl_app.checkpoints import resumption
 from fl_app.checkpoints.checkpoint import FIRST_MODEL, Checkpoint
 from fl_app.run_folder import RunFolder
 from simulations.sweep_file import Sweep
-from thinwire_link.common.errors import InputError, describe
+from thinwire_link.common.errors import InputError, describe, one_line
 
 _ARRAYS = "(x, y), (x_train, y_train, x_test, y_test) or ((x_train, y_train), (x_test, y_test))"
 
@@ -89,10 +89,14 @@ class Inputs:
         if isinstance(value, str | os.PathLike):
             path = value if isinstance(value, str) else os.fspath(value)
             # A path object is never a built-in name, even if it is spelt like one.
-            bare = key in ("model", "dataset") and path is not value and os.sep not in path
+            bare = (
+                key in ("model", "dataset", "test-dataset")
+                and path is not value
+                and os.sep not in path
+            )
             return os.path.join(os.curdir, path) if bare else path
-        if key == "dataset":
-            return cache.store(_source(value))
+        if key in ("dataset", "test-dataset"):
+            return _stored(key, value)
         if key == "model":
             model = PythonModel.of(value)
             while self.models.get(model.name, model).function is not model.function:
@@ -101,36 +105,58 @@ class Inputs:
             return model.name
         if isinstance(value, np.ndarray | np.generic):
             return value.tolist()
-        return list(value) if isinstance(value, tuple | range) else value
+        return list(value) if isinstance(value, tuple | range | pd.Index) else value
 
 
-def _source(given: Any) -> Source:
+def _stored(key: str, given: Any) -> str:
+    """Put a DataFrame or arrays into the data cache, and return their name."""
+    try:
+        if isinstance(given, pd.DataFrame):
+            # An index of dates or names is a column. One that merely numbers the rows is not.
+            counts = given.index.nlevels == 1 and pd.api.types.is_integer_dtype(given.index)
+            frame = given.reset_index(drop=counts).rename(columns=str)
+            content = [
+                repr(frame.dtypes.to_dict()).encode(),
+                pd.util.hash_pandas_object(frame).to_numpy(),
+            ]
+            return cache.store(partial(frame.to_parquet, index=False), ".parquet", content)
+        arrays: dict[str, Any] = _arrays(given)
+        content = [repr([(a.shape, a.dtype) for a in arrays.values()]).encode()]
+        content += [array.view(np.uint8).ravel() for array in arrays.values()]
+        return cache.store(partial(np.savez, **arrays), ".npz", content)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        raise InputError(f"{key}: {one_line(describe(error), 300)}") from error
+
+
+def _arrays(given: Any) -> dict[str, NDArray]:
+    if isinstance(given, np.ndarray):
+        return {"x": _array("x", given)}
     if not isinstance(given, tuple | list) or len(given) not in (2, 4):
-        advice = "; for a frame, pass (frame[features], frame[label])" * isinstance(
-            given, pd.DataFrame
-        )
-        raise InputError(
-            f"dataset: should be a name, a path, {_ARRAYS}, not a {type(given).__name__}{advice}"
-        )
+        kind = type(given).__name__
+        raise InputError(f"should be a name, a path, a DataFrame, {_ARRAYS}, not a {kind}")
     if len(given) == 2 and all(isinstance(part, tuple) and len(part) == 2 for part in given):
         given = (*given[0], *given[1])
+    if isinstance(given[0], Mapping) or (
+        isinstance(given[0], tuple | list) and len(given[0]) != len(given[1])
+    ):
+        raise InputError("a sample is one array; join several inputs, and split them in the model")
     names = ("x", "y") if len(given) == 2 else ("x_train", "y_train", "x_test", "y_test")
-    if len(given) == 4 and np.ndim(given[1]) == np.ndim(given[0]) > np.ndim(given[2]):
+    x, y, *test = arrays = list(map(_array, names, given))
+    if test and x.shape[1:] == y.shape[1:] and len(x) == len(test[0]) != len(y):
         raise InputError(
-            "dataset: the arrays seem to be (x_train, x_test, y_train, y_test), "
+            "the arrays seem to be (x_train, x_test, y_train, y_test), "
             "as train_test_split returns them; pass (x_train, y_train, x_test, y_test)"
         )
-    x, y, *test = map(_array, names, given)
-    return Source(x, y, *test)  # type: ignore[arg-type]
+    return dict(zip(names, arrays, strict=True))
 
 
 def _array(name: str, value: Any) -> NDArray:
     try:
         array = np.asarray(value)
         if array.dtype != object:
-            return array
+            return np.ascontiguousarray(array)
         if (empty := np.argwhere(pd.isna(array))).size:
             raise ValueError(f"row {empty[0][0]} has no value")
         return np.array(array.tolist())
     except (ValueError, TypeError) as error:
-        raise InputError(f"dataset: {name} cannot be used as an array: {describe(error)}") from None
+        raise InputError(f"{name} cannot be used as an array: {describe(error)}") from None

@@ -5,15 +5,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from clients import tasks
+from clients.data import tables
 from clients.models.from_python import custom_objects_of
 from fl_app import run_folder
 from simulations import analysis
 from simulations.analysis.summaries import ErrorBar
+from strategies.text_file import read_json
 from thinwire_link.common.errors import InputError, describe, one_line
 
 PathLike = str | os.PathLike[str]
+_BATCH = 1024
 
 
 class Settings(dict[str, Any]):
@@ -86,6 +91,49 @@ class Run:
         return self._table("shards")
 
     @cached_property
+    def confusion(self) -> pd.DataFrame:
+        """Of a classifier: the test samples of each `true` class that got each `predicted` one."""
+        return self._table("confusion")
+
+    @cached_property
+    def predictions(self) -> pd.DataFrame:
+        """Of a regression: each test sample's `truth` and `prediction`."""
+        return self._table("predictions")
+
+    @cached_property
+    def errors(self) -> pd.DataFrame:
+        """Of an autoencoder: each test sample's `error`."""
+        return self._table("errors")
+
+    def predict(self, data: Any) -> pd.DataFrame:
+        """Return the model's answers for new data, in the user's terms.
+
+        A classifier gives `class` and `probability`, a multilabel model each label's probability,
+        a regression each target, and an autoencoder each sample's `error`.
+
+        Args:
+            data: An array of raw samples. For a run on a table, also a DataFrame or a path; the
+                result then has a row for each window, under the index of the window's last row.
+        """
+        path = self.folder / run_folder.TASK
+        names = {"name": "classification", "outputs": self.info.get("data", {}).get("classes")}
+        described: Any = read_json(path) if path.exists() else {"task": names, "columns": None}
+        task, index = tasks.restored(described["task"]), None
+        if described["columns"] and isinstance(data, pd.DataFrame | str | os.PathLike):
+            x, rows = tables.samples(data, described["columns"])
+            index = data.index[rows] if isinstance(data, pd.DataFrame) else rows
+        elif (x := np.asarray(data, np.float32)).shape[1:] != (shape := self.model.input_shape[1:]):
+            raise InputError(f"predict: each sample needs the shape {shape}, not {x.shape[1:]}")
+        if not len(x):
+            raise InputError("predict: there is no sample")
+        batches = (x[first : first + _BATCH] for first in range(0, len(x), _BATCH))
+        parts = [
+            pd.DataFrame(task.predicted_columns(b, self.model.predict_on_batch(b))) for b in batches
+        ]
+        answers = pd.concat(parts, ignore_index=True)
+        return answers if index is None else answers.set_axis(index)
+
+    @cached_property
     def model(self) -> Any:
         """The trained Keras model, which takes raw samples. It loads in Keras' safe mode."""
         if not (path := self.folder / run_folder.MODEL).exists():
@@ -129,7 +177,8 @@ def report(
     Args:
         runs: Runs, what `sweep` returns, run folders, or folders of run folders.
         figures: A folder in which to write each figure as PDF and PNG too.
-        target: An accuracy from 0 to 1. The table then shows what it took to reach it.
+        target: A value of the runs' metric, such as an accuracy of 0.9. The table shows what it
+            took to reach it.
         last: Take the mean of a run's last so many scores.
         error: The error bars over seeds: `sd`, `sem` or `ci95`.
     """

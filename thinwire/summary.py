@@ -12,9 +12,10 @@ from fl_app import run_folder
 from fl_app.config import Config
 from fl_app.run_folder import RunFolder
 from fl_app.server.stopping import Stop
-from simulations.progress import Rows, last_scored, plain_console, total
+from simulations.progress import Rows, last_scored, plain_console, shown_score, total
 from thinwire_link.common.errors import one_line
 
+_SCORES = {"accuracy": "Accuracy", "macro_f1": "Macro F1", "mae": "Mean error", "rmse": "RMS error"}
 _SIMULATED = ("simulated_seconds", "joules")
 
 
@@ -32,6 +33,8 @@ def print_summary(folder: RunFolder) -> None:
             if rows
             else {}
         )
+    if warnings := info.get("warnings"):
+        lines["Warning"] = one_line("; ".join(warnings))
     if rounds and (info["status"] != "finished" or info.get("stopped_by") == Stop.ON_ROUND):
         command, path = f"thinwire run --resume {shlex.quote(str(folder.path))}", str(folder.path)
         from_python = info["config"].get("model", "").startswith(PYTHON_PREFIX)
@@ -46,11 +49,7 @@ def _figures(info: dict[str, Any], rows: Rows) -> dict[str, str]:
     sent, plain = up + down + peer, total(rows, "bytes_uncompressed")
     lines = {}
     if scored := last_scored(rows):
-        samples, worst = f" on {info['data']['test']} test samples", scored.get("worst_accuracy")
-        if worst:  # Devices may each have test samples of their own.
-            samples = "" if info["config"].get("federation") else samples
-            samples += f", as the mean of the nodes; the worst has {float(worst):.2%}"
-        lines["Accuracy"] = f"{float(scored['accuracy']):.2%}{samples}"
+        lines |= _scores(info, scored)
     ways = "between neighbours" if peer else f"({decimal(up)} up, {decimal(down)} down)"
     lines["Bytes sent"] = f"{decimal(sent)} {ways}"
     if sent < plain:
@@ -67,8 +66,19 @@ def _figures(info: dict[str, Any], rows: Rows) -> dict[str, str]:
     elif target:
         lines["Target"] = "not reached"
     if info.get("stopped_by") == "patience":
-        lines["Patience"] = "ran out: validation accuracy had stopped rising"
+        lines["Patience"] = "ran out: the validation score had stopped improving"
     return lines
+
+
+def _scores(info: dict[str, Any], row: dict[str, str]) -> dict[str, str]:
+    """Return a line for each test score that the run's task has."""
+    lines = {label: shown_score(k, row[k], 2) for k, label in _SCORES.items() if row.get(k)}
+    samples = f" on {info['data']['test']} test samples"
+    for name in (name for name in ("worst_accuracy", "worst_mae") if row.get(name)):
+        # Devices may each have test samples of their own.
+        samples = "" if info["config"].get("federation") else samples
+        samples += f", as the mean of the nodes; the worst has {shown_score(name, row[name], 2)}"
+    return {label: text + samples * (not n) for n, (label, text) in enumerate(lines.items())}
 
 
 def _faults(nodes: Rows) -> dict[str, str]:

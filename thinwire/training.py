@@ -45,8 +45,8 @@ def run(
         progress: Whether to show a progress bar, and a summary at the end.
         send_code: Whether a federation's devices run this thinwire, and not their own.
         **settings: Any of `thinwire settings`, with underscores. `dataset` is a name, a path,
-            or arrays: `(x, y)` or `(x_train, y_train, x_test, y_test)`. `model` is a name, a
-            path, a Keras model, or a function of `(input_shape, num_classes)` that returns one.
+            a DataFrame, or arrays: `(x, y)` or `(x_train, y_train, x_test, y_test)`. `model` is a
+            name, a path, a Keras model, or a function of `(input_shape, num_classes)`.
 
     Raises:
         ThinwireError: With the cause, if an input cannot be used or the run fails.
@@ -171,7 +171,7 @@ def _launch(
     from thinwire.summary import print_summary
     from thinwire_link.common.errors import FederationError, InputError
 
-    if workers and launcher.is_remote(config):
+    if workers and config.is_remote:
         raise InputError("workers: it is for a simulation on this machine alone")
     if on_round is not None and not callable(on_round):
         raise InputError(f"on_round: should be a function, not a {type(on_round).__name__}")

@@ -51,8 +51,8 @@ def load(dataset: str, options: DataOptions | None = None) -> Dataset:
     """Return the data set of a name or a path, preparing it only if its files have changed."""
     options = options or DataOptions()
     try:
-        given = replace(options, test_dataset=_file_of(options.test_dataset))
-        read, paths = locate(_file_of(dataset), given)
+        given = replace(options, test_dataset=file_of(options.test_dataset))
+        read, paths = locate(file_of(dataset), given)
         name = canonical_name(dataset) or Path(dataset).resolve()
         entry = cache_folder() / _hash((name, options))
         stamp = _hash((_FORMAT, [_state(path) for path in paths]))
@@ -89,7 +89,7 @@ def _given_path(name: str) -> Path:
     return cache_folder() / "from-python" / f"{name.removeprefix('python:')}{suffix}"
 
 
-def _file_of(dataset: str) -> str:
+def file_of(dataset: str) -> str:
     """Return the file behind the name of data from Python, and any other name or path as it is."""
     if not FROM_PYTHON.fullmatch(dataset):
         return dataset

@@ -1,4 +1,7 @@
-"""The built-in networks. Each takes `(input_shape, num_classes)` and ends in a softmax."""
+"""The built-in networks. Each takes `(input_shape, num_classes)`, and ends in a dense layer.
+
+That layer has a softmax, which is taken off for other tasks than classification.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -103,6 +106,35 @@ def resnet(shape: Shape, classes: int) -> keras.Model:
     return keras.Model(inputs, layers.Dense(classes, activation="softmax")(x))
 
 
+def table_mlp(shape: Shape, classes: int) -> keras.Model:
+    """Dense layers of 128 and 64, for the rows of a table."""
+    hidden = [layers.Dense(width, activation="relu") for width in (128, 64)]
+    return _sequential(shape, classes, layers.Flatten(), *hidden)
+
+
+def sequence_cnn(shape: Shape, classes: int) -> keras.Model:
+    """Two causal convolutions over time, and a dense layer of 64.
+
+    The dense layer sees their mean and their maximum over the window, which tell what happens in
+    it, and their last step with the last row itself, from which a forecast starts.
+    """
+    x = inputs = keras.Input(shape)
+    for filters, dilation in ((32, 1), (64, 4)):
+        options = {"padding": "causal", "dilation_rate": dilation, "activation": "relu"}
+        x = layers.Conv1D(filters, 5, **options)(x)
+    last = [layers.Flatten()(layers.Cropping1D((shape[0] - 1, 0))(part)) for part in (x, inputs)]
+    pooled = [layers.GlobalAveragePooling1D()(x), layers.GlobalMaxPooling1D()(x)]
+    x = layers.Dense(64, activation="relu")(layers.Concatenate()([*pooled, *last]))
+    return keras.Model(inputs, layers.Dense(classes, activation="softmax")(x))
+
+
+def autoencoder(shape: Shape, values: int) -> keras.Model:
+    """Dense layers of 128 around a code of a quarter of the sample's values, and at most 32."""
+    code = layers.Dense(min(max(values // 4, 1), 32))
+    encoder, decoder = (layers.Dense(128, activation="relu") for _ in range(2))
+    return _sequential(shape, values, layers.Flatten(), encoder, code, decoder)
+
+
 ARCHITECTURES: dict[str, Architecture] = {
     "mlp": _perceptron(300, 100),
     "mlp-wide": _perceptron(1000, 300, 100),
@@ -111,4 +143,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "cifar-cnn": cifar_cnn,
     "radar-cnn": radar_cnn,
     "resnet": resnet,
+    "table-mlp": table_mlp,
+    "sequence-cnn": sequence_cnn,
+    "autoencoder": autoencoder,
 }

@@ -3,10 +3,13 @@
 This needs no TensorFlow, so a model that does not fit is refused at once.
 """
 
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError
+
+if TYPE_CHECKING:
+    from clients.data import Dataset
 
 PYTHON_PREFIX, OBJECT_PREFIX = "python:", "python:object."
 """How the name of a model begins that was given from Python, and that of a model object."""
@@ -18,8 +21,13 @@ SMALLEST_SIDE: dict[str, int | None] = {
     "cifar-cnn": 10,
     "radar-cnn": 36,
     "resnet": 13,
+    "table-mlp": None,
+    "sequence-cnn": None,
+    "autoencoder": None,
 }
 """For each built-in model, the smallest side of an image; None takes samples of any shape."""
+FOR_IMAGES = [name for name, side in SMALLEST_SIDE.items() if side]
+FOR_SEQUENCES = ["sequence-cnn"]
 
 
 def check_name(model: str) -> str:
@@ -48,16 +56,6 @@ def is_saved(model: str) -> bool:
     return notation.is_path(model) or model.startswith(OBJECT_PREFIX)
 
 
-def model_file(path: Path) -> Path:
-    """Return the `.keras` file that a path names: the path itself, or a run folder's model."""
-    file = path.expanduser() / "model.keras" if path.expanduser().is_dir() else path.expanduser()
-    if not file.is_file():
-        raise InputError(f"{file}: no such file")
-    if file.suffix != ".keras":
-        raise InputError(f'{file} is no .keras file; save the model with model.save("NAME.keras")')
-    return file
-
-
 def channels_first(shape: tuple[int, ...]) -> bool:
     """Whether samples of this shape are images stored as (channels, height, width)."""
     return len(shape) == 3 and shape[0] in (1, 3) and min(shape[1:]) > 4
@@ -74,12 +72,33 @@ def network_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*shape, 1) if len(shape) == 2 else shape
 
 
+def automatic(data: "Dataset") -> str:
+    """Return the built-in model that `auto` stands for."""
+    shape = data.sample_shape
+    if data.task.default_model:
+        return data.task.default_model
+    if data.columns is not None:
+        return "sequence-cnn" if len(shape) == 2 else "table-mlp"
+    # An array is a sequence if it is too narrow for an image, or its channels have their own units.
+    narrow = len(shape) == 2 and shape[1] < 10 and shape[0] >= max(2 * shape[1], 10)
+    if not data.format_1 and (narrow or (len(shape) == 2 and data.scaling.limit)):
+        return "sequence-cnn"
+    if (chosen := choose("auto", shape)) == "mlp" and not data.task.has_classes:
+        return "table-mlp"
+    return chosen
+
+
 def choose(model: str, sample_shape: tuple[int, ...]) -> str:
-    """Resolve `auto`, and refuse a built-in model that the samples are too small for."""
+    """Resolve `auto` by the shape alone, and refuse a built-in model that does not fit it."""
     shape = network_shape(sample_shape)
     side = min(shape[:2]) if len(shape) == 3 else 0
     if model == "auto":
         return "radar-cnn" if side >= 60 else "cnn-small" if side >= 10 else "mlp"
+    if model in FOR_SEQUENCES and len(sample_shape) != 2:
+        raise InputError(
+            f"model: {model} needs samples of (steps, channels), but they have shape "
+            f"{sample_shape}; for a table, set a window above 1"
+        )
     if (needed := SMALLEST_SIDE.get(model)) and side < needed:
         raise InputError(
             f"model: {model} needs images of at least {needed}×{needed}, but the samples have "

@@ -14,7 +14,6 @@ from typing import Any
 import cloudpickle
 
 from clients.models.choice import OBJECT_PREFIX, PYTHON_PREFIX
-from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError, describe, one_line
 
 _FILE = "model.pickle"
@@ -82,12 +81,13 @@ class PythonModel:
 
         `first` is the file in which a resumed run has the model object that it started from.
         """
-        if remote and (name.startswith(PYTHON_PREFIX) or notation.is_path(name)):
-            raise InputError(
-                "model: it would not reach other machines; name a function as module:function"
-            )
         if not name.startswith(PYTHON_PREFIX):
             return None
+        if remote:
+            raise InputError(
+                "model: it would not reach other machines; save it as FILE.keras, "
+                "or name a function as module:function"
+            )
         if name in given:
             return given[name]
         advice = "pass it again, as in thinwire.resume(folder, model=...)"

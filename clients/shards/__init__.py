@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from clients.data import Dataset
 from clients.data.dataset import stratified
+from clients.data.windows import Windows
 from clients.shards import index_files, partitions
 from thinwire_link.common.errors import InputError
 from thinwire_link.common.randomness import generator
@@ -24,10 +25,16 @@ class Shard:
     train: NDArray
     """Indices into the training samples, the shared ones included."""
     labels: NDArray
-    """Their labels as this node sees them, which on a noisy node are wrong."""
+    """Their classes, or strata, as this node sees them. On a noisy node they are wrong."""
     evaluation: NDArray
     """Indices into the test samples."""
     noisy: bool = False
+    labelled: NDArray | None = None
+    """On a noisy node: the samples whose targets it has in place of those of its own."""
+
+    def targets(self, data: Dataset, positions: NDArray | slice = slice(None)) -> NDArray:
+        """Return the targets of the samples at some positions of `train`."""
+        return data.y_train[(self.train if self.labelled is None else self.labelled)[positions]]
 
     def digest(self, data: Dataset) -> str:
         """Return a hash by which two machines confirm that they mean the same samples."""
@@ -75,11 +82,9 @@ class Sharding:
 
     def plan(self, data: Dataset, nodes: int, noisy: Collection[int] = ()) -> Plan:
         """Split `data` among `nodes` nodes. The `noisy` ones get random samples and labels."""
-        own, given = self.own_indices(data, nodes)
-        held = stratified(
-            data.y_train, self.validation_fraction, generator(self.seed, "validation")
-        )
-        if self.validation_fraction and not held.any():
+        (own, given), data = self.own_indices(data, nodes), data.by_strata()
+        validation, held = self._validation(data)
+        if self.validation_fraction and not validation.any():
             raise InputError("validation-fraction: it holds out no sample of so small a data set")
         shared = self.shared_indices(data)
         shared = shared[~held[shared]]
@@ -88,7 +93,7 @@ class Sharding:
             if node in noisy or (index == index_files.NOISY).any():
                 rng = generator(self.seed, "noisy", shard=node)
                 train, labelled = rng.choice(np.flatnonzero(~held), (2, len(index) + len(shared)))
-                shards.append(Shard(train, data.y_train[labelled], evaluation, noisy=True))
+                shards.append(Shard(train, data.y_train[labelled], evaluation, True, labelled))
             else:
                 train = np.concatenate([index[~held[index]], np.setdiff1d(shared, index)])
                 shards.append(Shard(train, data.y_train[train], evaluation))
@@ -96,12 +101,34 @@ class Sharding:
             raise InputError("shards: every shard is empty")
         counts = np.bincount(data.y_train[shared], minlength=data.num_classes)
         alike = _draw(data.y_test, counts, generator(self.seed, "shared-evaluation"))
-        return Plan(shards, shared, alike, np.flatnonzero(held))
+        return Plan(shards, shared, alike, np.flatnonzero(validation))
+
+    def _validation(self, data: Dataset) -> tuple[NDArray, NDArray]:
+        """Mark the validation samples, and all that no node may train on because of them.
+
+        Of sequences they are the last samples, and the windows that overlap those go unused.
+        """
+        fraction, x = self.validation_fraction, data.x_train
+        if "sequence" not in data.groups or data.columns is None or not fraction:
+            marked = stratified(data.y_train, fraction, generator(self.seed, "validation"))
+            return marked, marked
+        marked, held = np.zeros((2, len(x)), bool)
+        starts = x.starts if isinstance(x, Windows) else np.arange(len(x))
+        span = x.length + x.horizon if isinstance(x, Windows) else 1
+        for members in partitions.members_of(data.groups["sequence"]):
+            if count := min(round(fraction * len(members)), len(members) - 1):
+                marked[members[-count:]] = True
+                held[members] = starts[members] + span > starts[members[-count]]
+        return marked, held
 
     def own_indices(self, data: Dataset, nodes: int) -> tuple[list[NDArray], list[NDArray]]:
         """Return each node's own training indices, and its test indices."""
+        data = data.by_strata()
         if self.folder is None:
             own = partitions.split(self.partition, data, nodes, self.seed)
+            by_file = isinstance(partitions.parse(self.partition), partitions.Files)
+            if by_file and data.test_files is not None:
+                return own, [np.flatnonzero(data.test_files == node) for node in range(nodes)]
             return own, self._split_test(data, own)
         folders = index_files.node_folders(self.folder)
         if len(folders) != nodes:

@@ -1,19 +1,18 @@
 """The part of a data set that one machine of a federation holds."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clients.data import Dataset
-from clients.data.scaling import Scaling
+from clients.data.windows import concatenated, subset
 from clients.shards import Plan, Shard
 from thinwire_link.common.errors import InputError, describe
 
 TASK, SAMPLES = "task.json", "samples.npz"
-_SAMPLES = ("x_train", "y_train", "x_test", "y_test")
 _NONE = np.zeros(0, np.int64)
 
 
@@ -36,7 +35,7 @@ class LocalData:
         cls, data: Dataset, plan: Plan, shard: int | None, *, validation: bool, whole_test_set: bool
     ) -> "LocalData":
         """Return the samples of a shard, in its order. With None, there are none to train on."""
-        own = Shard(_NONE, data.y_train[:0], _NONE) if shard is None else plan.shards[shard]
+        own = Shard(_NONE, _NONE, _NONE) if shard is None else plan.shards[shard]
         held = plan.validation if validation else _NONE
         alike = _NONE if shard is None else plan.shared_evaluation
         tested = (
@@ -44,9 +43,9 @@ class LocalData:
         )
         part = replace(
             data,
-            x_train=data.x_train[np.concatenate([own.train, held])],
-            y_train=np.concatenate([own.labels, data.y_train[held]]),
-            x_test=data.x_test[tested],
+            x_train=subset(data.x_train, np.concatenate([own.train, held])),
+            y_train=np.concatenate([own.targets(data), data.y_train[held]]),
+            x_test=subset(data.x_test, tested),
             y_test=data.y_test[tested],
         )
         places = [np.searchsorted(tested, indices) for indices in (own.evaluation, alike)]
@@ -60,10 +59,11 @@ class LocalData:
     def with_own(self, own_data: Dataset) -> "LocalData":
         """Return a copy with a device's own data in place of its shard."""
         data = self.data
+        held = np.arange(self.own, len(data.y_train))
         tested = data if self.whole_test_set else own_data
         joined = replace(
             data,
-            x_train=np.concatenate([own_data.x_train, data.x_train[self.own :]]),
+            x_train=concatenated([own_data.x_train, subset(data.x_train, held)]),
             y_train=np.concatenate([own_data.y_train, data.y_train[self.own :]]),
             x_test=tested.x_test,
             y_test=tested.y_test,
@@ -77,26 +77,20 @@ class LocalData:
         shards = [Shard(_NONE, _NONE, _NONE)] * nodes
         if shard is not None:
             shards[shard] = Shard(
-                np.arange(self.own), self.data.y_train[: self.own], self.evaluation
+                np.arange(self.own),
+                self.data.task.strata(self.data.y_train[: self.own]),
+                self.evaluation,
             )
         held = np.arange(self.own, len(self.data.y_train))
         return Plan(shards, _NONE, self.shared_evaluation, held)
 
     def write(self, folder: Path) -> None:
         """Write the samples, and beside them what all machines must agree on."""
-        data = self.data
-        task = {
-            "class_names": data.class_names,
-            "scaling": asdict(data.scaling),
-            "full_scale": data.full_scale,
-            "digest": data.digest,
-            "validation": self.validation,
-            "whole_test_set": self.whole_test_set,
-        }
+        task = self.data.description()
+        task |= {"validation": self.validation, "whole_test_set": self.whole_test_set}
         (folder / TASK).write_text(json.dumps(task, indent=2) + "\n", encoding="utf-8")
-        arrays = {name: getattr(data, name) for name in _SAMPLES}
         indices = {"evaluation": self.evaluation, "shared_evaluation": self.shared_evaluation}
-        np.savez(folder / SAMPLES, allow_pickle=False, **arrays, **indices)
+        np.savez(folder / SAMPLES, allow_pickle=False, **self.data.arrays(), **indices)
 
     @classmethod
     def read(cls, folder: Path) -> "LocalData":
@@ -105,15 +99,7 @@ class LocalData:
             task = json.loads((folder / TASK).read_bytes())
             with np.load(folder / SAMPLES, allow_pickle=False) as file:
                 arrays = dict(file)
-            data = Dataset(
-                **{name: arrays[name] for name in _SAMPLES},
-                class_names=task["class_names"],
-                groups={},
-                scaling=Scaling(**task["scaling"]),
-                digest=task["digest"],
-                notes=[],
-                full_scale=tuple(task["full_scale"]),
-            )
+            data = Dataset.restored(arrays, task)
             indices = arrays["evaluation"], arrays["shared_evaluation"]
             return cls(data, task["validation"], *indices, task["whole_test_set"])
         except Exception as error:

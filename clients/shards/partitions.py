@@ -15,7 +15,10 @@ from thinwire_link.common.errors import InputError, describe
 from thinwire_link.common.randomness import generator
 
 Partition = Callable[[Dataset, int, np.random.Generator], list[NDArray]]
-"""Called with the data, the number of nodes and a generator; returns each node's indices."""
+"""Called with the data, the number of nodes and a generator; returns each node's indices.
+
+In the data that it gets, `y_train` has each sample's class, or for other tasks its stratum.
+"""
 
 # Past these, draws no longer differ from their limits, and only risk overflow.
 _ALPHA_RANGE = (1e-9, 1e12)
@@ -119,8 +122,26 @@ class Groups:
         return _by_owner(owner[group], nodes)
 
 
+@dataclass(frozen=True)
+class Files:
+    """`files`: a node for each file of the data set, in natural order."""
+
+    @staticmethod
+    def count(data: Dataset) -> int:
+        """Return the number of files, and so of nodes."""
+        if "file" not in data.groups:
+            raise InputError("the data set is no folder with a file for each device")
+        return int(data.groups["file"].max()) + 1
+
+    def __call__(self, data: Dataset, nodes: int, rng: np.random.Generator) -> list[NDArray]:
+        if (files := self.count(data)) != nodes:
+            raise InputError(f"the data set has {files} files, but the run has {nodes} nodes")
+        return members_of(data.groups["file"])
+
+
 PARTITIONS: dict[str, Callable[..., Partition]] = {
     "iid": Iid,
+    "files": Files,
     "blocks": Blocks,
     "dirichlet": Dirichlet,
     "classes": Classes,
@@ -161,9 +182,14 @@ def allocate(count: int, shares: NDArray, rng: np.random.Generator) -> NDArray:
     return np.asarray(np.searchsorted(ends[:-1], places, side="right"))
 
 
+def members_of(groups: NDArray) -> list[NDArray]:
+    """Return the indices of each group, in their order."""
+    return _by_owner(groups, groups.max() + 1)
+
+
 def _members(labels: NDArray, rng: np.random.Generator) -> list[NDArray]:
     """Return the shuffled indices of each class that has any."""
-    return [rng.permutation(part) for part in _by_owner(labels, labels.max() + 1) if len(part)]
+    return [rng.permutation(part) for part in members_of(labels) if len(part)]
 
 
 def _by_owner(owner: NDArray, owners: int) -> list[NDArray]:

@@ -45,6 +45,7 @@ class Classification(Task):
     """
 
     name, metric, node_metric = "classification", "accuracy", "accuracy"
+    has_classes = True
 
     shares: list[float] = field(default_factory=list)
     """Each class's share of the training samples."""
@@ -179,6 +180,7 @@ class Multilabel(Task):
     """
 
     name, metric, node_metric = "multilabel", "macro_f1", "accuracy"
+    refused_settings = ("rebalance",)
 
     shares: list[float] = field(default_factory=list)
     """The share of the training samples that have each label."""

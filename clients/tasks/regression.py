@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +30,7 @@ class Regression(Task):
     """
 
     name, metric, node_metric, lower_is_better = "regression", "mae", "mae", True
-    refused_settings = ("target-accuracy", "class-weights")
+    refused_settings: ClassVar[tuple[str, ...]] = ("target-accuracy", "class-weights", "rebalance")
 
     mean: list[float] = field(default_factory=list)
     deviation: list[float] = field(default_factory=list)
@@ -142,7 +142,7 @@ class Reconstruction(Regression):
     Empty cells of a table do not count.
     """
 
-    name = "reconstruction"
+    name, default_model = "reconstruction", "autoencoder"
     refused_settings = (*Regression.refused_settings, "noisy-nodes")
 
     @classmethod

@@ -31,6 +31,10 @@ class Task(ABC):
     node_metric: ClassVar[str]
     """What a node reports of its own and of the shared samples, besides the loss."""
     lower_is_better: ClassVar[bool] = False
+    has_classes: ClassVar[bool] = False
+    """Whether a target is one class: an integer, where other tasks have a row of numbers."""
+    default_model: ClassVar[str] = ""
+    """What `model=auto` stands for, if the task decides that and not the samples."""
     refused_settings: ClassVar[tuple[str, ...]] = ()
     """The settings that mean nothing for this task."""
 

@@ -17,7 +17,8 @@ class TrainConfig:
 
     `steps` above 0 overrides `epochs`. The learning rate is multiplied by `decay` every
     `decay_steps`. `clip_norm` above 0 bounds the gradient's norm, by tensor or as a whole.
-    `rebalance` undersamples each class to the size of the smallest.
+    `rebalance` undersamples each class to the size of the smallest, and `class_weights`
+    weighs the loss to the same end. `proximal_mu` is FedProx's μ.
     """
 
     epochs: int = 1
@@ -31,6 +32,8 @@ class TrainConfig:
     clip_mode: Literal["tensor", "global"] = "tensor"
     rebalance: bool = False
     augment: bool = False
+    class_weights: bool = False
+    proximal_mu: float = 0.0
 
     def batches(self, examples: int, rng: np.random.Generator) -> list[NDArray]:
         """Return the positions in each batch of one round.

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clients.backend import keras, tf
+from clients.models import inspection
+from clients.tasks import Task
 from clients.training.config import TrainConfig
 
 _CHUNK_VALUES = 1 << 22
@@ -19,11 +21,28 @@ def assign(variables: Sequence[keras.Variable], values: Sequence[NDArray]) -> No
         variable.value.assign(value, read_value=False)
 
 
+def signature(model: keras.Model, task: Task) -> list[tf.TensorSpec]:
+    """Return the types of a batch of samples, and of its targets."""
+    x = tf.TensorSpec((None, *model.input_shape[1:]), tf.float32)
+    rows = tf.TensorSpec((None, len(task.outputs)), tf.float32)
+    return [x, tf.TensorSpec((None,), tf.int32) if task.has_classes else rows]
+
+
+def output_activation(model: keras.Model, task: Task) -> str:
+    """Return the activation that a model ends in, where its task's loss depends on that."""
+    return inspection.last_activation(model) if task.has_classes else ""
+
+
 class Trainer:
     """Trains `model` as `train_config` says. `start` resets all state of an earlier node."""
 
-    def __init__(self, model: keras.Model, train_config: TrainConfig) -> None:
-        self.model = model
+    def __init__(self, model: keras.Model, task: Task, train_config: TrainConfig) -> None:
+        self.model, self._task, self._config = model, task, train_config
+        self._activation = output_activation(model, task)
+        proximal = model.trainable_variables if train_config.proximal_mu else []
+        self._anchors = [
+            (weight, tf.Variable(weight.value, trainable=False)) for weight in proximal
+        ]
         clipping = {"tensor": "clipnorm", "global": "global_clipnorm"}[train_config.clip_mode]
         options = {
             "learning_rate": train_config.learning_rate,
@@ -38,7 +57,7 @@ class Trainer:
         self._chunk_steps = max(
             1, _CHUNK_VALUES // (train_config.batch_size * math.prod(sample_shape))
         )
-        x, y = tf.TensorSpec((None, *sample_shape), tf.float32), tf.TensorSpec((None,), tf.int32)
+        x, y = signature(model, task)
         bounds, rates = tf.TensorSpec((None,), tf.int32), tf.TensorSpec((None,), tf.float32)
         self._loop = tf.function(self._steps, input_signature=[x, y, bounds, rates])
         self._compiled_gradient = tf.function(self._gradient, input_signature=[x, y])
@@ -55,6 +74,8 @@ class Trainer:
     ) -> None:
         """Set the weights and the optimizer (fresh, without a state), and reseed dropout."""
         assign(self.model.weights, weights)
+        for weight, anchor in self._anchors:
+            anchor.assign(weight.value)
         assign(self._optimizer.variables, optimizer_state or self._fresh_optimizer)
         seeds = [np.array([rng.integers(2**31), 0], state.dtype) for state in self._random_states]
         assign(self._random_states, seeds)
@@ -95,11 +116,17 @@ class Trainer:
         return [tf.zeros_like(w) if g is None else tf.convert_to_tensor(g) for g, w in pairs]
 
     def _loss(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Return the loss with its regularizers, and each example's cross-entropy."""
-        losses = keras.losses.sparse_categorical_crossentropy(y, self.model(x, training=True))
-        losses = tf.cast(losses, tf.float32)
+        """Return what training minimizes, and each example's loss as it is reported."""
+        losses, reported = self._task.losses(x, y, self.model(x, training=True), self._activation)
+        if self._config.class_weights:
+            losses *= self._task.balanced_weights(y)
         penalties = [tf.cast(tf.reduce_sum(p), tf.float32) for p in self.model.losses]
-        return tf.add_n([tf.reduce_mean(losses), *penalties]), losses
+        return tf.add_n([tf.reduce_mean(losses), *penalties]), reported
+
+    def _proximal_term(self) -> list[tf.Tensor]:
+        """Return FedProx's (μ/2)·‖w − w₀‖² (Li et al., 2020), in parts."""
+        distances = (tf.nn.l2_loss(weight.value - anchor) for weight, anchor in self._anchors)
+        return [self._config.proximal_mu * tf.cast(part, tf.float32) for part in distances]
 
     def _steps(self, x: tf.Tensor, y: tf.Tensor, bounds: tf.Tensor, rates: tf.Tensor) -> tf.Tensor:
         def step(index: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -107,6 +134,7 @@ class Trainer:
             self._optimizer.learning_rate.assign(rates[index])
             with tf.GradientTape() as tape:
                 loss, losses = self._loss(x[batch], y[batch])
+                loss = sum(self._proximal_term(), loss)
             variables = self.model.trainable_variables
             self._optimizer.apply(tape.gradient(loss, variables), variables)
             return index + 1, total + tf.reduce_sum(losses)

@@ -17,6 +17,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationEr
 
 from fl_app.checkpoints import state_file
 from fl_app.run_folder import CHECKPOINT, TABLES, RunFolder, atomic
+from fl_app.run_folder.tables import OF_THE_LAST_MODEL
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError, one_line
 
@@ -152,7 +153,9 @@ class Checkpoint:
         return {path: _saved_rows(path, sizes.get(path.name, 0), next_round) for path in present}
 
     def _tables(self) -> list[Path]:
-        return [self.folder.path / f"{table}.csv" for table in TABLES]
+        return [
+            self.folder.path / f"{table}.csv" for table in TABLES if table not in OF_THE_LAST_MODEL
+        ]
 
 
 def _saved_rows(path: Path, size: int, next_round: int) -> bytes:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Context, MetricRecord, RecordDict
-from numpy.typing import NDArray
 
 from clients.faults import untrained
 from clients.keras_client import WHOLE_TEST_SET, KerasClient
@@ -15,7 +14,6 @@ from thinwire_link.common import records
 from thinwire_link.common.records import Weights
 
 _HAS_TRAINED = "has-trained"
-_PROBE_SAMPLES = 16
 
 
 class Node:
@@ -61,7 +59,7 @@ class Node:
             return untrained(worker.initial, worker.link.exact, *draw), claim
         config: dict[str, Any] = {records.SERVER_ROUND: server_round}
         weights, examples, scalars = client.fit(list(model.values()), config)
-        if self.config.own_models and self._diverged(weights):
+        if self.config.own_models and client.has_diverged(weights):  # No server scores it.
             weights = [a * np.nan if a.dtype.kind == "f" else a for a in weights]
         slots = client.optimizer_state if self.config.optimizer_state == "kept" else None
         # A diverged round is rejected, and must not poison the node's later ones.
@@ -69,16 +67,6 @@ class Node:
             self.context.state[OPTIMIZER] = ArrayRecord(slots)
         metrics = {records.NUM_EXAMPLES: examples, **{k: float(v) for k, v in scalars.items()}}
         return dict(zip(model, weights, strict=True)), metrics
-
-    def _diverged(self, weights: list[NDArray]) -> bool:
-        """Whether finite weights have a loss of NaN. No server scores this node's model."""
-        cache = self.client.cache
-        shard = cache.plan.shards[self.client.shard]
-        cache.model.set_weights(weights)
-        few = shard.train[:_PROBE_SAMPLES], shard.labels[:_PROBE_SAMPLES]
-        return len(shard.train) > 0 and not np.isfinite(
-            cache.evaluator.score(cache.data.x_train, *few).loss
-        )
 
     def judge(self, model: Weights) -> dict[str, Any]:
         """Return the metrics that say so if a model is at the node's target, and otherwise none."""

@@ -35,7 +35,7 @@ class PeerNode(Node):
             return RecordDict({records.ARRAYS: records.to_record(model)})
         if message_type == VALIDATE:
             score = self.client.validation(list(model.values()))
-            numbers: dict[str, Any] = {"accuracy": score.accuracy, "loss": score.loss}
+            numbers: dict[str, Any] = score.columns
             return RecordDict({records.EVALUATION: MetricRecord(numbers)})
         evaluation = self.evaluation(model, whole_test_set=True)
         size = THIN_SKETCH_SIZE if self.worker.device else SKETCH_SIZE

@@ -108,6 +108,11 @@ class Config(  # Pydantic lists the fields of the last base first.
         return self.strategy_class.aggregates or self.has_peers
 
     @property
+    def is_remote(self) -> bool:
+        """Whether the nodes are on other machines."""
+        return bool(self.federation or self.ray_address)
+
+    @property
     def nodes_stop(self) -> bool:
         """Whether `target-loss` is each node's own target, and not the server's."""
         return self.strategy_class.node_targets and bool(self.target_loss)

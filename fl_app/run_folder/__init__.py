@@ -121,7 +121,8 @@ class RunFolder:
         self._write_info(kept | {"status": "running"} | changes)
 
     def _write_info(self, values: Mapping[str, Any]) -> None:
-        info = {"format": FORMAT, **values}
+        # A run keeps its format once it has described its data, and so begun its tables.
+        info = {"format": FORMAT, **values} | ({} if "data" in values else {"format": FORMAT})
         with self.replacing(INFO) as draft:
             draft.write_text(json.dumps(info, indent=2, default=str) + "\n", encoding="utf-8")
 
@@ -146,12 +147,27 @@ class RunFolder:
                 raise InputError(f"{path} is damaged: config.{key} is not a whole number")
         return info
 
+    def is_of_format_1(self) -> bool:
+        """Whether the first release began this run, and got as far as describing its data."""
+        info = self.info()
+        return info.get("format") == 1 and "data" in info
+
     def append(self, table: str, rows: Iterable[Mapping[str, Any]]) -> None:
         """Add rows to a table. A value that is absent, None or NaN is an empty cell.
 
         A table that an earlier format began keeps its columns.
         """
-        with (self.path / f"{table}.csv").open("a+", newline="", encoding="utf-8") as file:
+        self._add_rows(self.path / f"{table}.csv", table, rows)
+
+    def replace(self, table: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Write a whole table, atomically."""
+        with self.replacing(f"{table}.csv") as draft:
+            draft.write_bytes(b"")
+            self._add_rows(draft, table, rows)
+
+    @staticmethod
+    def _add_rows(path: Path, table: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        with path.open("a+", newline="", encoding="utf-8") as file:
             file.seek(0)
             columns = next(csv.reader([file.readline()])) or TABLES[table]
             writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")

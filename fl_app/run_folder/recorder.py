@@ -1,14 +1,19 @@
 """The recorder, which writes a run into its folder as the run goes."""
 
+import json
 import logging
+import math
 import platform
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib import metadata
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from clients.backend import keras
+from clients.training.evaluation import set_weights
 from fl_app import run_folder
 from fl_app.experiment import Experiment
 from fl_app.run_folder import RunFolder, rows
@@ -34,6 +39,9 @@ class Recorder(Saved):
         self.experiment = experiment
         self.model = model
         self._unsaved: tuple[int, Weights] | None = None
+        self.saved_weights: Weights = {}
+        """Those of `model.keras`, once this recorder has written it."""
+        self._events: Any = None
         self._next_save = 0.0
         self._bytes = self._round = 0
         self._rows: dict[str, list[rows.Row]] = {}
@@ -50,6 +58,9 @@ class Recorder(Saved):
             data={
                 "hash": data.digest,
                 "sample_shape": data.sample_shape,
+                "task": data.task.name,
+                "metric": data.task.metric,
+                "outputs": data.task.outputs,
                 "classes": data.class_names,
                 "train": self.experiment.training_samples(nodes),
                 "validation": len(plan.validation),
@@ -58,6 +69,8 @@ class Recorder(Saved):
             notes=notes,
             active_nodes=config.active(nodes),
         )
+        with self.folder.replacing(run_folder.TASK) as draft:
+            draft.write_text(json.dumps(data.description(), indent=2) + "\n", encoding="utf-8")
         if config.own_models:
             survey = self.experiment.network(nodes).survey(config.num_server_rounds)
             self.folder.update_info(mean_neighbors=survey.mean_neighbors)
@@ -105,6 +118,8 @@ class Recorder(Saved):
             ],
             "rounds": [row],
         }
+        if not self.experiment.data.task.has_classes:
+            del new["classes"]
         self._rows = {table: self._rows.get(table, []) + more for table, more in new.items()}
         sent = row["bytes_up"] + row["bytes_down"] + row["bytes_peer"]
         self._bytes += sent
@@ -113,7 +128,8 @@ class Recorder(Saved):
             self.write_round(weights)
         for shard in sorted(lost):
             _log.warning("Node %d has lost its state, and starts afresh", shard)
-        score = f"accuracy {row['accuracy']:.4f}, " if "accuracy" in row else ""
+        metric = self.experiment.data.task.metric
+        score = f"{metric} {row[metric]:.4f}, " if metric in row else ""
         _log.info("Round %d: %s%d bytes", current.number, score, sent)
         for outcome in current.metrics.outcomes:
             if outcome.reason:
@@ -123,10 +139,37 @@ class Recorder(Saved):
         """Write the rows that are held back, as those of a restored recorder are."""
         for table, new in self._rows.items():
             self.folder.append(table, new)
+        if self.experiment.config.tensorboard:
+            self._write_events(self._rows["rounds"])
         self._rows = {}
         self._unsaved = None if self.experiment.config.own_models else (self._round, weights)
         if time.monotonic() >= self._next_save:
             self.save_model()
+
+    def _write_events(self, new: list[rows.Row]) -> None:
+        """A resumed run tells TensorBoard to forget the rounds that it makes again."""
+        from tensorboardX import SummaryWriter
+
+        if self._events is None:
+            self._events = SummaryWriter(
+                self.folder.path / "tensorboard", purge_step=new[0]["round"]
+            )
+        for row in new:
+            for name, value in row.items():
+                if name != "round" and value is not None and not math.isnan(value):
+                    self._events.add_scalar(name, value, row["round"])
+
+    def close(self) -> None:
+        """Write the TensorBoard events that are still in memory."""
+        if self._events:
+            self._events.close()
+
+    def describe_model(self, predictions: NDArray) -> None:
+        """Write how the saved model answers on the test set, and what its score may hide."""
+        task, y = self.experiment.data.task, self.experiment.data.y_test
+        for table, new in task.test_tables(y, predictions).items():
+            self.folder.replace(table, new)
+        self.folder.update_info(warnings=task.warnings(y, predictions))
 
     def save_model(self) -> None:
         """Bring `model.keras` up to the last recorded round."""
@@ -151,7 +194,9 @@ class Recorder(Saved):
                 first = False
 
     def _save(self, weights: Weights, name: str) -> None:
-        self.model.set_weights(list(weights.values()))
+        set_weights(self.model, list(weights.values()))
+        if name == run_folder.MODEL:
+            self.saved_weights = weights
         with self.folder.replacing(name) as draft:
             self.model.save(draft)
 

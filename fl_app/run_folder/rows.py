@@ -10,6 +10,8 @@ from strategies.simulated.energy import Footprint
 from thinwire_link.common.reports import RoundMetrics, Status, Traffic
 
 Row = dict[str, Any]
+_SHARES = ("accuracy", "macro_f1")
+_SCORES = (*_SHARES, "loss", "mae", "rmse")
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,12 @@ def node_rows(current: Round, classes: int) -> Iterator[Row]:
             "node": outcome.shard,
             "status": outcome.status,
             "examples": outcome.examples,
-            "accuracy": node_accuracy(evaluation, classes),
-            "loss": _float(evaluation, "loss"),
-            "self_accuracy": _float(evaluation, "self-accuracy"),
-            "self_loss": _float(evaluation, "self-loss"),
-            "shared_accuracy": _float(evaluation, "shared-accuracy"),
-            "shared_loss": _float(evaluation, "shared-loss"),
+            **node_scores(evaluation, classes),
+            **{
+                f"{samples}_{name}": _float(evaluation, f"{samples}-{name}")
+                for samples in ("self", "shared")
+                for name in ("accuracy", "loss", "mae")
+            },
             "train_loss": _float(outcome.metrics, "loss"),
             "staleness": outcome.staleness if trained or outcome.status is Status.STALE else None,
             "bytes_up": traffic.bytes_up,
@@ -118,11 +120,13 @@ def _float(reported: Mapping[str, Any], key: str, digits: int | None = None) -> 
     return value if digits is None else round(value, digits)
 
 
-def node_accuracy(evaluation: Mapping[str, Any], classes: int) -> float | None:
-    """Return the accuracy that a node's counts for each class come to."""
+def node_scores(evaluation: Mapping[str, Any], classes: int) -> dict[str, float]:
+    """Return the scores in a node's untrusted report. Counts for each class give its accuracy."""
+    scores = {name: value for name in _SCORES if (value := _float(evaluation, name)) is not None}
     counts = _class_counts(evaluation, classes)
-    examples = sum(seen for seen, _ in counts)
-    return sum(right for _, right in counts) / examples if examples else None
+    if examples := sum(seen for seen, _ in counts):
+        scores["accuracy"] = sum(right for _, right in counts) / examples
+    return {k: v for k, v in scores.items() if k not in _SHARES or 0 <= v <= 1}
 
 
 def _class_counts(evaluation: Mapping[str, Any], classes: int) -> list[tuple[int, int]]:

@@ -37,6 +37,8 @@ TABLES = {
     "errors": ("sample", "error"),
 }
 # fmt: on
+OF_THE_LAST_MODEL = ("confusion", "predictions", "errors")
+"""These are written whole when a run ends. The other tables grow."""
 TEXT_COLUMNS = ("status", "reason", "name", "true", "predicted")
 _KEYS = ("round", "node", "class", "sender", "receiver", "sample")
 _ROUNDED_COUNT = re.compile(r"\d{1,3}\.\d{3}|.*E.*")

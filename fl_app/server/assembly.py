@@ -73,15 +73,17 @@ class PooledTraining(Training):
         self, experiment: Experiment, model: keras.Model, nodes: int, x: NDArray, y: NDArray
     ) -> None:
         train_config, none = experiment.train_config, np.zeros(0, np.int64)
-        if not 0 <= y.min() <= y.max() < experiment.data.num_classes:
-            raise FederationError("a node sent labels that the data set does not have")
+        try:
+            experiment.data.task.check_targets(y)
+        except ValueError as error:
+            raise FederationError(f"a node sent {error}") from None
         train_config = replace(
             train_config,
             steps=train_config.steps * nodes,
             decay_steps=train_config.decay_steps * nodes,
         )
         data = replace(experiment.data, x_train=x, y_train=y)
-        plan = Plan([Shard(np.arange(len(y)), y, none)], none, none, none)
+        plan = Plan([Shard(np.arange(len(y)), data.task.strata(y), none)], none, none, none)
         self._client = KerasClient(
             ModelCache(data, plan, model, train_config, experiment.config.seed), 0
         )

@@ -12,7 +12,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
-from fl_app.run_folder.rows import node_accuracy
+from fl_app.run_folder.rows import node_scores
 from fl_app.server.round_loop import Scorers
 from strategies.consensus.peer.disagreement import SKETCH_SIZE, THIN_SKETCH_SIZE, disagreement
 from strategies.registry import NodeRegistry
@@ -58,16 +58,17 @@ class PeerScores:
     def _test(self, _: Weights) -> dict[str, float]:
         replies = self._ask(TEST)
         self._evaluations = {shard: _evaluation(content) for shard, content in replies.items()}
-        scored = [node_accuracy(found, self._classes) for found in self._evaluations.values()]
-        scores = _means(list(self._evaluations.values()), "loss")
-        if accuracies := [accuracy for accuracy in scored if accuracy is not None]:
-            scores |= {"accuracy": fmean(accuracies), "worst_accuracy": min(accuracies)}
+        found = [node_scores(each, self._classes) for each in self._evaluations.values()]
+        scores = _means(found)
+        for name, worst in (("accuracy", min), ("mae", max)):
+            if values := [each[name] for each in found if name in each]:
+                scores[f"worst_{name}"] = worst(values)
         if sketches := [s for content in replies.values() if (s := _sketch(content)) is not None]:
             scores["disagreement"] = disagreement(sketches)
         return scores
 
     def _validate(self, _: Weights) -> dict[str, float]:
-        return _means(list(map(_evaluation, self._ask(VALIDATE).values())), "accuracy", "loss")
+        return _means([node_scores(_evaluation(c), 0) for c in self._ask(VALIDATE).values()])
 
     def add_evaluations(self, metrics: RoundMetrics) -> None:
         """Put each node's evaluation of this round, if it was scored, into its outcome."""
@@ -94,14 +95,13 @@ def _evaluation(content: RecordDict) -> dict[str, Any]:
     return dict(records.part(content, records.EVALUATION, MetricRecord))
 
 
-def _means(evaluations: list[dict[str, Any]], *keys: str) -> dict[str, float]:
+def _means(scores: list[dict[str, float]]) -> dict[str, float]:
     """Return the mean of each score. A minority that reports NaN is left out, and ends no run."""
     means = {}
-    for key in keys:
-        values = [value for found in evaluations if isinstance(value := found.get(key), float)]
+    for key in {key for each in scores for key in each}:
+        values = [each[key] for each in scores if key in each]
         finite = list(filter(math.isfinite, values))
-        if values:
-            means[key] = float(np.mean(finite if 2 * len(finite) > len(values) else values))
+        means[key] = fmean(finite) if 2 * len(finite) > len(values) else math.nan
     return means
 
 

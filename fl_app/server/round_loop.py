@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp.strategy import Strategy
 
+from clients.tasks import Task
 from fl_app.config import Config
 from fl_app.run_folder.rows import Round
 from fl_app.server.grid import RunGrid
@@ -72,6 +73,7 @@ class RoundLoop:
     strategy: Strategy
     grid: RunGrid
     config: Config
+    task: Task
     scorers: Scorers
     record: Callable[[Round, Weights], None]
     cost: Callable[[int, RoundMetrics], tuple[float, Footprint]]
@@ -124,8 +126,11 @@ class RoundLoop:
         if config.validates:
             found = _finite(self.scorers.validate(progress.weights), number)
             scores = {f"validation_{name}": value for name, value in found.items()}
-            accuracy, loss = (found.get(name, math.nan) for name in ("accuracy", "loss"))
-            progress.stop = progress.stopping.judge(number, accuracy, loss)
+            accuracy, loss, score = (
+                found.get(name, math.nan) for name in ("accuracy", "loss", self.task.metric)
+            )
+            score = -score if self.task.lower_is_better else score
+            progress.stop = progress.stopping.judge(number, accuracy, loss, score)
         if all_finished:
             progress.stop = Stop.TARGET
         if progress.stop is None and number == config.num_server_rounds:

@@ -7,8 +7,10 @@ from functools import cached_property, partial
 import numpy as np
 from numpy.typing import NDArray
 
-from clients.models.building import get_weights, outline
-from clients.training.evaluation import Evaluator
+from clients.data.windows import Samples
+from clients.keras_client import PROBE_SAMPLES
+from clients.models.building import check_usable, get_weights, outline
+from clients.training.evaluation import Evaluator, set_weights
 from fl_app import run_folder
 from fl_app.checkpoints import resumption
 from fl_app.checkpoints.checkpoint import Checkpoint
@@ -34,7 +36,6 @@ from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import RoundMetrics
 
 _LAST_CALL_SECONDS = 5
-_PROBE_SAMPLES = 16
 
 
 class ServerRun:
@@ -54,6 +55,7 @@ class ServerRun:
         self.experiment, self.config, self.registry = experiment, experiment.config, registry
         self.folder, self.grid, self.deployed = folder, grid, fleet is not None
         self.model = experiment.build_model()
+        check_usable(self.model, experiment.model_spec)
         self.initial = get_weights(self.model)
         self.assembly = Assembly(experiment, registry, self.model)
         self.recorder = Recorder(folder, experiment, self.model)
@@ -88,6 +90,7 @@ class ServerRun:
                 strategy=strategy,
                 grid=self.grid,
                 config=self.config,
+                task=self.experiment.data.task,
                 scorers=self._scorers(),
                 record=partial(self._record, checkpointer),
                 cost=self._cost,
@@ -101,6 +104,8 @@ class ServerRun:
             except BaseException as error:
                 self._rescue(strategy, error)
                 raise
+            finally:
+                self.recorder.close()
 
     def _start(self, checkpointer: Checkpointer, key: str, begin: Callable[[], None]) -> None:
         checkpoint, nodes = checkpointer.checkpoint, self.registry.nodes
@@ -137,7 +142,7 @@ class ServerRun:
         return Scorers(
             test=self._scorer(data.x_test, data.y_test, tested),
             validate=self._scorer(data.x_train, data.y_train, held),
-            probe=self._scorer(data.x_test, data.y_test, tested[:_PROBE_SAMPLES]),
+            probe=self._scorer(data.x_test, data.y_test, tested[:PROBE_SAMPLES]),
         )
 
     def _peer_scores(self, timeout: float) -> PeerScores:
@@ -145,15 +150,14 @@ class ServerRun:
 
     @cached_property
     def _evaluator(self) -> Evaluator:
-        return Evaluator(self.model)
+        return Evaluator(self.model, self.experiment.data.task)
 
-    def _scorer(self, x: NDArray, y: NDArray, indices: NDArray) -> Scorer:
+    def _scorer(self, x: Samples, y: NDArray, indices: NDArray) -> Scorer:
         def score(weights: Weights) -> dict[str, float]:
             if not len(indices):
                 return {}
-            self.model.set_weights(list(weights.values()))
-            result = self._evaluator.score(x, indices, y[indices])
-            return {"accuracy": result.accuracy, "loss": result.loss}
+            set_weights(self.model, list(weights.values()))
+            return self._evaluator.score(x, indices, y[indices]).columns
 
         return score
 
@@ -179,6 +183,11 @@ class ServerRun:
             models = self._peer_scores(timeout).models(self.initial)
             self.recorder.save_node_models(models, self.registry.infos)
         self.recorder.save_model()
+        if weights := self.recorder.saved_weights:
+            data = self.experiment.data
+            set_weights(self.model, list(weights.values()))
+            score = self._evaluator.score(data.x_test, np.arange(len(data.y_test)), data.y_test)
+            self.recorder.describe_model(score.predictions)
 
     def _rescue(self, strategy: RunHooks, cause: BaseException) -> None:
         """Save what the nodes hand in quickly. A fault here must not hide why the run ended."""

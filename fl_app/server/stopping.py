@@ -1,5 +1,6 @@
 """When to end a run early."""
 
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -21,10 +22,10 @@ class Stop(StrEnum):
         return self in (Stop.ROUNDS, Stop.ON_ROUND)
 
 
-@savable("Stopping")
+@savable("Stopping", best_accuracy="best_score")
 @dataclass
 class Stopping:
-    """Early stopping: at either target, or after over `patience` rounds with no better accuracy.
+    """Early stopping: at either target, or after over `patience` rounds with no better score.
 
     A rule that is 0 is off.
 
@@ -36,17 +37,22 @@ class Stopping:
     target_accuracy: float = 0.0
     target_loss: float = 0.0
     patience: int = 0
-    best_accuracy: float = -1.0
+    best_score: float = -math.inf
     best_round: int = 0
 
-    def judge(self, server_round: int, accuracy: float, loss: float) -> Stop | None:
-        """Take a round's scores on the validation data, and say whether to stop."""
+    def judge(
+        self, server_round: int, accuracy: float, loss: float, score: float | None = None
+    ) -> Stop | None:
+        """Take a round's scores on the validation data, and say whether to stop.
+
+        Patience watches `score`, of which higher is better, and by default the accuracy.
+        """
         if self.target_accuracy and accuracy >= self.target_accuracy:
             return Stop.TARGET
         if self.target_loss and loss <= self.target_loss:
             return Stop.TARGET
-        if accuracy > self.best_accuracy:
-            self.best_accuracy, self.best_round = accuracy, server_round
+        if (score := accuracy if score is None else score) > self.best_score:
+            self.best_score, self.best_round = score, server_round
         if self.patience and server_round - self.best_round > self.patience:
             return Stop.PATIENCE
         return None

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from clients.models import saved
 from fl_app.deployment.folders import server_folder
 from fl_app.server import series
 from simulations.engines import bundle
@@ -12,6 +13,7 @@ from simulations.engines.attachment import attached
 from simulations.engines.engine import Engine
 from simulations.engines.resources import Resources
 from simulations.engines.superlink import private_superlink
+from thinwire_link.common import notation
 from thinwire_link.common.errors import FederationError
 
 _MOST_ATTEMPTS = 2
@@ -42,8 +44,10 @@ class FlowerEngine(Engine):
                 series.write(listed, self.nodes, list(run_configs))
                 run_config = run_config | {"series": str(listed)}
             bundle.write_app(app, run_config, code=self.send_code or not config.federation)
-            if config.federation or config.ray_address:
+            if config.is_remote:
                 bundle.add_own_modules(app, run_config)
+                if notation.is_path(config.model):
+                    saved.add_to_bundle(config.path(config.model), app)
             with self._superlink.run(app, self._federation_config(), log) as self._flwr:
                 yield
 

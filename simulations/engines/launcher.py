@@ -27,13 +27,8 @@ _LOG_SECONDS = 8
 
 def engine_of(config: Config) -> type[Engine]:
     """Return a config's engine. `auto` is `local` unless other machines take part."""
-    automatic = "flower" if is_remote(config) else "local"
+    automatic = "flower" if config.is_remote else "local"
     return ENGINES[automatic if config.engine == "auto" else config.engine]
-
-
-def is_remote(config: Config) -> bool:
-    """Whether a run's nodes are on other machines."""
-    return bool(config.federation or config.ray_address)
 
 
 def launch(config: Config, nodes: int, **options: Any) -> RunFolder:
@@ -72,7 +67,7 @@ def check(
         stop, last = Stop(info.get("stopped_by", Stop.ROUNDS)), len(folder.rows("rounds")) - 1
         if not (stop.can_go_on and config.num_server_rounds > last):
             return False
-    PythonModel.needed_by(config.model, models, first_model(config), is_remote(config))
+    PythonModel.needed_by(config.model, models, first_model(config), config.is_remote)
     return True
 
 

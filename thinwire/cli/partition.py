@@ -1,11 +1,13 @@
 """`thinwire partition`: shards on disk, and a table of who has what."""
 
 import shlex
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from clients.data import DataOptions
 from clients.shards import index_files
 from fl_app.config import Config
 from fl_app.experiment import Experiment
@@ -29,5 +31,12 @@ def write_and_show(config: Config, nodes: int, out: Path) -> None:
         print(f"Each node's counts include {len(plan.shared)} shared samples.")
     for note in experiment.notes(nodes):
         print(f"Note: {one_line(note)}")
-    pairs = (shlex.quote(pair) for pair in (f"dataset={config.dataset}", f"shards={out}"))
+    read_by = {field.name.replace("_", "-") for field in fields(DataOptions)} & set(config.given())
+    values = config.as_run_config()
+    listed = {
+        "dataset": config.dataset,
+        **{key: values[key] for key in sorted(read_by)},
+        "shards": out,
+    }
+    pairs = (shlex.quote(f"{key}={value}") for key, value in listed.items())
     print(f"Train on them with: thinwire run -c {' -c '.join(pairs)}")

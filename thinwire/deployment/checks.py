@@ -33,8 +33,8 @@ def check_data(device: DeviceFolder) -> str:
     """Read the device's data as a run will. Return what to say of it."""
     data = DeviceExperiment(load_config({"model": "mlp"}), device)
     info = data.node_info(data.settings.shard, data.settings.nodes)
-    classes = sum(map(bool, info.labels))
-    found = f"{info.examples} samples of {classes} classes, for shard {info.shard}"
+    classes = f" of {sum(map(bool, info.labels))} classes" * data.data.task.has_classes
+    found = f"{info.examples} samples{classes}, for shard {info.shard}"
     return "; ".join([found, *data.data.notes])
 
 

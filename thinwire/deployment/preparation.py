@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from clients.data import cache
 from clients.data.dataset import prepare
 from clients.data.scaling import full_scale
 from clients.data.sources import locate
+from clients.data.windows import values_of
 from clients.shards.local_data import LocalData
 from fl_app.config import Config, keys_with
 from fl_app.config.types import Flag
@@ -23,7 +25,6 @@ from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError
 
 SERVER_PORT, PEER_PORT = 9092, 9200
-OWN_DATA = "data.npz"
 _DEFAULTS = {"round-timeout": 600.0, "join-timeout": 300.0}
 
 
@@ -65,7 +66,8 @@ def write(config: Config, layout: Layout, out: Path, *, own_data: bool = False) 
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=out.parent) as parent:
         (draft := Path(parent, "federation")).mkdir(mode=0o700)
-        _write_members(config, layout, draft, own_data)
+        own_file = "data.npz" if experiment.data.columns is None else "data.csv"
+        _write_members(config, layout, draft, own_file * own_data)
         _deal(experiment, layout.nodes, draft, own_data)
         draft.replace(out)
 
@@ -73,13 +75,11 @@ def write(config: Config, layout: Layout, out: Path, *, own_data: bool = False) 
 def _experiment(config: Config, own_data: bool) -> Experiment:
     """Where no device trains on them, all samples of a file without a test part are for testing."""
     experiment = Experiment(config.model_copy(update={"peer_links": "auto"}))
-    if (
-        own_data
-        and not config.validates
-        and (source := locate(config.data_source)[0]()).x_test is None
-    ):
-        whole = prepare(replace(source, x_test=source.x_train, y_test=source.y_train))
-        return Experiment(experiment.config, whole)
+    if own_data and not config.validates and "test-fraction" not in config.given():
+        source = locate(cache.file_of(config.data_source), options := config.data_options())[0]()
+        if source.x_test is None:
+            whole = replace(source, x_test=source.x_train, y_test=source.y_train)
+            return Experiment(experiment.config, prepare(whole, options))
     return experiment
 
 
@@ -90,11 +90,13 @@ def _settings(config: Config) -> dict[str, Any]:
         for k, v in config.as_run_config().items()
         if v != usual[k] and k not in keys_with(Flag.OF_ONE_START)
     }
-    files = (key for key in ("schedule", "topology") if notation.is_path(given.get(key, "")))
+    files = (
+        key for key in ("schedule", "topology", "model") if notation.is_path(given.get(key, ""))
+    )
     return _DEFAULTS | given | {key: str(config.path(given[key])) for key in files}
 
 
-def _write_members(config: Config, layout: Layout, out: Path, own_data: bool) -> None:
+def _write_members(config: Config, layout: Layout, out: Path, data: str) -> None:
     name, (host, port) = secrets.token_hex(8), layout.server
     common: dict[str, Any] = {"id": name, "nodes": layout.nodes, "secure": layout.secure}
     common["server"] = f"{host}:{port}"
@@ -108,7 +110,6 @@ def _write_members(config: Config, layout: Layout, out: Path, own_data: bool) ->
     for shard in range(layout.nodes):
         (folder := out / f"device{shard}").mkdir()
         peer_port = layout.devices[shard][1] if layout.devices else PEER_PORT
-        data = OWN_DATA if own_data else ""
         DeviceSettings(**common, shard=shard, peer_port=peer_port, data=data).write(folder)
         if layout.secure:
             authority.admit(folder, f"device{shard}", [folders.node_name(shard)])
@@ -120,7 +121,7 @@ def _write_members(config: Config, layout: Layout, out: Path, own_data: bool) ->
 def _deal(experiment: Experiment, nodes: int, out: Path, own_data: bool) -> None:
     config, plan = experiment.config, experiment.plan(nodes)
     data = replace(experiment.data, scaling=experiment.scaling)
-    data = replace(data, full_scale=full_scale(data.x_train))
+    data = replace(data, full_scale=full_scale(values_of(data.x_train)))
     LocalData.cut(data, plan, None, validation=True, whole_test_set=True).write(out / "server")
     extras = {"validation": config.nodes_validate, "whole_test_set": config.own_models}
     for shard in range(nodes):

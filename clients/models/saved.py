@@ -1,0 +1,57 @@
+"""A `.keras` file as a run's first model, and its way to other machines."""
+
+import base64
+import tempfile
+import zipfile
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from thinwire_link.common.errors import InputError
+
+_MODULE = "thinwire_first_model"
+"""Flower's bundle takes only text files, so the model travels as base64 in a module."""
+_MOST_BUNDLED_BYTES = 8_000_000
+"""Flower's bundle has at most 10 MB."""
+
+
+def model_file(path: Path) -> Path:
+    """Return the `.keras` file that a path names: the path itself, or a run folder's model."""
+    file = path.expanduser() / "model.keras" if path.expanduser().is_dir() else path.expanduser()
+    if not file.is_file():
+        raise InputError(f"model: {file}: no such file")
+    if file.suffix != ".keras":
+        raise InputError(f'model: {file} is no .keras file; use model.save("NAME.keras")')
+    return file
+
+
+def check(path: Path, *, remote: bool) -> None:
+    """Refuse a file that is no saved model, or that is too large to reach other machines."""
+    if remote and find_spec(_MODULE):
+        return
+    if not zipfile.is_zipfile(file := model_file(path)):
+        raise InputError(f"model: {file} is not a whole .keras file")
+    if remote and file.stat().st_size > _MOST_BUNDLED_BYTES:
+        raise InputError(
+            f"model: {file} has over {_MOST_BUNDLED_BYTES // 10**6} MB, and cannot be sent with "
+            "the app; copy it to each machine, and name a function that loads it there"
+        )
+
+
+def add_to_bundle(path: Path, app: Path) -> None:
+    """Put a saved model into the app that Flower sends to each machine."""
+    text = base64.b64encode(model_file(path).read_bytes()).decode()
+    (app / f"{_MODULE}.py").write_text(f'DATA = "{text}"\n')
+
+
+def load(path: Path, remote: bool) -> Any:
+    """Load a saved model in Keras' safe mode: from the app's bundle if it came with that."""
+    from clients.backend import keras
+
+    with tempfile.TemporaryDirectory() as folder:
+        if remote and find_spec(_MODULE):
+            (path := Path(folder, "model.keras")).write_bytes(
+                base64.b64decode(import_module(_MODULE).DATA)
+            )
+        return keras.saving.load_model(model_file(path), compile=False, safe_mode=True)
