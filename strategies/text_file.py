@@ -109,9 +109,9 @@ def read_table(path: Path, ignore: str = COMMENT) -> Table:
     """
     text = decode(read_bytes(path), path).replace("\N{MINUS SIGN}", "-")
     lines = [re.sub(ignore, "", line) for line in text.splitlines()]
-    if named := _EXCEL_SEPARATOR.fullmatch(lines[0] if lines else ""):
+    if named := named_separator(lines):
         lines[0] = ""
-    separator = named[1] if named else find_separator(lines)
+    separator = named or find_separator(lines)
     rows = {}
     for number, line in enumerate(lines, 1):
         try:  # Line by line, so that a stray quote cannot join two rows.
@@ -129,14 +129,20 @@ def read_table(path: Path, ignore: str = COMMENT) -> Table:
     return Table(path, separator, titles, {n: row[margin:] for n, row in rows.items()}, margin)
 
 
-def find_separator(lines: Sequence[str]) -> str:
-    """Return the separator that most lines of numbers have.
+def named_separator(lines: Sequence[str]) -> str | None:
+    """Return the separator that a first line such as Excel's `sep=;` names."""
+    named = _EXCEL_SEPARATOR.fullmatch(lines[0] if lines else "")
+    return named[1] if named else None
+
+
+def find_separator(lines: Sequence[str], *, numeric: bool = True, marks: str = ";\t,") -> str:
+    """Return the one of `marks` that most lines have: if `numeric`, most lines of numbers.
 
     >>> find_separator(["Weights, by node", "0,5;1,5"]), find_separator(["0 1"])
     (';', ' ')
     """
-    data = list(filter(_DATA_LINE.match, lines)) or lines
-    found = {mark: sum(mark in line for line in data) for mark in ";\t,"}
+    data = [line for line in lines if numeric and _DATA_LINE.match(line)] or lines
+    found = {mark: sum(mark in line for line in data) for mark in marks}
     return max(found, key=found.__getitem__) if any(found.values()) else " "
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from clients.data import tables
 from clients.data.array_files import read_mmwave, read_npz
 from clients.data.dataset import Source
 from clients.data.named import NAMED, canonical_name
@@ -25,10 +26,13 @@ def locate(
     path = Path(dataset)
     if not path.exists():
         raise InputError(f"no such file or folder; the built-in names are {', '.join(NAMED)}")
+    if options.target or (not path.is_dir() and tables.find(path)):
+        tests = tables.find(Path(options.test_dataset)) if options.test_dataset else []
+        return partial(tables.read, path, options), tables.find(path) + tests
     if path.is_dir():
         frames = find_frames(path)
-        if tables := [table for folder in frames.values() for table in folder]:
-            return partial(read_raddar, frames), tables
+        if found := [table for folder in frames.values() for table in folder]:
+            return partial(read_raddar, frames), found
         if matlab := files(path, ".mat"):
             return partial(read_mmwave, matlab), matlab
         raise InputError("the folder holds neither CLASS/RECORDING/*.csv nor .mat files")
