@@ -47,7 +47,7 @@ def _figures(info: dict[str, Any], rows: Rows) -> dict[str, str]:
     up, down = total(rows, "bytes_up"), total(rows, "bytes_down")
     peer = total(rows, "bytes_peer")
     sent, plain = up + down + peer, total(rows, "bytes_uncompressed")
-    lines = {}
+    lines: dict[str, str] = {}
     if scored := last_scored(rows):
         lines |= _scores(info, scored)
     ways = "between neighbours" if peer else f"({decimal(up)} up, {decimal(down)} down)"

@@ -52,7 +52,7 @@ def values_of(x: Samples) -> NDArray:
 def subset(x: Samples, indices: NDArray) -> Samples:
     """Return some samples. Windows keep only the rows that they use."""
     if not isinstance(x, Windows):
-        return x[indices]
+        return np.asarray(x[indices])
     starts, edges = x.starts[indices], np.zeros(len(x.rows) + 1, np.int64)
     np.add.at(edges, starts, 1)
     np.add.at(edges, starts + x.length, -1)

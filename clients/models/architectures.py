@@ -113,16 +113,16 @@ def table_mlp(shape: Shape, classes: int) -> keras.Model:
 
 
 def sequence_cnn(shape: Shape, classes: int) -> keras.Model:
-    """Two causal convolutions over time, and a dense layer of 64.
+    """Two causal convolutions over time with pooling between them, and a dense layer of 64.
 
     The dense layer sees their mean and their maximum over the window, which tell what happens in
     it, and their last step with the last row itself, from which a forecast starts.
     """
-    x = inputs = keras.Input(shape)
-    for filters, dilation in ((32, 1), (64, 4)):
-        options = {"padding": "causal", "dilation_rate": dilation, "activation": "relu"}
-        x = layers.Conv1D(filters, 5, **options)(x)
-    last = [layers.Flatten()(layers.Cropping1D((shape[0] - 1, 0))(part)) for part in (x, inputs)]
+    inputs, pool = keras.Input(shape), min(max(shape[0] // 8, 1), 4)
+    x = layers.Conv1D(32, 5, padding="causal", activation="relu")(inputs)
+    x = layers.MaxPool1D(pool)(layers.Cropping1D((shape[0] % pool, 0))(x))
+    x = layers.Conv1D(64, 5, padding="causal", activation="relu")(x)
+    last = [layers.Flatten()(layers.Cropping1D((t.shape[1] - 1, 0))(t)) for t in (x, inputs)]
     pooled = [layers.GlobalAveragePooling1D()(x), layers.GlobalMaxPooling1D()(x)]
     x = layers.Dense(64, activation="relu")(layers.Concatenate()([*pooled, *last]))
     return keras.Model(inputs, layers.Dense(classes, activation="softmax")(x))

@@ -34,7 +34,8 @@ class Shard:
 
     def targets(self, data: Dataset, positions: NDArray | slice = slice(None)) -> NDArray:
         """Return the targets of the samples at some positions of `train`."""
-        return data.y_train[(self.train if self.labelled is None else self.labelled)[positions]]
+        samples = self.train if self.labelled is None else self.labelled
+        return np.asarray(data.y_train[samples[positions]])
 
     def digest(self, data: Dataset) -> str:
         """Return a hash by which two machines confirm that they mean the same samples."""
