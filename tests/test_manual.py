@@ -3,20 +3,28 @@
 import re
 import shlex
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
 
 from clients import data
 from clients.data.dataset import Source
 from clients.data.named import NAMED
 from fl_app.run_folder import RunFolder
 from simulations.engines import launcher
-from tests.support import ROOT, run_app
+from simulations.engines.engine import Engine
+from tests.support import ROOT, LocalGrid, run_app, table
 from thinwire.cli import main
 from thinwire.cli.arguments import make_parser
+from thinwire_link import CompressionMod
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OTHER_APPS = ROOT / "docs" / "flower-apps.md"
 BLOCK = re.compile(r"^```(sh|python|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 NEEDS_MACHINES = re.compile(r"thinwire (server|device|run --federation)")
 """These are only parsed here. `test_real_federation.py` runs them."""
@@ -25,15 +33,24 @@ MODEL = (
 )
 
 
-def launch(config, nodes, **_):
-    values = config.as_run_config() | {
-        "num-server-rounds": 2 if config.resume else 1,
-        "local-steps": 1,
-    }
-    out = config.output_dir or RunFolder.claim("", "", by="flwr.log").path
-    values |= {"model": "tests.own:small"} if config.model == "auto" and config.label else {}
-    run_app(out, nodes, **values | {"output-dir": str(out)})
-    return RunFolder(config.path(str(out)))
+class ShortRuns(Engine):
+    """Runs the real apps in a thread, for a round of one step. `made` has the run folders."""
+
+    made = ()
+
+    @contextmanager
+    def started(self, run_configs, log):
+        [values], config = run_configs, self.config
+        short = {"num-server-rounds": 2 if config.resume else 1, "local-steps": 1}
+        if config.model == "auto" and config.label:
+            short["model"] = "tests.own:small"
+        self.made.append(RunFolder(config.path(values["output-dir"])))
+        with ThreadPoolExecutor() as pool:
+            self.thread = pool.submit(run_app, None, self.nodes, **values | short)
+            yield
+
+    def is_running(self):
+        return not self.thread.done()
 
 
 @pytest.fixture
@@ -51,10 +68,8 @@ def desk(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("THINWIRE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(launcher, "launch", launch)
-    monkeypatch.setattr(
-        launcher, "launch_series", lambda configs, n, **_: [launch(c, n) for c in configs]
-    )
+    monkeypatch.setattr(launcher, "ENGINES", dict.fromkeys(launcher.ENGINES, ShortRuns))
+    monkeypatch.setattr(ShortRuns, "made", [])
     yield dict(zip(("x", "y", "x_test", "y_test"), arrays, strict=True), np=np)
     for name in [name for name in sys.modules if name.startswith("my_")]:
         del sys.modules[name]
@@ -65,23 +80,68 @@ def commands(text):
     return [line for line in lines if line.startswith("thinwire ")]
 
 
+def check_run(folder):
+    """A run has trained, and has sent fewer bytes if and only if it names a codec."""
+    info, rounds = folder.info(), table(folder.path, "rounds")
+    assert info["status"] == "finished"
+    assert np.isfinite(rounds.loss).all()
+    assert rounds.loss.iloc[-1] != rounds.loss[0]
+    sent = rounds[["bytes_up", "bytes_down", "bytes_peer"]].sum().sum()
+    coded = {info["config"]["uplink"], info["config"]["downlink"]} != {"none"}
+    assert (sent < rounds.bytes_uncompressed.sum()) == coded
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page, desk, tmp_path):
     for language, text in BLOCK.findall(page.read_text()):
         if file := re.match(r"# (\w+\.(py|toml))\n", text):
             (tmp_path / file[1]).write_text(text)
-        if language == "python":
-            # Those of other Flower apps are parts of a program, and run in examples/flower_app.
-            code = compile(text, page.name, "exec")
-            if page.name != "flower-apps.md":
-                exec(code, desk)
+        if language == "python" and page != OTHER_APPS:
+            exec(compile(text, page.name, "exec"), desk)
         for line in commands(text) if language == "sh" else ():
             words = shlex.split(line, comments=True)[1:]
+            arguments = make_parser().parse_args(words)
             if page.name == "benchmarks.md" or NEEDS_MACHINES.match(line):
-                file = getattr(make_parser().parse_args(words), "file", None)
+                file = getattr(arguments, "file", None)
                 assert file is None or file.is_file(), line
-            else:
-                assert main(words) == 0, line
+                continue
+            assert main(words) == 0, line
+            if out := getattr(arguments, "out", None):
+                assert (tmp_path / out).exists() != ("--check" in words), line
+    for folder in ShortRuns.made:
+        check_run(folder)
+
+
+def test_the_examples_for_other_flower_apps_train_one():
+    """Each block is a part of an app. The test supplies the rest, and starts what it defines."""
+    goals = np.random.default_rng(0).normal(size=(2, 100, 50)).astype(np.float32)
+    weights, trained = [np.ones_like(goals[0])], []
+
+    def train(message, context):
+        [given] = message.content["arrays"].to_numpy_ndarrays()
+        trained.append((given + goals[context.node_config["partition-id"]]) / 2)
+        metrics = MetricRecord({"num-examples": 1})
+        content = RecordDict({"arrays": ArrayRecord(trained[-1:]), "metrics": metrics})
+        return Message(content, reply_to=message)
+
+    def error(models):
+        return np.abs(np.mean(models, axis=0) - goals.mean(axis=0)).mean()
+
+    scope = {"train": train, "build_model": lambda seed: SimpleNamespace(get_weights=weights.copy)}
+    app, started = ClientApp(mods=[CompressionMod()]), 0
+    app.train()(train)
+    for text in (code for kind, code in BLOCK.findall(OTHER_APPS.read_text()) if kind == "python"):
+        trained.clear()
+        scope["grid"] = LocalGrid(scope["app"] if "Consensus(" in text else app, len(goals))
+        exec(text.replace('"norm.running_mean", "norm.running_var"', ""), scope)
+        if "Compressed(" in text:
+            scope["strategy"].strategy.fraction_evaluate = 0
+            scope["strategy"].start(scope["grid"], ArrayRecord(weights), 3)
+            assert 0 < scope["strategy"].bytes_up < 3 * goals.nbytes / 10
+        if trained:
+            started += 1
+            assert error(trained[-2:]) < 0.7 * error(weights), text
+    assert started == 4
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
