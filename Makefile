@@ -7,8 +7,9 @@ BIN := $(VENV)/bin
 run: setup
 	$(BIN)/thinwire run simulations/experiments/digits.toml
 
+# Three processes suit two cores, since real Flower runs spend much of their time waiting.
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # In a copy, so that each makes its runs anew.
 notebooks: setup

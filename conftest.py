@@ -18,11 +18,18 @@ settings.register_profile("quick", derandomize=True, max_examples=60, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """Start with the files of real Flower runs, so that none is left to run alone at the end."""
+    items.sort(key=lambda item: not item.path.name.startswith(("test_real_", "test_engines")))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_and_quiet(tmp_path_factory):
     """Keep Flower and Ray from calling out, and the tests out of the user's home."""
     home = tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    # The compiled codecs stay where they are, or each process would compile them anew.
+    os.environ.setdefault("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
     os.environ.update(
         QUIET,
         HOME=str(home),
