@@ -42,7 +42,7 @@ VARIANTS = {
     "local": {"strategy": "local"},
     "centralized": {"strategy": "centralized"},
 }
-SENT = ["bytes_up", "bytes_down", "bytes_peer", "message_bytes", "eval_bytes"]
+SENT = ["bytes_up", "bytes_down", "bytes_peer", "message_bytes"]
 
 
 def weights(run: Path) -> list[bytes]:

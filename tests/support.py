@@ -11,6 +11,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
 from clients.data.dataset import Source, prepare
+from clients.tasks.classification import Classification
 
 ROOT = Path(__file__).parent.parent
 _ids = itertools.count(1000)
@@ -29,6 +30,24 @@ def toy_dataset(labels, test_labels=None, groups=None):
     test_labels = labels if test_labels is None else np.asarray(test_labels)
     x, x_test = (np.arange(len(y), dtype=np.float32) for y in (labels, test_labels))
     return prepare(Source(x, labels, x_test, test_labels, groups=groups or {}))
+
+
+def sensor_log(seed, rows=400):
+    """A table of two waves with different units, and flags that follow from them."""
+    rng = np.random.default_rng(seed)
+    phase = np.arange(rows) / 3 + rng.uniform(0, 6)
+    temperature = 20 + 5 * np.sin(phase) + rng.normal(0, 0.1, rows)
+    pressure = 1000 + 30 * np.cos(phase) + rng.normal(0, 1, rows)
+    flags = {"warm": (temperature > 22).astype(int), "high": (pressure > 990).astype(int)}
+    return pd.DataFrame({"temperature": temperature, "pressure": pressure, **flags})
+
+
+def classifier(name, shape, classes, **options):
+    """A run's model for classes that are named by their numbers."""
+    from clients.models.building import ModelSpec, build_model
+
+    task = Classification([str(label) for label in range(classes)])
+    return build_model(ModelSpec(name=name, sample_shape=shape, task=task, **options))
 
 
 class LocalGrid(Grid):

@@ -4,18 +4,16 @@ from flwr.client import NumPyClient
 
 from clients.backend import keras
 from clients.data.dataset import Source, prepare
-from clients.data.scaling import Scaling
 from clients.keras_client import KerasClient, ModelCache
 from clients.models.architectures import ARCHITECTURES
-from clients.models.building import build_model
 from clients.shards import Plan, Shard, Sharding
 from clients.training.config import TrainConfig
 from clients.training.optimizers import Adam
-from tests.support import toy_dataset
+from tests.support import classifier, toy_dataset
 
 
 def cache_of(data, plan, model="tests.own:small", **options):
-    built = build_model(model, data.sample_shape, data.num_classes, Scaling(), 0)
+    built = classifier(model, data.sample_shape, data.num_classes)
     return ModelCache(data, plan, built, TrainConfig(**options))
 
 

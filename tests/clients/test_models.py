@@ -10,12 +10,13 @@ from clients.backend import keras
 from clients.data.scaling import Scaling
 from clients.models import choice
 from clients.models.architectures import ARCHITECTURES
-from clients.models.building import build_model, get_weights, non_trainable
+from clients.models.building import get_weights, non_trainable
+from tests.support import classifier
 from thinwire_link.common.errors import InputError
 
 
 def build(name, shape=(4,), classes=3, scaling=None, seed=0):
-    return build_model(name, shape, classes, scaling or Scaling(), seed)
+    return classifier(name, shape, classes, scaling=scaling or Scaling(), seed=seed)
 
 
 @pytest.mark.parametrize(

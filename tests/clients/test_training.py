@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from clients.backend import keras
+from clients.tasks.classification import Classification
 from clients.training import loop as training
 from clients.training import optimizers
 from clients.training.config import TrainConfig
@@ -16,7 +17,8 @@ ZEROS = [np.zeros((2, 2), np.float32), np.zeros(2, np.float32)]
 
 def trainer_of(dense=None, **options):
     dense = keras.layers.Dense(2, activation="softmax", **(dense or {}))
-    return Trainer(keras.Sequential([keras.Input((2,)), dense]), TrainConfig(**options))
+    task = Classification(["rare", "common"], shares=[0.1, 0.9])
+    return Trainer(keras.Sequential([keras.Input((2,)), dense]), task, TrainConfig(**options))
 
 
 def train(trainer, rates, weights=ZEROS, state=None):
@@ -30,6 +32,7 @@ def train(trainer, rates, weights=ZEROS, state=None):
     ("options", "kernel", "bias"),
     [
         ({}, KERNEL, BIAS),
+        ({"class_weights": True}, 5 * KERNEL, 5 * BIAS),  # 1 / (2 classes · a share of 0.1)
         ({"clip_norm": 1}, KERNEL / 12.5**0.5, BIAS),
         ({"clip_norm": 1, "clip_mode": "global"}, KERNEL / 13**0.5, BIAS / 13**0.5),
         ({"optimizer": optimizers.parse("adam")}, np.sign(KERNEL), np.sign(BIAS)),
@@ -46,6 +49,17 @@ def test_each_step_has_its_own_rate_however_the_steps_are_chunked(monkeypatch):
     monkeypatch.setattr(training, "_CHUNK_VALUES", 4)
     weights, _ = train(trainer_of(batch_size=1), [0, 0, 0, 0.1, 0])
     np.testing.assert_allclose(weights[0], 0.1 * KERNEL, rtol=1e-6)
+
+
+def test_fedprox_pulls_towards_the_rounds_first_weights():
+    """The first step starts at w₀. The second adds −rate·μ·(w₁ − w₀) to the plain step."""
+    start = [ZEROS[0], np.float32([1, 1])]
+    plain, _ = train(trainer_of(), [0.1, 0.2], start)
+    trainer = trainer_of(proximal_mu=3)
+    train(trainer, [1])  # An earlier node leaves no trace.
+    pulled, _ = train(trainer, [0.1, 0.2], start)
+    for found, expected, first_step in zip(pulled, plain, (KERNEL, BIAS), strict=True):
+        np.testing.assert_allclose(found, expected - 0.2 * 3 * 0.1 * first_step, rtol=1e-5)
 
 
 def test_a_models_own_penalties_count():

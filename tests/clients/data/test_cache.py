@@ -15,7 +15,7 @@ def path(tmp_path, monkeypatch):
 
 def test_many_loaders_prepare_once_and_map_the_same_file(path, monkeypatch):
     calls, prepare = [], cache.prepare
-    monkeypatch.setattr(cache, "prepare", lambda source: calls.append(1) or prepare(source))
+    monkeypatch.setattr(cache, "prepare", lambda *given: calls.append(1) or prepare(*given))
     with ThreadPoolExecutor(4) as pool:
         datasets = list(pool.map(cache.load, [str(path)] * 4))
     assert len(calls) == 1
@@ -41,5 +41,5 @@ def test_a_home_that_cannot_be_written_gives_a_temporary_cache(tmp_path, monkeyp
     for name in ("THINWIRE_CACHE", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
     assert len(cache.load("digits").y_test) == 360
-    assert (cache.cache_folder() / "digits").is_dir()
+    assert list(cache.cache_folder().glob("digits*/y_test.npy"))
     assert tmp_path not in cache.cache_folder().parents

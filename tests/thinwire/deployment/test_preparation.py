@@ -11,7 +11,7 @@ from fl_app.deployment.experiment import DeviceExperiment, ServerExperiment
 from fl_app.deployment.folders import DeviceFolder, DeviceSettings, ServerSettings
 from fl_app.experiment import Experiment
 from simulations.settings import gather
-from tests.support import toy_dataset
+from tests.support import sensor_log, toy_dataset
 from thinwire.cli import main
 from thinwire_link.common.errors import FederationError, InputError
 
@@ -135,6 +135,30 @@ def test_devices_bring_their_own_data_and_the_server_has_none(tmp_path, capsys):
     np.savez(out / "device0" / "data.npz", x=sevens, y=np.full(50, 7.0))
     info = DeviceExperiment(load_config({}), DeviceFolder(out / "device0")).node_info(0, 2)
     assert info.labels == [0] * 7 + [40, 0, 0]
+
+
+def test_a_device_reads_its_own_table_by_the_federations_columns_and_scales(tmp_path, capsys):
+    logs = [sensor_log(seed).assign(mode=["eco", "full"] * 200) for seed in range(2)]
+    logs[0].to_csv(tmp_path / "example.csv", index=False)
+    settings = {
+        "dataset": tmp_path / "example.csv",
+        "target": "pressure",
+        "window": 4,
+        "horizon": 1,
+    }
+    assert federate(out := tmp_path / "out", "--own-data", "--nodes", "2", **settings) == 0
+    assert not len(LocalData.read(out / "device0").data.y_train)
+    own = logs[1].assign(mode="full")
+    own[own.columns[::-1]].to_csv(out / "device0" / "data.csv", index=False, sep=";", decimal=",")
+    device = DeviceExperiment(load_config({}), DeviceFolder(out / "device0"))
+    assert (device.scaling, device.data.task) == (served(out).scaling, served(out).data.task)
+    first = np.column_stack([own.iloc[:4, :4], [0] * 4, [1] * 4])
+    np.testing.assert_allclose(device.data.x_train[0], first, rtol=1e-6)
+    assert device.data.y_train[0] == pytest.approx([own.pressure[4]])
+
+    own.drop(columns="temperature").to_csv(out / "device1" / "data.csv", index=False)
+    assert main(["device", str(out / "device1"), "--check"]) == 2
+    assert "temperature" in capsys.readouterr().err
 
 
 def brought(tmp_path, classes, labels, shape=(), **arrays):
