@@ -26,8 +26,11 @@ def find_frames(root: Path) -> dict[Path, list[Path]]:
     return found
 
 
-def read_raddar(frames: dict[Path, list[Path]]) -> Source:
-    """Read the frames, and hold out whole recordings: neighbouring frames are nearly alike."""
+def read_raddar(frames: dict[Path, list[Path]], fraction: float | None = TEST_FRACTION) -> Source:
+    """Read the frames, and hold out a `fraction` of the recordings, if one is given.
+
+    Recordings are held out whole, since neighbouring frames are nearly alike.
+    """
     notes = [
         f"{folder.name} has no CSV files and is no class" for folder in frames if not frames[folder]
     ]
@@ -38,10 +41,12 @@ def read_raddar(frames: dict[Path, list[Path]]) -> Source:
     numbers: dict[Path, int] = {}
     recording = np.array([numbers.setdefault(path.parent, len(numbers)) for path in paths])
     names = [folder.name for folder in classes]
-    if any(len(np.unique(recording[y == label])) < 2 for label in range(len(classes))):
+    lone = any(len(np.unique(recording[y == label])) < 2 for label in range(len(classes)))
+    if lone and fraction:
         notes.append("a class has only one recording, so test and training frames share recordings")
+    if lone or not fraction:
         return Source(x, y, class_names=names, groups={"recording": recording}, notes=notes)
-    test = _held_out(y, recording)
+    test = _held_out(y, recording, fraction)
     groups = {"recording": recording[~test]}
     return Source(x[~test], y[~test], x[test], y[test], names, groups, notes=notes)
 
@@ -77,11 +82,11 @@ def _stacked(paths: list[Path]) -> NDArray:
     return np.stack(matrices)
 
 
-def _held_out(labels: NDArray, recording: NDArray) -> NDArray[np.bool_]:
-    """Mark a fifth of each class's recordings, and at least one."""
+def _held_out(labels: NDArray, recording: NDArray, fraction: float) -> NDArray[np.bool_]:
+    """Mark a fraction of each class's recordings: at least one, and never all."""
     rng = np.random.default_rng(0)
     held: list[int] = []
     for label in np.unique(labels):
         own = rng.permutation(np.unique(recording[labels == label]))
-        held.extend(own[: max(1, round(TEST_FRACTION * len(own)))])
+        held.extend(own[: min(max(1, round(fraction * len(own))), len(own) - 1)])
     return np.isin(recording, held)

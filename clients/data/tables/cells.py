@@ -96,13 +96,12 @@ def _mark_of_file(table: Table, name: str, cells: Any, empty: NDArray[np.bool_])
     points, commas = (np.asarray(pc.match_substring(cells, mark)) & ~empty for mark in ".,")
     if not (points | commas).any():
         return "."
-    shown = set()
+    shown: set[str] = set()
     for other in (other for other, text in table.columns.items() if text is not None):
         _, point, comma = _undecorated(table, other)
         if 2 * (point | comma).sum() > (~missing(table.cells(other))).sum():
-            shown |= {
-                mark for mark, only in ((".", point > comma), (",", comma > point)) if only.any()
-            }
+            only = {".": point & ~comma, ",": comma & ~point}
+            shown |= {mark for mark in only if only[mark].any()}
     if shown == {"."} or (not shown and table.separator != ";" and not commas.any()):
         return "."
     if shown == {","} and not points.any():

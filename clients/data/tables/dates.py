@@ -129,8 +129,8 @@ def learnable_cycles(times: NDArray[np.float64], repeats: float) -> list[str]:
 def phases(times: NDArray[np.float64], cycles: Sequence[str]) -> NDArray[np.float64]:
     """Return the sine and the cosine of each cycle, with a row for each time.
 
-    >>> phases(np.array([DAY / 4]), ["day"]).round(6).tolist()
-    [[1.0, 0.0]]
+    >>> phases(np.array([DAY / 12]), ["day"]).round(3).tolist()
+    [[0.5, 0.866]]
     """
     angles = [2 * np.pi * (times % CYCLES[cycle]) / CYCLES[cycle] for cycle in cycles]
     return np.column_stack([wave(angle) for angle in angles for wave in (np.sin, np.cos)])
