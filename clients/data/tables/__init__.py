@@ -23,7 +23,7 @@ from thinwire_link.common.errors import InputError
 
 PARQUET = (".parquet", ".pq")
 _TEXT = (".csv", ".tsv")
-_MOST_BYTES = 1 << 30
+_MOST_BYTES = 1 << 29
 
 
 def find(path: Path) -> list[Path]:
@@ -45,9 +45,9 @@ def read(path: Path, options: DataOptions) -> Source:
     paths = _required(path)
     tests = _required(Path(options.test_dataset)) if options.test_dataset else []
     names = [*options.target, *options.features, *options.ignore, options.sequence]
-    tables = [files.read_file(file, names) for file in paths]
+    tables = files.read_files(paths, names)
     layout, notes = schema.infer(tables, options)
-    test_tables = [files.read_file(file, layout.names) for file in tests]
+    test_tables = files.read_files(tests, layout.names)
     return sampling.source(tables, test_tables, layout, [*_skipped(path, paths), *notes])
 
 
@@ -56,7 +56,7 @@ def read_like(dataset: str, columns: Mapping[str, Any]) -> Source:
     from clients.data.tables import files, sampling, schema
 
     layout, paths = schema.Schema.restored(columns), _required(Path(dataset))
-    tables = [files.read_file(file, layout.names) for file in paths]
+    tables = files.read_files(paths, layout.names)
     return sampling.source(tables, [], layout, _skipped(Path(dataset), paths))
 
 
@@ -74,7 +74,7 @@ def samples(table: Any, columns: Mapping[str, Any]) -> tuple[Samples, NDArray]:
 
     layout = schema.Schema.restored(columns)
     if isinstance(table, str | Path):
-        tables = [files.read_file(file, layout.names) for file in _required(Path(table))]
+        tables = files.read_files(_required(Path(table)), layout.names)
     else:
         tables = [files.from_frame(table, "the table")]
     return sampling.for_prediction(tables, layout)

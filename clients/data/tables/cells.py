@@ -1,5 +1,6 @@
 """Reads a column's text as numbers, truth values or categories, in any locale."""
 
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -88,7 +89,7 @@ def _localized(table: Table, name: str) -> NDArray[np.float64]:
     cells = pc.replace_substring(cells, "," if mark == "." else ".", "")
     values = pc.if_else(empty, "nan", pc.replace_substring(cells, ",", ".")).cast(pa.float64())
     percent = np.asarray(pc.match_substring(table.cells(name), "%"))
-    return np.asarray(values) / np.where(percent, 100, 1)
+    return np.asarray(np.divide(values, np.where(percent, 100, 1)))
 
 
 def _mark_of_file(table: Table, name: str, cells: Any, empty: NDArray[np.bool_]) -> str:
@@ -135,4 +136,7 @@ def categories(table: Table, name: str) -> tuple[list[str], NDArray]:
     """
     cells = table.cells(name)
     encoded = pc.if_else(pc.equal(cells, "#N/A"), "", cells).dictionary_encode()
-    return encoded.dictionary.to_pylist(), np.asarray(encoded.indices)
+    places: dict[str, int] = {}
+    texts = (unicodedata.normalize("NFC", text) for text in encoded.dictionary.to_pylist())
+    merged = [places.setdefault(" ".join(text.split()), len(places)) for text in texts]
+    return list(places), np.array(merged)[np.asarray(encoded.indices)]

@@ -22,7 +22,7 @@ from clients.data.tables import PARQUET
 from strategies.text_file import decode, find_separator, named_separator, read_bytes, to_number
 from thinwire_link.common.errors import InputError, describe, one_line
 
-MOST_VALUES = 250_000_000
+MOST_VALUES = 100_000_000
 _MOST_TEXT_BYTES = 1 << 28
 _MOST_COLUMNS = 10_000
 _HEAD_LINES, _HEAD_CHARACTERS = 100, 1 << 22
@@ -95,9 +95,15 @@ class Table:
         )
 
 
-def read_file(path: Path, names: Sequence[str]) -> Table:
-    """Read a table. `names` are columns that it should have, and tell the header from titles."""
-    return _read_parquet(path) if path.suffix.lower() in PARQUET else _read_text(path, names)
+def read_files(paths: Sequence[Path], names: Sequence[str]) -> list[Table]:
+    """Read tables. `names` are columns that they should have, and tell a header from titles."""
+    tables, count = [], 0
+    for path in paths:
+        table = _read_parquet(path) if path.suffix.lower() in PARQUET else _read_text(path, names)
+        if (count := count + len(table) * len(table.columns)) > MOST_VALUES:
+            raise InputError(f"the tables up to {path.name} have more than {MOST_VALUES:,} cells")
+        tables.append(table)
+    return tables
 
 
 def from_frame(frame: Any, origin: str) -> Table:
@@ -174,7 +180,7 @@ def _read_text(path: Path, names: Sequence[str]) -> Table:
             skip_blank_lines=False,
             skipinitialspace=True,
         )
-    except (ValueError, csv.Error) as error:
+    except (pd.errors.ParserError, pd.errors.EmptyDataError, csv.Error) as error:
         problem = re.sub(r"(?<=line )\d+", lambda n: str(int(n[0]) + above), str(error))
         problem = problem.split("C error: ")[-1].replace("EOF inside string", "unclosed quote")
         raise InputError(f"{path.name} is not a table: {one_line(problem, 200)}") from None
@@ -234,7 +240,17 @@ def _below_header(origin: str, columns: list[Any], header_row: int, separator: s
     _check_shape(origin, header, len(kept))
     cells = {names[place]: columns[place].take(kept) for place in places}
     table = Table(origin, cells, kept + header_row, separator)
-    last = cells[header[0]][-1].as_py()
-    if _SUMMARY.fullmatch(last) and (same := matches(cells[header[0]], last)).sum() == 1:
-        raise table.error(header[0], same, "begins a row that sums up the others; delete that row")
+    _check_edge_rows(table)
     return table
+
+
+def _check_edge_rows(table: Table) -> None:
+    """Refuse a row of units below the header, and a total or a remark below the data."""
+    name, cells = next(iter(table.columns.items()))
+    first, last = ([column[row].as_py() for column in table.columns.values()] for row in (0, -1))
+    is_remark = len(last) > 2 and not any(last[1:]) and not re.match(r"\W?\d", last[0])
+    same = np.asarray(pc.equal(cells, last[0]))
+    if (is_remark or _SUMMARY.fullmatch(last[0])) and same.sum() == 1:
+        raise table.error(name, same, "begins a row that is a total or a remark; delete it")
+    if len(table) > 1 and all(re.fullmatch(r"-?|[(\[]\D*[)\]]", cell) for cell in first):
+        raise InputError(f"{table.origin}, row {table.rows[0]} holds units, not values; delete it")

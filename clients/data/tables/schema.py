@@ -1,5 +1,6 @@
 """Which columns of a table are features and targets, and how each becomes numbers."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
@@ -17,6 +18,7 @@ from thinwire_link.common.errors import InputError, one_line
 
 Kind = Literal["number", "bool", "category", "date"]
 _MOST_CATEGORIES, _FEW_CATEGORIES = 100, 20
+_FEW_ROWS = 20
 _LONGEST_CLASS_NAME = 200
 _WORDS_AMONG_CLASSES = 0.05
 """Under task=classification, words among a target's numbers are classes from this share on."""
@@ -123,7 +125,8 @@ class Schema(BaseModel, frozen=True):
         """Return each row's target, and whether it has one."""
         if len(self.targets) > 1 or self.targets[0].kind == "number":
             values = np.column_stack([column.numbers(table) for column in self.targets])
-            return values if len(self.targets) > 1 else values[:, 0], ~np.isnan(values).any(axis=1)
+            known = np.asarray(~np.isnan(values).any(axis=1))
+            return values if len(self.targets) > 1 else values[:, 0], known
         [column] = self.targets
         if column.kind == "bool":
             truths = column.numbers(table)
@@ -159,6 +162,14 @@ def infer(tables: Sequence[Table], options: DataOptions) -> tuple[Schema, list[s
             "no column is left as a feature; to predict a target from its own past, set horizon"
         )
     notes.append(f"features: {listed([_described(column) for column in inputs], 12)}")
+    for column in {column.name: column for column in (*inputs, *targets)}.values():
+        if column.kind == "category":
+            notes += _notes_on_spelling(tables, column.name)
+        elif column.kind == "number" and column.name not in kinds and _counts(tables, column):
+            notes.append(
+                f"{column.name!r} only rises, as a timestamp or a row number does, and is a "
+                "feature as it stands; if it is no reading, leave it out with ignore"
+            )
     same = ("window", "stride", "horizon", "sequence", "test_fraction")
     return Schema(inputs=inputs, targets=targets, **{k: getattr(options, k) for k in same}), notes
 
@@ -240,6 +251,27 @@ def _feature(tables: Sequence[Table], name: str, kind: Kind, sequential: bool) -
         )
     ordered = sorted(texts, key=lambda text: (natural_key(text), text))
     return Column(name=name, kind=kind, categories=ordered)
+
+
+def _counts(tables: Sequence[Table], column: Column) -> bool:
+    """Whether a column rises from each row to the next, in every file."""
+    long = len(tables[0]) > _FEW_ROWS
+    return long and all((np.diff(column.numbers(table)) > 0).all() for table in tables)
+
+
+def _notes_on_spelling(tables: Sequence[Table], name: str) -> list[str]:
+    """Name the first two categories that may be spellings of one, as Walk and walk."""
+    spellings: dict[str, str] = {}
+    for table in tables:
+        texts, places = cells.categories(table, name)
+        for place, text in enumerate(texts):
+            bare = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+            if len(bare) > 1 and (other := spellings.setdefault(bare, text)) != text:
+                problem = (
+                    f"and {other[:40]!r} count as different; if they are not, spell them alike"
+                )
+                return [str(table.error(name, places == place, problem))]
+    return []
 
 
 def _described(column: Column) -> str:

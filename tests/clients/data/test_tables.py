@@ -83,7 +83,9 @@ def test_parquet_and_frames_read_as_the_text_does(read, tmp_path):
         ("x,y\n2024-01-01,1\n2024-02-30,2", {}, "row 3: '2024-02-30' is not a date"),
         ("x,y\n1,2\n1,5,2", {}, "column 3, row 3: '2' lies in a column without a name"),
         ('x,y\n1,"a\n2,b\n3,c"\n4,d', {}, "row 2: .* has a stray quote"),
-        ("x,y\na,1\nb,2\nTotal,3", {}, "row 4: 'Total' begins a row that sums up"),
+        ("x,y\na,1\nb,2\nTotal,3", {}, "row 4: 'Total' begins a row that is a total"),
+        ("x,z,y\na,1,1\nb,1,2\nExported by Ann", {}, "row 4: 'Exported by Ann' begins a row"),
+        ("x,y\n[kW],-\n1,2", {}, "row 2 holds units"),
         ("x,x,y\n1,2,3", {}, "several columns named 'x'"),
         ("x,y\n", {}, "has no rows"),
         ("", {}, "has no rows"),
@@ -176,3 +178,10 @@ def test_too_many_values_are_refused(read, monkeypatch):
     monkeypatch.setattr(schema, "MOST_VALUES", 10)
     with pytest.raises(InputError, match="3 rows of 8 features are more than 10 values"):
         read(CLEAN)
+
+
+def test_likely_mistakes_are_noted(read):
+    source = read(counting(24, c=["café", "cafe\u0301", "Café."] * 8))
+    assert source.columns["features"] == ["x", "c=café", "c=Café."]
+    assert "'x' only rises" in source.notes[1]
+    assert "log9.csv, column 'c', row 4: 'Café.' and 'café' count as different" in source.notes[2]
