@@ -27,6 +27,8 @@ _MOST_TEXT_BYTES = 1 << 28
 _MOST_COLUMNS = 10_000
 _HEAD_LINES, _HEAD_CHARACTERS = 100, 1 << 22
 _PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
+_COMMENT_SIGN = re.compile(r"\A# +")
+"""numpy.savetxt writes it before the header."""
 _SUMMARY = re.compile(r"(grand )?totals?|sum(me)?|gesamt|average|mean", re.IGNORECASE)
 
 
@@ -172,7 +174,7 @@ def _read_text(path: Path, names: Sequence[str]) -> Table:
         separator, above, width = _layout(lines, names)
         _check_size(path.name, text.count("\n"), width)
         frame = pd.read_csv(
-            io.BytesIO(text.split("\n", above)[-1].encode()),
+            io.BytesIO(_COMMENT_SIGN.sub("", text.split("\n", above)[-1]).encode()),
             sep=r"\s+" if separator == " " else separator,
             names=range(width + 1),  # The last takes any cell that lies beyond the header.
             dtype=object,
@@ -221,7 +223,6 @@ def _layout(lines: list[str], names: Sequence[str]) -> tuple[str, int, int]:
 def _below_header(origin: str, columns: list[Any], header_row: int, separator: str) -> Table:
     """Return the named columns without their empty rows. The first cell of each is its name."""
     names = [" ".join(cells[0].as_py().split()) for cells in columns]
-    names[0] = names[0].removeprefix("# ")  # As numpy.savetxt writes a header.
     filled = [np.asarray(pc.not_equal(cells, "")) for cells in columns]
     first = next((place for place, name in enumerate(names) if name), 0)
     for place in range(first, len(names)):

@@ -185,3 +185,8 @@ def test_likely_mistakes_are_noted(read):
     assert source.columns["features"] == ["x", "c=café", "c=Café."]
     assert "'x' only rises" in source.notes[1]
     assert "log9.csv, column 'c', row 4: 'Café.' and 'café' count as different" in source.notes[2]
+
+
+def test_a_header_as_numpy_saves_it(read):
+    source = read("# x y\n1 2\n 3   4\n")
+    assert (source.x_train.tolist(), source.y_train.tolist()) == ([[1], [3]], [2, 4])
