@@ -22,11 +22,13 @@ from clients.data.tables import PARQUET
 from strategies.text_file import decode, find_separator, named_separator, read_bytes, to_number
 from thinwire_link.common.errors import InputError, describe, one_line
 
-MOST_VALUES = 250_000_000
+MOST_VALUES = 100_000_000
 _MOST_TEXT_BYTES = 1 << 28
 _MOST_COLUMNS = 10_000
 _HEAD_LINES, _HEAD_CHARACTERS = 100, 1 << 22
 _PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
+_COMMENT_SIGN = re.compile(r"\A# +")
+"""numpy.savetxt writes it before the header."""
 _SUMMARY = re.compile(r"(grand )?totals?|sum(me)?|gesamt|average|mean", re.IGNORECASE)
 
 
@@ -95,9 +97,15 @@ class Table:
         )
 
 
-def read_file(path: Path, names: Sequence[str]) -> Table:
-    """Read a table. `names` are columns that it should have, and tell the header from titles."""
-    return _read_parquet(path) if path.suffix.lower() in PARQUET else _read_text(path, names)
+def read_files(paths: Sequence[Path], names: Sequence[str]) -> list[Table]:
+    """Read tables. `names` are columns that they should have, and tell a header from titles."""
+    tables, count = [], 0
+    for path in paths:
+        table = _read_parquet(path) if path.suffix.lower() in PARQUET else _read_text(path, names)
+        if (count := count + len(table) * len(table.columns)) > MOST_VALUES:
+            raise InputError(f"the tables up to {path.name} have more than {MOST_VALUES:,} cells")
+        tables.append(table)
+    return tables
 
 
 def from_frame(frame: Any, origin: str) -> Table:
@@ -166,7 +174,7 @@ def _read_text(path: Path, names: Sequence[str]) -> Table:
         separator, above, width = _layout(lines, names)
         _check_size(path.name, text.count("\n"), width)
         frame = pd.read_csv(
-            io.BytesIO(text.split("\n", above)[-1].encode()),
+            io.BytesIO(_COMMENT_SIGN.sub("", text.split("\n", above)[-1]).encode()),
             sep=r"\s+" if separator == " " else separator,
             names=range(width + 1),  # The last takes any cell that lies beyond the header.
             dtype=object,
@@ -174,7 +182,7 @@ def _read_text(path: Path, names: Sequence[str]) -> Table:
             skip_blank_lines=False,
             skipinitialspace=True,
         )
-    except (ValueError, csv.Error) as error:
+    except (pd.errors.ParserError, pd.errors.EmptyDataError, csv.Error) as error:
         problem = re.sub(r"(?<=line )\d+", lambda n: str(int(n[0]) + above), str(error))
         problem = problem.split("C error: ")[-1].replace("EOF inside string", "unclosed quote")
         raise InputError(f"{path.name} is not a table: {one_line(problem, 200)}") from None
@@ -215,7 +223,6 @@ def _layout(lines: list[str], names: Sequence[str]) -> tuple[str, int, int]:
 def _below_header(origin: str, columns: list[Any], header_row: int, separator: str) -> Table:
     """Return the named columns without their empty rows. The first cell of each is its name."""
     names = [" ".join(cells[0].as_py().split()) for cells in columns]
-    names[0] = names[0].removeprefix("# ")  # As numpy.savetxt writes a header.
     filled = [np.asarray(pc.not_equal(cells, "")) for cells in columns]
     first = next((place for place, name in enumerate(names) if name), 0)
     for place in range(first, len(names)):
@@ -234,7 +241,17 @@ def _below_header(origin: str, columns: list[Any], header_row: int, separator: s
     _check_shape(origin, header, len(kept))
     cells = {names[place]: columns[place].take(kept) for place in places}
     table = Table(origin, cells, kept + header_row, separator)
-    last = cells[header[0]][-1].as_py()
-    if _SUMMARY.fullmatch(last) and (same := matches(cells[header[0]], last)).sum() == 1:
-        raise table.error(header[0], same, "begins a row that sums up the others; delete that row")
+    _check_edge_rows(table)
     return table
+
+
+def _check_edge_rows(table: Table) -> None:
+    """Refuse a row of units below the header, and a total or a remark below the data."""
+    name, cells = next(iter(table.columns.items()))
+    first, last = ([column[row].as_py() for column in table.columns.values()] for row in (0, -1))
+    is_remark = len(last) > 2 and not any(last[1:]) and not re.match(r"\W?\d", last[0])
+    same = np.asarray(pc.equal(cells, last[0]))
+    if (is_remark or _SUMMARY.fullmatch(last[0])) and same.sum() == 1:
+        raise table.error(name, same, "begins a row that is a total or a remark; delete it")
+    if len(table) > 1 and all(re.fullmatch(r"-?|[(\[]\D*[)\]]", cell) for cell in first):
+        raise InputError(f"{table.origin}, row {table.rows[0]} holds units, not values; delete it")
