@@ -71,6 +71,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
     runs = analysis.load(args.runs)
+    if len(runs.groups) > 1:
+        parser.error(f"{args.runs} has runs on different data: {'; '.join(runs.groups)}")
     settings = runs.runs.groupby("variant")[["uplink", "error_feedback"]].first()
     table = analysis.summarize(runs).join(settings)
     plain = table.loc[table.bytes.idxmax()]

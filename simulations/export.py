@@ -1,5 +1,6 @@
 """`thinwire export`: a run's results in the file layouts that existing plotting scripts read."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator
 from io import BytesIO
@@ -11,6 +12,7 @@ import pandas as pd
 from scipy.io import savemat
 
 from fl_app.run_folder import RunFolder
+from simulations.analysis.metrics import has_classes, task_of
 from strategies import STRATEGIES
 from strategies.scheduling.schedules import active_count
 from thinwire_link.common import notation
@@ -19,6 +21,8 @@ from thinwire_link.common.errors import InputError
 Files = Iterator[tuple[str, bytes]]
 NO_SAMPLES = 200
 """What the evaluation files have for a class that a node has no samples of."""
+_BY_CLASS = "node_EVAL_before_training.txt"
+_log = logging.getLogger(__name__)
 
 
 def _table(folder: RunFolder, name: str) -> pd.DataFrame:
@@ -76,15 +80,23 @@ def _partition(config: dict[str, Any]) -> str:
 
 def _evaluation_text(folder: RunFolder) -> Files:
     nodes, classes = _table(folder, "nodes"), _table(folder, "classes")
+    info, prefixes = folder.info(), {"self": "self_", "shared": "shared_"}
+    task, by_round = task_of(info), nodes.set_index(["node", "round"])
+    if not has_classes(info):
+        prefixes["test"] = ""
     tables = {
-        f"{kind}_EVAL.txt": nodes.set_index(["node", "round"])[columns].dropna(how="all")
-        for kind in ("self", "shared")
-        for columns in [[f"{kind}_loss", f"{kind}_accuracy"]]
+        f"{kind}_EVAL.txt": by_round[[f"{prefix}loss", prefix + task.node_metric]].dropna(how="all")
+        for kind, prefix in prefixes.items()
     }
+    if len(tables.get("test_EVAL.txt", ())):
+        _log.warning(
+            "%s does not apply: task=%s has no accuracy by class. test_EVAL.txt has loss and %s.",
+            *(_BY_CLASS, task.name, task.node_metric),
+        )
     if len(classes):
         each = classes.drop_duplicates(["node", "round", "class"], keep="last")
         by_class = each.pivot(index=["node", "round"], columns="class", values="accuracy")
-        tables["node_EVAL_before_training.txt"] = by_class.fillna(NO_SAMPLES)
+        tables[_BY_CLASS] = by_class.fillna(NO_SAMPLES)
     for name, table in tables.items():
         for node, rows in table.groupby("node"):
             np.savetxt(file := BytesIO(), rows.to_numpy(float), fmt="%.9g")

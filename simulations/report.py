@@ -1,4 +1,4 @@
-"""`thinwire report`: the comparison table and the figures that apply, as one HTML file."""
+"""`thinwire report`: a table and the figures that apply for each data set, as one HTML file."""
 
 import base64
 import io
@@ -8,14 +8,17 @@ from functools import partial
 from pathlib import Path
 
 import jinja2
+import numpy as np
 from matplotlib.figure import Figure
 
+from clients.tasks import TASKS
 from fl_app.config import UNREPORTED, Config
 from fl_app.config.types import shown
 from fl_app.run_folder import atomic
 from simulations import plots
 from simulations.analysis import Runs, summarize
-from simulations.analysis.summaries import ErrorBar
+from simulations.analysis.metrics import METRICS, has_classes
+from simulations.analysis.summaries import ErrorBar, targets_by_task
 from simulations.analysis.tables import caption, parts
 from simulations.plots.comparison import Against
 from simulations.plots.style import write as write_figure
@@ -23,8 +26,13 @@ from thinwire_link.common.errors import InputError
 
 _Drawing = Callable[[Runs], Figure]
 _OF_ONE_RUN: dict[str, _Drawing] = {
+    "Confusion matrix": plots.confusion,
+    "Predictions against the truth": plots.predictions,
+    "Reconstruction errors": plots.reconstruction_errors,
+    "Error by node": plots.node_errors,
     "Accuracy by class, node and round": plots.class_accuracy,
     "Label counts by node": plots.label_counts,
+    "Training samples by node": plots.label_counts,
     "Participation and staleness": plots.participation,
     "Topology": plots.topology,
 }
@@ -34,16 +42,19 @@ _AGAINST: dict[str, Against] = {
     "simulated time": "simulated_seconds",
 }
 _MAX_UNFOLDED = 2
+_WIDE_INCHES = 9
+"""A figure that is wider gets the page's whole width."""
 
 
 @dataclass(frozen=True)
 class _Picture:
     title: str
     data: str
+    wide: bool
 
 
 def _pictures(
-    runs: Runs, drawings: dict[str, _Drawing], folder: Path | None, prefix: str = ""
+    runs: Runs, drawings: dict[str, _Drawing], folder: Path | None, prefix: str
 ) -> list[_Picture]:
     pictures = []
     for title, draw in drawings.items():
@@ -52,31 +63,73 @@ def _pictures(
         except plots.NothingToShow:
             continue
         write_figure(figure, stream := io.BytesIO(), "svg", dpi=120)
-        pictures.append(_Picture(title, base64.b64encode(stream.getvalue()).decode()))
+        data = base64.b64encode(stream.getvalue()).decode()
+        pictures.append(_Picture(title, data, figure.get_figwidth() > _WIDE_INCHES))
         if folder:
+            figure.set_layout_engine(None)  # The layout stands, and is half of a drawing's time.
             name = prefix + "-".join(title.lower().replace(",", "").split())
             plots.save(figure, folder / f"{name}.pdf", folder / f"{name}.png")
     return pictures
 
 
-def _details(runs: Runs, variant: str, number: int, figures: Path | None) -> dict[str, object]:
+def _details(runs: Runs, variant: str, figures: Path | None, prefix: str) -> dict[str, object]:
     """Return a variant's section, which shows its first finished run, or else its longest."""
-    own = runs.only(variant=variant).runs
+    own = runs.runs[runs.runs.variant == variant]
     finished = own[own.run_status == "finished"]
     run = (finished if len(finished) else own.nlargest(1, "last_round")).run.iloc[0]
     info, one, usual = runs.infos[run], runs.only(run=run), Config().as_run_config()
     nodes, drawings = one.bare("nodes"), dict(_OF_ONE_RUN)
     if (nodes.status == "trained").all() and not nodes.staleness.any():
         del drawings["Participation and staleness"]
+    del drawings["Training samples by node" if has_classes(info) else "Label counts by node"]
     given = {"nodes": info.get("nodes"), **info.get("config", {})}
     settings = {k: shown(v) for k, v in given.items() if v != usual.get(k) and k not in UNREPORTED}
-    pictures = _pictures(one, drawings, figures, f"{number}-")
+    pictures = _pictures(one, drawings, figures, prefix)
     return {
         "variant": variant,
         "run": run,
         "notes": info.get("notes", []),
+        "warnings": [(n, text) for n in own.run for text in runs.infos[n].get("warnings", [])],
         "settings": settings,
         "pictures": pictures,
+    }
+
+
+def _section(
+    runs: Runs,
+    target: float | None,
+    last: int | None,
+    error: ErrorBar,
+    figures: Path | None,
+    prefix: str,
+) -> dict[str, object]:
+    """Return the tables and figures of one group. Its figures' files begin with `prefix`."""
+    summary = summarize(runs, target=target, last=last, error=error)
+    task = TASKS[runs.runs.task.iloc[0]]
+    metric = METRICS[task.metric]
+    drawings: dict[str, _Drawing] = {}
+    if compares := np.isfinite(summary.score).sum() > 1:
+        drawings["Best for their bytes"] = partial(plots.best_for_bytes, last=last, error=error)
+    for name, against in _AGAINST.items():
+        title = f"{metric.name[0].upper()}{metric.name[1:]} against {name}"
+        drawings[title] = partial(plots.score, against=against, error=error)
+    drawings["Disagreement"] = partial(plots.disagreement, error=error)
+    table, *costs = parts(summary)
+    return {
+        "runs": len(runs.runs),
+        "better": f"{'lower' if task.lower_is_better else 'higher'} mean {metric.name}",
+        "table": table,
+        "costs": costs[0] if costs else None,
+        "best": list(summary.best_for_bytes & compares),
+        "caption": caption(summary),
+        "target": metric.describe(target) if target else "each run's own target",
+        "left_out": list(runs.left_out.itertuples()),
+        "pictures": _pictures(runs, drawings, figures, prefix),
+        "details": [
+            _details(runs, name, figures, f"{prefix}{number}-")
+            for number, name in enumerate(runs.variants, 1)
+        ],
+        "unfolded": len(runs.variants) <= _MAX_UNFOLDED,
     }
 
 
@@ -92,32 +145,12 @@ def write(
     """Write the report, and with `figures` each of its figures as PDF and PNG into that folder."""
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out: {out} should end in .html")
-    summary = summarize(runs, target=target, last=last, error=error)
-    drawings: dict[str, _Drawing] = {
-        f"Accuracy against {name}": partial(plots.accuracy, against=against, error=error)
-        for name, against in _AGAINST.items()
-    }
-    if compares := summary.accuracy.count() > 1:
-        drawings = {
-            "Best for their bytes": partial(plots.best_for_bytes, last=last, error=error),
-            **drawings,
-        }
-    drawings["Disagreement"] = partial(plots.disagreement, error=error)
-    table, *costs = parts(summary)
+    targets, sections = targets_by_task(runs, target), {}
+    for number, (name, group) in enumerate(runs.groups.items(), 1):
+        prefix, wanted = f"data{number}-" * (len(runs.groups) > 1), targets[group.runs.task.iloc[0]]
+        sections[name] = _section(group, wanted, last, error, figures, prefix)
     pages = jinja2.Environment(loader=jinja2.PackageLoader("simulations", "."), autoescape=True)
-    page = pages.get_template("report.html").render(
-        runs=len(runs.runs),
-        table=table,
-        costs=costs[0] if costs else None,
-        best=list(summary.best_for_bytes & compares),
-        caption=caption(summary),
-        target=target,
-        several_tasks=runs.runs.data_hash[runs.runs.data_hash != ""].nunique() > 1,
-        left_out=list(runs.left_out.itertuples()),
-        pictures=_pictures(runs, drawings, figures),
-        details=[_details(runs, name, n, figures) for n, name in enumerate(runs.variants, 1)],
-        unfolded=len(runs.variants) <= _MAX_UNFOLDED,
-    )
+    page = pages.get_template("report.html").render(runs=len(runs.runs), sections=sections)
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic.replacing(out) as draft:
         draft.write_text(page, encoding="utf-8")

@@ -10,13 +10,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from clients.natural import natural_key
-from fl_app.config import INCIDENTAL, KEYS, Config
-from fl_app.config.types import shown
-from fl_app.run_folder import INFO, RunFolder
+from clients.tasks import TASKS
+from fl_app.config import KEYS, Config
+from fl_app.run_folder import INFO, RunFolder, cell
 from fl_app.run_folder.tables import TABLES, TEXT_COLUMNS, Columns, read_columns
-from thinwire_link.common.errors import InputError, one_line
+from simulations.analysis.metrics import METRICS, task_of
+from simulations.analysis.naming import named
+from thinwire_link.common.errors import InputError
 
 _LINKS = ["bytes_up", "bytes_down", "bytes_peer"]
 
@@ -25,10 +28,11 @@ _LINKS = ["bytes_up", "bytes_down", "bytes_peer"]
 class Runs:
     """The tables of several runs, as `load` returns them.
 
-    A variant is a group of runs with the same settings, apart from seeds and paths. `runs` has a
-    row for each run. `rounds`, `nodes`, `classes` and `shards` have the rows of all runs, each with
-    its `run`, its `variant` and its settings, spelt with underscores. There, `run_status` and
-    `num_nodes` are the run's, and `status` and `node` the row's.
+    A group is the runs with the same data and task, whose scores compare. A variant is the runs of
+    a group with the same settings, apart from seeds and paths. `runs` has a row for each run.
+    `rounds`, `nodes` and the other tables have the rows of all runs, each with its `run`, its
+    `variant`, its `group` and its settings, spelt with underscores. There, `run_status` and
+    `num_nodes` are the run's, and `status` and `node` the row's. `task` is never `auto`.
     """
 
     runs: pd.DataFrame
@@ -46,6 +50,14 @@ class Runs:
         """The variants' names, in the order in which their runs began."""
         return list(self.runs.variant.unique())
 
+    @cached_property
+    def groups(self) -> dict[str, "Runs"]:
+        """The runs of each data set and task, with variants named by what differs among them."""
+        return {
+            str(name): self._of(own.assign(variant=own.name_in_group))
+            for name, own in self.runs.groupby("group", sort=False)
+        }
+
     @property
     def left_out(self) -> pd.DataFrame:
         """The runs that have not finished, which no mean includes."""
@@ -60,9 +72,11 @@ class Runs:
         first of them is here.
         """
         runs = self.runs[self.runs.run_status == "finished"]
-        figures = (self._frames[run, "rounds"][["accuracy", "loss", *_LINKS]] for run in runs.run)
-        keys = runs[["variant", "seed"]].assign(figures=[f.to_csv() for f in figures])
-        return runs[~keys.duplicated()]
+        runs = runs.assign(figures="")
+        for index in runs.index[runs.duplicated(["variant", "seed"], keep=False)]:
+            rounds = self._frames[runs.run[index], "rounds"]
+            runs.loc[index, "figures"] = rounds[[*METRICS, "loss", *_LINKS]].to_csv()
+        return runs.drop_duplicates(["variant", "seed", "figures"]).drop(columns="figures")
 
     def only(self, **values: Any) -> "Runs":
         """Return the runs that have these values, as in `only(strategy="consensus", seed=0)`."""
@@ -73,30 +87,44 @@ class Runs:
             kept = kept[kept[key] == value]
         if kept.empty:
             raise InputError(f"no run has {values}")
+        return self._of(kept)
+
+    def _of(self, kept: pd.DataFrame) -> "Runs":
         return Runs(
             kept.reset_index(drop=True), {run: self.infos[run] for run in kept.run}, self._frames
         )
 
     def bare(self, table: str) -> pd.DataFrame:
         """Return a table with `run` and `variant`, but without the settings."""
+        if table == "rounds":
+            return self._rounds.copy()
+        return self._joined(table)
+
+    @cached_property
+    def _rounds(self) -> pd.DataFrame:
+        rounds = self._joined("rounds")
+        rounds["bytes"] = rounds[_LINKS].sum(axis=1)
+        for column in ("bytes", "simulated_seconds", "joules"):
+            rounds[f"total_{column}"] = rounds.groupby("run")[column].cumsum()
+        return rounds
+
+    def _joined(self, table: str) -> pd.DataFrame:
         parts = []
-        for run in self.runs.itertuples():
+        for run in self.runs[["run", "folder", "last_round"]].itertuples():
             if (key := (run.run, table)) not in self._frames:
                 frame = _frame(Path(run.folder), table, self.infos[run.run])
-                unfinished = frame["round"] > run.last_round if "round" in frame else []
-                self._frames[key] = frame.drop(frame.index[unfinished])
+                complete = frame["round"] <= run.last_round if "round" in frame else slice(None)
+                self._frames[key] = frame[complete]
             parts.append(self._frames[key])
         found = pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)
         for column in ("run", "variant"):
             found[column] = self.runs[column].repeat(list(map(len, parts))).reset_index(drop=True)
-        if table == "rounds":
-            found["bytes"] = found[_LINKS].sum(axis=1)
-            for column in ("bytes", "simulated_seconds", "joules"):
-                found[f"total_{column}"] = found.groupby("run")[column].cumsum()
         return found
 
     def _with_settings(self, table: str) -> pd.DataFrame:
-        settings = self.runs.drop(columns=["variant", "folder", "error", "last_round"])
+        settings = self.runs.drop(
+            columns=["variant", "name_in_group", "folder", "error", "last_round"]
+        )
         repeated = dict.fromkeys(
             settings.select_dtypes(["object", "string"]).columns[1:], "category"
         )
@@ -119,8 +147,23 @@ class Runs:
 
     @cached_property
     def shards(self) -> pd.DataFrame:
-        """`shards.csv`: each node's training samples by class."""
+        """`shards.csv`: each node's training samples by class, or by stratum."""
         return self._with_settings("shards")
+
+    @cached_property
+    def confusion(self) -> pd.DataFrame:
+        """`confusion.csv`: the last model's test samples by true and predicted class."""
+        return self._with_settings("confusion")
+
+    @cached_property
+    def predictions(self) -> pd.DataFrame:
+        """`predictions.csv`: a regression's last prediction for each test sample and target."""
+        return self._with_settings("predictions")
+
+    @cached_property
+    def errors(self) -> pd.DataFrame:
+        """`errors.csv`: the last autoencoder's error on each test sample."""
+        return self._with_settings("errors")
 
 
 def load(*paths: str | os.PathLike[str]) -> Runs:
@@ -146,20 +189,22 @@ def load(*paths: str | os.PathLike[str]) -> Runs:
     repeated = Counter(folder.name for folder in order)
     names = {f: f.name if repeated[f.name] == 1 else str(found[f]) for f in order}
     runs = pd.DataFrame([_row(names[f], f, infos[f], len(rounds[f]) - 1) for f in order])
-    runs.insert(1, "variant", _variants(runs))
     frames = {(names[folder], "rounds"): rounds[folder] for folder in order}
-    return Runs(runs, {names[folder]: infos[folder] for folder in order}, frames)
+    return Runs(named(runs), {names[folder]: infos[folder] for folder in order}, frames)
 
 
 def _rounds(folder: Path, info: dict[str, Any]) -> pd.DataFrame:
     if info and "status" not in info:
         raise InputError(f"{folder / INFO} is damaged, or not a run's: it has no status")
+    if (task := info.get("data", {}).get("task")) not in (None, *TASKS):
+        raise InputError(f"{folder / INFO} has the task {task[:30]!r}, which this thinwire lacks")
     rounds, damaged = _frame(folder, "rounds", info), folder / "rounds.csv"
     if info.get("status") == "finished" and rounds.empty:
         raise InputError(f"{damaged} has no rounds, though the run is finished")
     lacking = [column for column in _LINKS if rounds[column].isna().any()]
-    if rounds.accuracy.any() and rounds.accuracy[rounds.loss.notna()].isna().any():
-        lacking.append("accuracy")
+    scores = rounds[task_of(info).metric]
+    if scores.any() and scores[rounds.loss.notna()].isna().any():
+        lacking.append(scores.name)
     if lacking:
         raise InputError(f"{damaged} is not as the run wrote it: it lacks values of {lacking[0]}")
     return rounds
@@ -194,52 +239,35 @@ def _row(name: str, folder: Path, info: dict[str, Any], last_round: int) -> dict
         "num_nodes": info.get("nodes"),
         "parameters": info.get("parameters"),
         "data_hash": info.get("data", {}).get("hash", ""),
-        **{_column(key): settings[key] for key in KEYS},
+        **{key.replace("-", "_"): settings[key] for key in KEYS},
+        "task": task_of(info).name,
         "label": str(settings["label"]),
         "folder": str(folder),
     }
 
 
-def _column(key: str) -> str:
-    return key.replace("-", "_")
-
-
-def _variants(runs: pd.DataFrame) -> list[str]:
-    """Name each run by its label, and by the settings that set it apart within that label.
-
-    A run that never began still has `auto` for resolved settings, so it gets only its label.
-    """
-    keys = [_column(key) for key in KEYS if key not in INCIDENTAL]
-    settings = runs[keys].map(shown).assign(nodes=runs.num_nodes.astype("Int64").astype(str))
-    settings["data"], names = runs.data_hash.str[:8], runs.label.copy()
-    for label, group in settings[runs.data_hash != ""].groupby(runs.label):
-        apart = [key for key in group if group[key].nunique() > 1]
-        if "dataset" in apart:  # One file may have several paths.
-            apart.remove("data" if "data" in apart else "dataset")
-        for index, row in group.iterrows():
-            words = [f"{key.replace('_', '-')}={row[key]}" for key in apart]
-            names[index] = ", ".join(filter(None, [str(label), *words]))
-    return [
-        one_line(name or str(strategy), 300)
-        for name, strategy in zip(names, runs.strategy, strict=True)
-    ]
-
-
 def _frame(folder: Path, table: str, info: dict[str, Any]) -> pd.DataFrame:
     """Read a table. Columns that an older run lacks are empty."""
+    data = info.get("data", {})
     columns = read_columns(folder, table, info) or {name: [] for name in TABLES[table]}
+    # The file's names may be marked for spreadsheets, or changed by one.
+    names = dict(enumerate(data.get("classes", ())))
+    if "class" in columns and "name" in TABLES[table]:
+        written = columns.get("name") or [""] * len(columns["class"])
+        pairs = zip(columns["class"], written, strict=True)
+        columns["name"] = [names.get(int(number), name) for number, name in pairs]
+    else:
+        unmarked = {cell(name).lstrip(): name for name in data.get("outputs", ())}
+        for column in {"name", "true", "predicted"} & set(columns):
+            columns[column] = [unmarked.get(name, name) for name in columns[column]]
     typed = {name: _typed(columns, name) for name in TABLES[table] if name in columns}
-    frame = pd.DataFrame(typed).reindex(columns=TABLES[table])
-    if "name" in frame:  # The file's names may be marked for spreadsheets, or changed by one.
-        names = dict(enumerate(info.get("data", {}).get("classes", ())))
-        frame["name"] = frame["class"].map(names).fillna(frame["name"])
-    return frame
+    return pd.DataFrame(typed).reindex(columns=TABLES[table])
 
 
-def _typed(columns: Columns, name: str) -> pd.Series:
+def _typed(columns: Columns, name: str) -> pd.Series | NDArray:
     if name in TEXT_COLUMNS:
-        return pd.Series([cell or None for cell in columns[name]], dtype=object).infer_objects()
+        return pd.Series([text or None for text in columns[name]], dtype=object).infer_objects()
     try:
-        return pd.Series(np.array(columns[name], np.int64))
+        return np.array(columns[name], np.int64)
     except (ValueError, OverflowError):
-        return pd.Series([float(cell or "nan") for cell in columns[name]])
+        return np.array([float(text or "nan") for text in columns[name]])

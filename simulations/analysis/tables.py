@@ -2,12 +2,14 @@
 
 import math
 import os
+from collections.abc import Callable
 from operator import methodcaller
 from pathlib import Path
 
 import pandas as pd
 
 from fl_app.run_folder import cell
+from simulations.analysis.metrics import METRICS
 from simulations.analysis.summaries import ERROR_BARS
 from thinwire_link.common.errors import InputError
 
@@ -20,13 +22,13 @@ _LATEX = {
 }
 
 
-def _decimals(value: float) -> int:
-    """Return the decimals that give three significant digits.
+def _decimals(value: float, digits: int = 3) -> int:
+    """Return the decimals that give so many significant digits.
 
     >>> [_decimals(x) for x in (0, 0.012345, 1.5, 12345.6)]
     [0, 4, 2, 0]
     """
-    return max(2 - math.floor(math.log10(value)), 0) if value else 0
+    return max(digits - 1 - math.floor(math.log10(value)), 0) if value else 0
 
 
 _COSTS: dict[str, tuple[str, float]] = {
@@ -38,21 +40,55 @@ _COSTS: dict[str, tuple[str, float]] = {
 
 
 def _cells(
-    summary: pd.DataFrame, column: str, scale: float = 1, *, bars: bool = False
+    summary: pd.DataFrame,
+    column: str,
+    scale: float = 1,
+    *,
+    bars: bool | pd.Series = False,
+    form: Callable[[float], str] = lambda mean: f",.{_decimals(mean)}f",
 ) -> list[str]:
-    cells = []
-    for mean, bar in zip(summary[column] * scale, summary[f"{column}_error"] * scale, strict=True):
-        numbers = [] if pd.isna(mean) else [mean, bar] if bars and pd.notna(bar) else [mean]
-        places = 2 if "accuracy" in column or not numbers else _decimals(mean)
-        cells.append(" ± ".join(f"{number:,.{places}f}" for number in numbers))
+    """Return a column's means as text, with error bars in the rows that `bars` marks."""
+    shown = (summary[f"{column}_error"] * scale).where(pd.Series(bars, summary.index))
+    return [
+        "not finite"
+        if math.isinf(mean)
+        else " ± ".join(f"{number:{form(mean)}}" for number in (mean, bar) if pd.notna(number))
+        for mean, bar in zip(summary[column] * scale, shown, strict=True)
+    ]
+
+
+def _error_format(mean: float) -> str:
+    """Return a format with four significant digits, for an error in any units.
+
+    >>> [format(x, _error_format(x)) for x in (4.0312, 12345.6, 0.00123456, 2.5e-9)]
+    ['4.031', '12,346', '0.001235', '2.500e-09']
+    """
+    return f",.{_decimals(mean, 4)}f" if 1e-4 <= mean < 1e9 or not mean else ".3e"
+
+
+def _score_cells(summary: pd.DataFrame) -> dict[str, list[str]]:
+    """Return the scores by heading, those first by which the variants are compared."""
+    cells, columns = {}, dict.fromkeys([*summary.metric, *METRICS])
+    headings = {c: METRICS[c].name + " %" * METRICS[c].is_share for c in columns}
+    headings |= {"worst_accuracy": "worst node %", "worst_mae": "worst node MAE"}
+    for column, heading in headings.items():
+        bars = summary.metric == column
+        if METRICS[column.removeprefix("worst_")].is_share:
+            cells[heading] = _cells(summary, column, 100, bars=bars, form=lambda _: ".2f")
+        else:
+            cells[heading] = _cells(summary, column, bars=bars, form=_error_format)
     return cells
 
 
 def presented(summary: pd.DataFrame) -> pd.DataFrame:
-    """Return a summary as text, with units, and without the columns that are empty."""
-    table = pd.DataFrame({"variant": summary.index, "n": summary.n.astype(str).to_numpy()})
-    table["accuracy %"] = _cells(summary, "accuracy", 100, bars=True)
-    table["worst node %"] = _cells(summary, "worst_accuracy", 100)
+    """Return a summary as text, with units, and without the columns that are empty.
+
+    If the variants have different data, the first column names each one's group.
+    """
+    names = {"variant": list(summary.index)}
+    if summary.group.nunique() > 1:
+        names = {"data": list(summary.group), "variant": list(summary.name_in_group)}
+    table = pd.DataFrame({**names, "n": list(map(str, summary.n)), **_score_cells(summary)})
     table["payload MB"] = _cells(summary, "bytes", 1e-6)
     table["× fewer"] = _cells(summary, "ratio")
     table["messages MB"] = _cells(summary, "message_bytes", 1e-6)
@@ -77,7 +113,20 @@ def caption(summary: pd.DataFrame) -> str:
     rest = f" Left out: {count} that failed or did not finish." if count else ""
     if count := summary.reruns.sum():
         rest += f" Not counted again: {count} with the seed and the results of another run."
+    targets = summary.dropna(subset="target_score").drop_duplicates("metric")
+    for metric, target in zip(targets.metric, targets.target_score, strict=True):
+        rest += f" The target is {METRICS[metric].describe(target)}."
     return f"Means over n finished runs.{bars}{rest}"
+
+
+def _by_group(summary: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    """Return a title and a summary for each group. An only group needs no title."""
+    if summary.group.nunique() < 2:
+        return [("", summary)]
+    return [
+        (f"Data: {name}", own.set_index(own.name_in_group.rename("variant")))
+        for name, own in summary.groupby("group", sort=False)
+    ]
 
 
 def parts(summary: pd.DataFrame) -> list[pd.DataFrame]:
@@ -88,8 +137,13 @@ def parts(summary: pd.DataFrame) -> list[pd.DataFrame]:
 
 
 def as_text(summary: pd.DataFrame) -> str:
-    """Return the table as Markdown that also lines up in a terminal."""
-    return "\n\n".join([*map(_markdown, parts(summary)), caption(summary)])
+    """Return a table for each group, as Markdown that also lines up in a terminal."""
+    return "\n\n".join(
+        paragraph
+        for title, own in _by_group(summary)
+        for paragraph in (title, *map(_markdown, parts(own)), caption(own))
+        if paragraph
+    )
 
 
 def _markdown(part: pd.DataFrame) -> str:
@@ -101,7 +155,11 @@ def _markdown(part: pd.DataFrame) -> str:
 
 def as_latex(summary: pd.DataFrame) -> str:
     """Return tables for the package booktabs."""
-    return "\n".join(_latex(part, caption(summary)) for part in parts(summary))
+    return "\n".join(
+        _latex(part, f"{title}. " * bool(title) + caption(own))
+        for title, own in _by_group(summary)
+        for part in parts(own)
+    )
 
 
 def _latex(part: pd.DataFrame, title: str) -> str:
@@ -115,7 +173,8 @@ def as_csv(summary: pd.DataFrame) -> str:
     table = summary.reset_index().astype(object)
     for cost in _COSTS if "reached" in summary else ():
         table.loc[(summary.reached < summary.n).to_numpy(), f"{cost}_to_target"] = NOT_REACHED
-    table["variant"] = table.variant.map(cell)
+    for name in ("variant", "group", "name_in_group"):
+        table[name] = table[name].map(cell)
     return str(table.to_csv(index=False, lineterminator="\n"))
 
 

@@ -3,7 +3,8 @@
 One that has nothing to show raises `NothingToShow`, with the reason.
 """
 
-from simulations.plots.comparison import accuracy, best_for_bytes, disagreement
+from simulations.plots.comparison import accuracy, best_for_bytes, disagreement, score
+from simulations.plots.last_model import confusion, node_errors, predictions, reconstruction_errors
 from simulations.plots.one_run import class_accuracy, label_counts, participation, topology
 from simulations.plots.style import NothingToShow, save
 
@@ -12,9 +13,14 @@ __all__ = [
     "accuracy",
     "best_for_bytes",
     "class_accuracy",
+    "confusion",
     "disagreement",
     "label_counts",
+    "node_errors",
     "participation",
+    "predictions",
+    "reconstruction_errors",
     "save",
+    "score",
     "topology",
 ]

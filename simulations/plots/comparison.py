@@ -11,8 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter
 
+from clients.tasks import TASKS
 from simulations.analysis import Runs, summarize
-from simulations.analysis.summaries import ERROR_BARS, ErrorBar, spread
+from simulations.analysis.metrics import METRICS
+from simulations.analysis.summaries import ERROR_BARS, ErrorBar, bar_in_deviations, merits
 from simulations.plots.style import COLOURS, GREY, NothingToShow, Plot, literal, tidy, whole_numbers
 from thinwire_link.common.errors import InputError
 
@@ -25,15 +27,47 @@ _AXES = {
 }
 _WIDE_RANGE = 20
 """Where the variants' totals differ by this factor, the axis is logarithmic."""
-_summary = lru_cache(maxsize=1)(summarize)  # A report draws several figures of the same runs.
 
 
-def accuracy(runs: Runs, against: Against = "rounds", *, error: ErrorBar = "sd") -> Figure:
-    """Draw each variant's test accuracy, as the mean over its seeds with a band."""
-    figure, axes = _curves(runs, "accuracy", against, error)
-    axes.set_ylabel("test accuracy")
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+@lru_cache(maxsize=2)  # A report draws several figures of the same runs.
+def _summary(runs: Runs, last: int | None, error: ErrorBar) -> pd.DataFrame:
+    return summarize(runs, last=last, error=error)
+
+
+def score(runs: Runs, against: Against = "rounds", *, error: ErrorBar = "sd") -> Figure:
+    """Draw each variant's metric on the test set, as the mean over its seeds with a band.
+
+    The metric is the task's: accuracy, macro F1 or the mean absolute error.
+    """
+    figure, axes = _curves(runs, metric := _metric(runs), against, error)
+    _y_axis(axes, metric, "test")
     return figure
+
+
+accuracy = score
+"""Another name of `score`."""
+
+
+def _metric(runs: Runs) -> str:
+    metrics = list(dict.fromkeys(TASKS[name].metric for name in runs.runs.task))
+    if len(metrics) > 1:
+        raise InputError(
+            f"these runs are compared by {' and '.join(metrics)}, which share no axis; "
+            "draw each of runs.groups.values()"
+        )
+    return metrics[0]
+
+
+def _y_axis(axes: Axes, metric: str, title: str) -> None:
+    """Name the axis. Errors of very different sizes, as at a run's start, get a logarithmic one."""
+    axes.set_ylabel(f"{title} {METRICS[metric].name}")
+    if METRICS[metric].is_share:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        return
+    values = np.concatenate([np.asarray(line.get_ydata(), float) for line in axes.lines])
+    low, high = np.nanmin(values), np.nanmax(values)
+    if 0 < _WIDE_RANGE * low < high:
+        axes.set(yscale="log", ylim=(low / 1.3, high * 1.3))
 
 
 def disagreement(runs: Runs, *, error: ErrorBar = "sd") -> Figure:
@@ -45,7 +79,8 @@ def disagreement(runs: Runs, *, error: ErrorBar = "sd") -> Figure:
 
 def _colours(summary: pd.DataFrame, drawn: Collection[str]) -> dict[str, str]:
     """Return colours that are the same in all figures. Pareto-optimal variants come first."""
-    ranked = summary.sort_values(["best_for_bytes", "accuracy"], ascending=False).index
+    order = ["best_for_bytes", "merit"]
+    ranked = summary.assign(merit=merits(summary)).sort_values(order, ascending=False).index
     chosen = [variant for variant in summary.index if variant in ranked[: len(COLOURS)]]
     return {name: colour for name, colour in zip(chosen, COLOURS, strict=False) if name in drawn}
 
@@ -53,7 +88,7 @@ def _colours(summary: pd.DataFrame, drawn: Collection[str]) -> dict[str, str]:
 def _curves(runs: Runs, column: str, against: Against, error: ErrorBar) -> tuple[Figure, Axes]:
     if against not in _AXES:
         raise InputError(f"against: should be one of {', '.join(_AXES)}, not {against!r}")
-    (x, title, unit), summary = _AXES[against], _summary(runs)
+    (x, title, unit), summary = _AXES[against], _summary(runs, None, error)
     curves = _means(runs, summary, x, column, error)
     ends = [curve.x.max() for curve in curves.values() if curve.x.max() > 0]
     if not ends:
@@ -80,15 +115,20 @@ def _means(
     runs: Runs, summary: pd.DataFrame, x: str, y: str, error: ErrorBar
 ) -> dict[str, pd.DataFrame]:
     """Return each variant's mean curve; if no run has finished, that of its longest one."""
-    rounds, curves = runs.bare("rounds").dropna(subset=[x, y]), {}
-    for variant, own in runs.runs.groupby("variant", sort=False):
-        going = own[own.run_status != "failed"].nlargest(1, "last_round")
-        shown = own[own.run.isin(runs.finished.run)] if summary.n[variant] else going
-        by_round = rounds[rounds.run.isin(shown.run)].groupby("round")
-        curve = pd.DataFrame({"x": by_round[x].mean(), "y": by_round[y].mean()})
-        curve["bar"] = by_round[y].agg(spread, error) if len(shown) > 1 else np.nan
-        if len(curve := curve[by_round.size() == len(shown)]):  # Only rounds that all seeds have.
-            curves[variant] = curve
+    rounds = runs.bare("rounds")
+    unfinished = runs.runs[
+        runs.runs.variant.map(summary.n).eq(0) & runs.runs.run_status.ne("failed")
+    ]
+    longest = unfinished.sort_values("last_round", ascending=False, kind="stable")
+    shown = pd.concat([runs.finished, longest.drop_duplicates("variant")])
+    rounds = rounds[rounds.run.isin(shown.run) & rounds[x].notna() & np.isfinite(rounds[y])]
+    by_round = rounds.groupby(["variant", "round"])
+    means = pd.DataFrame({"x": by_round[x].mean(), "y": by_round[y].mean(), "n": by_round.size()})
+    means["deviation"], curves = by_round[y].std(), {}
+    for variant, seeds in shown.variant.value_counts().reindex(runs.variants).dropna().items():
+        own = means[means.index.get_level_values("variant") == variant]
+        if len(own := own[own.n == seeds]):  # Only rounds that all seeds have.
+            curves[variant] = own.assign(bar=own.deviation * bar_in_deviations(int(seeds), error))
     return curves
 
 
@@ -122,26 +162,27 @@ def _legend(
 
 
 def best_for_bytes(runs: Runs, *, last: int | None = None, error: ErrorBar = "sd") -> Figure:
-    """Draw final accuracy against total bytes, with a line along the Pareto front."""
-    summary = summarize(runs, last=last, error=error)
-    if (points := summary[summary.bytes > 0].dropna(subset="accuracy")).empty:
+    """Draw the final score against total bytes, with a line along each group's Pareto front."""
+    metric, summary = _metric(runs), _summary(runs, last, error)
+    scored = summary[np.isfinite(summary.score)]
+    if (points := scored[scored.bytes > 0]).empty:
         raise NothingToShow("no finished run has sent any bytes")
-    figure, colours = Plot(), _colours(summary, summary.accuracy.dropna().index)
-    axes, front = tidy(figure.subplots()), points[points.best_for_bytes].sort_values("bytes")
-    axes.step(front.bytes, front.accuracy, where="post", color="#555555", linewidth=0.8)
+    figure, colours = Plot(), _colours(summary, scored.index)
+    axes = tidy(figure.subplots())
+    for _, front in points[points.best_for_bytes].sort_values("bytes").groupby("group"):
+        axes.step(front.bytes, front.score, where="post", color="#555555", linewidth=0.8)
     for number, (variant, row) in enumerate(summary.iterrows(), 1):
         colour = colours.get(str(variant), GREY)
-        if row.bytes == 0:
-            axes.axhline(row.accuracy, color=colour, linestyle=":")
+        if row.bytes == 0 and variant in scored.index:
+            axes.axhline(row.score, color=colour, linestyle=":")
         elif variant in points.index:
-            point, layer = (row.bytes, row.accuracy), 2 + (colour != GREY)
-            axes.errorbar(*point, row.accuracy_error, fmt="o", color=colour, zorder=layer)
+            point, layer = (row.bytes, row.score), 2 + (colour != GREY)
+            axes.errorbar(*point, row.score_error, fmt="o", color=colour, zorder=layer)
             if colour != GREY:
                 offset: dict[str, Any] = {"xytext": (5, 4), "textcoords": "offset points"}
                 axes.annotate(str(number), point, color=colour, fontsize=9, **offset)
     wide = points.bytes.max() > _WIDE_RANGE * points.bytes.min()
     _x_axis(axes, "payload bytes of the whole run", "B", wide)
-    axes.set_ylabel("final test accuracy")
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    _legend(figure, summary, colours, summary.accuracy.count(), f"bars: {ERROR_BARS[error]}")
+    _y_axis(axes, metric, "final test")
+    _legend(figure, summary, colours, len(scored), f"bars: {ERROR_BARS[error]}")
     return figure

@@ -1,6 +1,7 @@
 """Figures of one run's nodes and classes. Given several runs, they show the first."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import networkx as nx
@@ -14,7 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, PercentFormatter
 
+from clients.tasks import TASKS
 from simulations.analysis import Runs
+from simulations.analysis.metrics import METRICS, has_classes
 from simulations.plots.style import COLOURS, NothingToShow, Plot, literal, tidy, whole_numbers
 
 _MAX_PANELS, _MAX_NAMES, _MAX_NUMBERED, _MAX_SPRING_LAYOUT, _MAX_ROWS = 12, 20, 30, 200, 100
@@ -33,10 +36,18 @@ _STATUSES = {
 # fmt: on
 
 
-def _table(runs: Runs, table: str, lack: str) -> pd.DataFrame:
-    if (found := runs.only(run=runs.runs.run.iloc[0]).bare(table)).empty:
+def first_table(runs: Runs, table: str, lack: str) -> pd.DataFrame:
+    """Return a table of the first run. If it is empty, say that the run has `lack`."""
+    run = runs.runs.iloc[0]
+    exists = Path(run.folder, f"{table}.csv").exists()  # Most runs lack most tables.
+    if not exists or (found := runs.only(run=run.run).bare(table)).empty:
         raise NothingToShow(f"the run has {lack}")
     return found
+
+
+def first_info(runs: Runs) -> dict[str, Any]:
+    """Return what the first run's `run.json` says of its data."""
+    return {"classes": [], **runs.infos[runs.runs.run.iloc[0]].get("data", {})}
 
 
 def _heatmap(axes: Axes, grid: pd.DataFrame, names: pd.Series | None = None, **options: Any) -> Any:
@@ -44,7 +55,7 @@ def _heatmap(axes: Axes, grid: pd.DataFrame, names: pd.Series | None = None, **o
     image = axes.imshow(grid.to_numpy(float), aspect="auto", interpolation="nearest", **options)
     for axis, index in ((axes.xaxis, grid.columns), (axes.yaxis, grid.index)):
         labels = [
-            literal(names[n], 18) if index.name == "class" and names is not None else str(n)
+            literal(names[n], 24) if index.name == "class" and names is not None else str(n)
             for n in index
         ]
         axis.set_major_locator(
@@ -65,16 +76,30 @@ def _names(table: pd.DataFrame) -> pd.Series:
     return table.groupby("class").name.first()
 
 
+def _strata_title(data: dict[str, Any]) -> str:
+    """Return what the rows of `shards.csv` tell apart."""
+    if has_classes({"data": data}):
+        return "class"
+    if set(data["outputs"]) < set(data["classes"]):
+        return "a sample's rarest label"
+    return f"range of {literal(data['outputs'][0], 30)}"
+
+
 def label_counts(runs: Runs) -> Figure:
-    """Draw how many training samples of each class each node has."""
-    shards = _table(runs, "shards", "not begun")
+    """Draw each node's training samples: by class, by rarest label, or by range of the target."""
+    shards = first_table(runs, "shards", "not begun")
     counts, figure = shards.pivot(index="class", columns="node", values="examples"), Plot(8, 3.6)
+    if len(counts) == 1:
+        (axes := tidy(figure.subplots())).bar(counts.columns, counts.iloc[0], color=COLOURS[0])
+        axes.set(xlabel="node", ylabel="training samples")
+        axes.xaxis.set_major_locator(whole_numbers(15))
+        return figure
     image = _heatmap(axes := figure.subplots(), counts, _names(shards), cmap="Blues", vmin=0)
     if max(counts.shape) <= _MAX_NAMES:
         for (row, column), count in np.ndenumerate(counts):
             colour = "white" if count > 0.6 * counts.to_numpy().max() else "black"
             axes.text(column, row, count or "", ha="center", va="center", fontsize=7, color=colour)
-    axes.set(xlabel="node", ylabel="class")
+    axes.set(xlabel="node", ylabel=_strata_title(first_info(runs)))
     figure.colorbar(image, label="training samples")
     return figure
 
@@ -90,7 +115,9 @@ def _pooled(classes: pd.DataFrame, rows: str, columns: str) -> pd.DataFrame:
 
 def class_accuracy(runs: Runs) -> Figure:
     """Draw each class's accuracy by round and node. Many nodes are pooled, and shown at the end."""
-    classes = _table(runs, "classes", "no scores by class; node-evaluation asks for them")
+    classes = first_table(
+        runs, "classes", "no scores by class; they need classes and node-evaluation"
+    )
     names, nodes = _names(classes), sorted(classes.node.unique())
     if len(nodes) > _MAX_PANELS:
         figure = Plot(8, 6)
@@ -122,7 +149,7 @@ def class_accuracy(runs: Runs) -> Figure:
 
 def participation(runs: Runs) -> Figure:
     """Draw each node's status in each round, and a histogram of staleness if there was any."""
-    nodes = _table(runs, "nodes", "no round yet")
+    nodes = first_table(runs, "nodes", "no round yet")
     ranks = nodes.assign(rank=nodes.status.map({status: n for n, status in enumerate(_STATUSES)}))
     grid, stale = ranks.groupby(["node", "round"])["rank"].max().unstack(), nodes.staleness.dropna()
     figure, colours = Plot(8, 3.6), ListedColormap(list(_STATUSES.values()))
@@ -153,8 +180,11 @@ def participation(runs: Runs) -> Figure:
 
 
 def topology(runs: Runs) -> Figure:
-    """Draw the links between nodes and their last accuracies. A link that is rarely up is faint."""
-    links, nodes = _table(runs, "links", "no list of links"), _table(runs, "nodes", "no round yet")
+    """Draw the links between nodes and their last scores. A link that is rarely up is faint."""
+    links, nodes = (
+        first_table(runs, "links", "no list of links"),
+        first_table(runs, "nodes", "no round yet"),
+    )
     graph, figure = nx.empty_graph(int(nodes.node.max()) + 1), Plot(6, 4.4)
     graph.add_edges_from(ends := links[["sender", "receiver"]].to_numpy().tolist())
     layout = nx.circular_layout(graph)
@@ -171,13 +201,16 @@ def topology(runs: Runs) -> Figure:
     for start, end in (places[pair] for pair in ends if few and pair[::-1] not in ends):
         arrow = {"arrowstyle": "->", "color": "#555555"}
         axes.annotate("", 0.35 * start + 0.65 * end, 0.45 * start + 0.55 * end, arrowprops=arrow)
-    scores = nodes.groupby("node").accuracy.last().reindex(graph)
+    task = TASKS[runs.runs.task.iloc[0]]
+    scores = nodes.groupby("node")[task.node_metric].last().reindex(graph).replace(np.inf, np.nan)
+    metric, colours = METRICS[task.node_metric], _ACCURACY["cmap"]
     (x, y), size = places.T, 260 if few else 4000 / len(graph) + 4
-    dots = axes.scatter(x, y, size, scores, zorder=2, plotnonfinite=True, cmap=_ACCURACY["cmap"])
+    dots = axes.scatter(x, y, size, scores, zorder=2, plotnonfinite=True, cmap=colours)
     for node, shade in enumerate(np.asarray(dots.norm(scores))) if few else ():
         colour = "white" if shade < 0.6 else "black"
         axes.text(x[node], y[node], str(node), ha="center", va="center", fontsize=8, color=colour)
     axes.set(aspect="equal", xlim=(-1.15, 1.15), ylim=(-1.15, 1.15))
     axes.set_axis_off()
-    figure.colorbar(dots, format=PercentFormatter(1), label="test accuracy of the node's own model")
+    ticks = PercentFormatter(1) if metric.is_share else None
+    figure.colorbar(dots, format=ticks, label=f"test {metric.name} of the node's own model")
     return figure

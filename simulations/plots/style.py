@@ -20,6 +20,7 @@ COLOURS = (
 )
 # fmt: on
 GREY = "#b4b4b4"
+PRINT_DPI = 200
 _FORMATS = (".pdf", ".png", ".svg")
 
 
@@ -56,7 +57,7 @@ def whole_numbers(most: int = 8) -> MaxNLocator:
     return MaxNLocator(most, integer=True, min_n_ticks=1)
 
 
-def write(figure: Figure, target: Path | IO[bytes], form: str, dpi: int = 200) -> None:
+def write(figure: Figure, target: Path | IO[bytes], form: str, dpi: int) -> None:
     """Write a figure with its text as text, in fonts that publishers take."""
     with (
         matplotlib.rc_context({"svg.fonttype": "none", "pdf.fonttype": 42}),
@@ -73,4 +74,4 @@ def save(figure: Figure, *paths: str | os.PathLike[str]) -> None:
         if path.suffix.lower() not in _FORMATS:
             raise InputError(f"{path}: a figure's file ends in {', '.join(_FORMATS)}")
         path.parent.mkdir(parents=True, exist_ok=True)
-        write(figure, path, path.suffix.lower()[1:])
+        write(figure, path, path.suffix.lower()[1:], PRINT_DPI)

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,11 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _accuracy(text: str) -> float:
+def _score(text: str) -> float:
     with contextlib.suppress(ValueError):
-        if 0 < float(text) <= 1:
+        if 0 < float(text) < math.inf:
             return float(text)
-    raise argparse.ArgumentTypeError(f"should be from 0 to 1, such as 0.9, not {text!r}")
+    raise argparse.ArgumentTypeError(f"should be a number above 0, such as 0.9, not {text!r}")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -76,7 +77,10 @@ def make_parser() -> argparse.ArgumentParser:
 def _add_studies(commands: Any) -> None:
     summary = argparse.ArgumentParser(add_help=False)
     summary.add_argument(
-        "--target", type=_accuracy, metavar="ACCURACY", help="from 0 to 1: show what it took"
+        "--target",
+        type=_score,
+        metavar="SCORE",
+        help="show what it took to reach this accuracy or macro F1 (0 to 1), or this MAE",
     )
     summary.add_argument(
         "--last", type=_positive, metavar="N", help="take the mean of a run's last N scores"
