@@ -21,8 +21,17 @@ from simulations.analysis.metrics import METRICS, has_classes
 from simulations.analysis.summaries import ErrorBar, targets_by_task
 from simulations.analysis.tables import caption, parts
 from simulations.plots.comparison import Against
+from simulations.plots.one_run import first_table
 from simulations.plots.style import write as write_figure
 from thinwire_link.common.errors import InputError
+
+
+def _uneven_participation(runs: Runs) -> Figure:
+    nodes = first_table(runs, "nodes", "no round yet")
+    if (nodes.status == "trained").all() and not nodes.staleness.any():
+        raise plots.NothingToShow("every node trained in every round")
+    return plots.participation(runs)
+
 
 _Drawing = Callable[[Runs], Figure]
 _OF_ONE_RUN: dict[str, _Drawing] = {
@@ -33,7 +42,7 @@ _OF_ONE_RUN: dict[str, _Drawing] = {
     "Accuracy by class, node and round": plots.class_accuracy,
     "Label counts by node": plots.label_counts,
     "Training samples by node": plots.label_counts,
-    "Participation and staleness": plots.participation,
+    "Participation and staleness": _uneven_participation,
     "Topology": plots.topology,
 }
 _AGAINST: dict[str, Against] = {
@@ -78,9 +87,7 @@ def _details(runs: Runs, variant: str, figures: Path | None, prefix: str) -> dic
     finished = own[own.run_status == "finished"]
     run = (finished if len(finished) else own.nlargest(1, "last_round")).run.iloc[0]
     info, one, usual = runs.infos[run], runs.only(run=run), Config().as_run_config()
-    nodes, drawings = one.bare("nodes"), dict(_OF_ONE_RUN)
-    if (nodes.status == "trained").all() and not nodes.staleness.any():
-        del drawings["Participation and staleness"]
+    drawings = dict(_OF_ONE_RUN)
     del drawings["Training samples by node" if has_classes(info) else "Label counts by node"]
     given = {"nodes": info.get("nodes"), **info.get("config", {})}
     settings = {k: shown(v) for k, v in given.items() if v != usual.get(k) and k not in UNREPORTED}

@@ -58,14 +58,11 @@ def results(runs: Runs, last: int | None = None) -> pd.DataFrame:
     """Return a row for each finished run: its totals, and the means of its `last` scores.
 
     By default those are the scores of its `evaluate-last` rounds. `score` is its task's metric.
-    A last round without an error had outputs that were not finite, and its error is infinite.
     """
     rounds, finished = runs.bare("rounds"), runs.finished.set_index("run")
     rounds = rounds[rounds.run.isin(finished.index)]
     tasks = rounds.run.map(finished.task)
     rounds["score"], ends = _scores(rounds, tasks), rounds.run.map(finished.last_round).astype(int)
-    errors = tasks.isin([name for name, task in TASKS.items() if task.lower_is_better])
-    diverged = errors & (rounds["round"] == ends) & rounds.score.isna()
     scored = rounds[rounds.score.notna() & ((rounds["round"] > 0) | (ends == 0))]
     count = last or scored.run.map(finished.evaluate_last).astype(int)
     scored = scored[scored.groupby("run").cumcount(ascending=False) < count]
@@ -78,7 +75,6 @@ def results(runs: Runs, last: int | None = None) -> pd.DataFrame:
         index=finished.index,
         dtype=float,
     )
-    table.loc[rounds.run[diverged], ["score", "mae", "rmse"]] = math.inf
     return finished[["variant"]].join(table).reset_index()
 
 

@@ -38,9 +38,9 @@ _STATUSES = {
 
 def first_table(runs: Runs, table: str, lack: str) -> pd.DataFrame:
     """Return a table of the first run. If it is empty, say that the run has `lack`."""
-    run = runs.runs.iloc[0]
-    exists = Path(run.folder, f"{table}.csv").exists()  # Most runs lack most tables.
-    if not exists or (found := runs.only(run=run.run).bare(table)).empty:
+    name, folder = runs.runs.run.iloc[0], runs.runs.folder.iloc[0]
+    exists = Path(folder, f"{table}.csv").exists()  # Most runs lack most tables.
+    if not exists or (found := runs.only(run=name).bare(table)).empty:
         raise NothingToShow(f"the run has {lack}")
     return found
 

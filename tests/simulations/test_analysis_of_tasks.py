@@ -19,7 +19,7 @@ def test_errors_are_better_when_lower(tmp_path):
     of_task(tmp_path / "a0", "regression", [20, 5, 4], label="a", strategy="consensus")
     of_task(tmp_path / "a1", "regression", [20, 3, 2], label="a", strategy="consensus", seed=1)
     of_task(tmp_path / "b", "regression", [20, None, 1234.56], label="b")
-    of_task(tmp_path / "c", "regression", [20, 1, None], label="diverged")
+    of_task(tmp_path / "c", "regression", [20, 1, np.inf], label="c")
     summary = analysis.summarize(runs := analysis.load(tmp_path), target=4)
     assert summary.best_for_bytes.tolist() == [True, False, False]
     table = analysis.presented(summary)
@@ -64,7 +64,8 @@ def test_groups_of_one_file_are_named_by_what_differs(tmp_path):
     of_task(tmp_path / "a", "regression", [2], data="1", dataset="t.csv")
     of_task(tmp_path / "b", "regression", [2], data="2", dataset="t.csv")
     of_task(tmp_path / "c", "multilabel", [0.5], data="1", dataset="t.csv")
-    assert list((runs := analysis.load(tmp_path)).groups) == [
+    runs = analysis.load(tmp_path)
+    assert list(runs.groups) == [
         "t.csv, task=regression, data=1",
         "t.csv, task=regression, data=2",
         "t.csv, task=multilabel",

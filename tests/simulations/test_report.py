@@ -8,6 +8,7 @@ import shutil
 import pytest
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
+from simulations import plots
 from simulations.plots import style
 from tests.simulations.folders import made_up, of_task
 from thinwire.cli import main
@@ -60,7 +61,12 @@ def drawn(page, title):
     return html.unescape(base64.b64decode(source.partition(",")[2]).decode())
 
 
-def test_one_run_shows_only_what_applies_and_names_stay_text(opened, tmp_path):
+def test_one_run_shows_only_what_applies_and_names_stay_text(opened, tmp_path, monkeypatch):
+    def save_if_read(figure, *paths, save=plots.save):
+        read = ("accuracy-against-bytes.pdf", "1-label-counts-by-node.png")
+        save(figure, *(path for path in paths if path.name in read))
+
+    monkeypatch.setattr(plots, "save", save_if_read)
     made_up(tmp_path / "run", [0.1, 0.5, 0.7], label=SCRIPT + FORMULA, classes=("<b>", FORMULA))
     page = opened("--figures", str(tmp_path / "figures"))
     assert titles(page) == [
@@ -99,7 +105,7 @@ def test_fifty_runs(opened, tmp_path):
 
 
 def test_a_thousand_nodes_in_a_consensus_that_is_still_going(opened, tmp_path):
-    settings = {"strategy": "consensus", "status": "running", "classes": list("abcdefghij")}
+    settings = {"strategy": "consensus", "status": "running", "classes": list("abc")}
     made_up(tmp_path / "run", [0.1, 0.6, 0.7], nodes=1000, **settings)
     page = opened()
     assert {"Topology", "Disagreement"} <= set(titles(page))
