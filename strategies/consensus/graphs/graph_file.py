@@ -109,7 +109,11 @@ def _text(path: Path) -> list[list[float | None]]:
     named_corner = len(header[:end]) == len(rows) + 1 > 3 and _number(header[0]) is None
     labelled = named_corner or header[:1] == [""]
     start = 1 if labelled or all(is_word(row[0]) for row in rows.values()) else 0
-    named = _named_columns(header, start)
+    width = max(map(len, rows.values()), default=0)
+    if named := _named_columns(header, end, width):
+        doubtful = _doubtful_columns(header, list(rows.values()), named, width)
+    else:
+        doubtful = [*range(0 if labelled or end - start > 3 else start), *range(end, width)]
     numbers: list[list[float | None]] = []
     for line, row in rows.items():
         columns = named or range(start, min(end, len(row)))
@@ -121,21 +125,39 @@ def _text(path: Path) -> list[list[float | None]]:
             raise InputError(
                 f"{path}, line {line} has {len(values)} numbers, and the first {len(numbers[0])}"
             )
-        for column in () if named else range(end, len(row)):
-            if _MAY_MEAN_NO_LINK.fullmatch(row[column]):
-                problem = "may mean no link; put weights in the third column, as plain numbers"
+        for column in doubtful:
+            if row[column:] and _MAY_MEAN_NO_LINK.fullmatch(row[column]):
+                place = "a column named weight" if named else "the third column"
+                problem = f"may mean no link; put weights in {place}, as plain numbers"
                 raise table.error(line, column, problem)
         numbers.append(values)
     return numbers
 
 
-def _named_columns(header: list[str], start: int) -> list[int]:
-    """Return the columns of an edge's ends and weight, if the header has them in other places."""
+def _named_columns(header: list[str], first_text: int, width: int) -> list[int]:
+    """Return the columns of an edge's ends and weight, if the header names both ends."""
     names = [name.lower() for name in header]
     ends = [n for n, name in enumerate(names) if name in ("source", "target", "from", "to")]
-    weight = [n for n, name in enumerate(names) if name == "weight"]
-    usual = ends == [start, start + 1] and weight in ([], [start + 2])
-    return ends + weight[:1] if len(ends) == 2 and not usual else []
+    if len(ends) != 2:
+        return []
+    if "weight" in names[:width]:
+        return [*ends, names.index("weight")]
+    start = 0 if names[0] else 1
+    third_is_weight = ends == [start, start + 1] and first_text > start + 2
+    return [*ends, start + 2] if third_is_weight else ends
+
+
+def _doubtful_columns(
+    header: list[str], rows: list[list[str]], named: list[int], width: int
+) -> list[int]:
+    """Return the columns beside the `named` ones in which a 0 or a no could mean no link."""
+    weighted, doubtful = "weight" in map(str.lower, header), []
+    for column in range(0 if header[0] else 1, width):
+        numbers = [to_number(row[column]) for row in rows if row[column:] and row[column]]
+        harmless = weighted or (len(numbers) > 2 and is_numbering(numbers))
+        if column not in named and (None in numbers or not harmless):
+            doubtful.append(column)
+    return doubtful
 
 
 def _first_text_column(rows: list[list[str]]) -> int:

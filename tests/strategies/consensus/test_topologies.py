@@ -1,4 +1,6 @@
 import networkx as nx
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -99,6 +101,8 @@ def test_the_real_time_varying_graph():
         "1;0,5;0;0\n0,5;1;0,5;0\n0;0,5;1;0,5\n0;0;0,5;1\n",
         "0,1,wifi\n1,2,\n2,3,a; b\n",
         "0 1 slow link\n1 2 room 12\n2 3 wifi\n",
+        "id,from,to\n0,0,1\n1,1,2\n2,2,3\n",
+        ",from,to\n0,0,1\n4,1,2\n5,2,3\n",
         "wifi,0,1\nlte,1,2\nlte,2,3\n",
         "from,to,weight,kind\n0,1,1,wifi\n1,2,1,lte\n2,3,1,lte\n",
         "0;1;0,5;wifi\n1;2;1;lte\n2;3;1;lte\n0;3;0;none\n",
@@ -117,6 +121,30 @@ def test_the_real_time_varying_graph():
 def test_text_as_people_save_it(text, tmp_path):
     (path := tmp_path / "graph.csv").write_text(text, encoding="utf-8", newline="")
     assert heard(path, 4) == HEARD
+
+
+@pytest.mark.parametrize(
+    ("others", "refused"),
+    [
+        ({"active": ["yes", "no", "yes"]}, "no"),
+        ({"weight": [1, 2, 1], "active": ["yes", "no", "yes"]}, "no"),
+        ({"weight": [1, 2, 1], "active": [True, False, True]}, "False"),
+        ({"weight": [1, 2, 1], "kind": ["a", "b", "a"]}, None),
+        ({"weight": [1, 2, 1], "loss": [0, 5, 0]}, None),
+    ],
+)
+def test_the_order_of_named_columns_does_not_matter(others, refused, tmp_path):
+    edges, path = (
+        pd.DataFrame({"source": [0, 1, 2], "target": [1, 2, 3], **others}),
+        tmp_path / "g.csv",
+    )
+    for order in itertools.permutations(edges):
+        edges[list(order)].to_csv(path, index=False)
+        if refused:
+            with pytest.raises(InputError, match=f"line 3, .*'{refused}' may mean no link"):
+                heard(path, 4)
+        else:
+            assert heard(path, 4) == HEARD
 
 
 def test_arrays_as_people_save_them(tmp_path):
@@ -139,6 +167,8 @@ def test_a_row_lists_whom_its_node_hears(tmp_path):
         ("0 1\n#N/A 2\n2 3", "line 2, column 1: '#N/A' is not a number"),
         ("0,1,a,1\n1,2,b,0\n2,3,c,1", "line 2, column 4: '0' may mean no link"),
         ("0,1,yes\n1,2,no\n2,3,yes", "line 2, column 3: 'no' may mean no link"),
+        ("yes,0,1\nno,1,2\nyes,2,3", "line 2, column 1: 'no' may mean no link"),
+        ("up,from,to\n1,0,1\n0,1,2\n1,2,3", "line 3, column 1: '0' may mean no link"),
         ("0,1,1\n1,2,x\n2,3,1", "line 2, column 3: 'x' is not a number"),
         (",1,0,0\n1,0,1,0\n0,1,0,1\n0,0,1,0", "line 1, column 1: '' is not a number"),
         ("x 1\n0 1\n1 2\n2 3", "line 1, column 1: 'x' is not a number"),
