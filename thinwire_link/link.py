@@ -25,7 +25,8 @@ class Link:
         error_feedback: `auto`, `on`, `off`, or the residual's weight from 0 to 1.
         exact: The names of arrays that bypass the codecs, such as batch-norm statistics.
         seed: The seed from which the codecs' rounding noise derives.
-        frozen: Those of `exact` that training leaves alone, for which a budget keeps no room.
+        frozen: Those of `exact` that training leaves alone. They travel only to a node that lacks
+            them, and count neither as uncompressed bytes nor in a budget's `ratio`.
         rounds: The length of the run, for codecs with a schedule.
         record_rates: Whether each update's ideal rates and distortion are reported.
 
@@ -47,17 +48,21 @@ class Link:
     @property
     def up(self) -> Channel:
         """The channel from a node to the server."""
-        return Channel(self.uplink, self.error_feedback, self.exact).given(rounds=self.rounds)
+        return self._channel(self.uplink)
 
     @property
     def down(self) -> Channel:
         """The channel from the server to the nodes."""
-        return Channel(self.downlink, self.error_feedback, self.exact).given(rounds=self.rounds)
+        return self._channel(self.downlink)
+
+    def _channel(self, codec: Codec) -> Channel:
+        channel = Channel(codec, self.error_feedback, self.exact, frozen=self.frozen)
+        return channel.given(rounds=self.rounds)
 
     def up_for(self, memory: bytes, *, exact: bool = False) -> Channel:
         """Return the channel for one update. Only a like codec can use the downlink's `memory`."""
         if exact:
-            return Channel(Uncompressed())
+            return Channel(Uncompressed(), frozen=self.frozen)
         return self.up.given(memory=memory) if type(self.uplink) is type(self.downlink) else self.up
 
     def start_of_training(self, shared: Weights, residual: list[NDArray]) -> Weights:
@@ -75,7 +80,7 @@ class Link:
         """Raise `InputError` if either direction cannot carry changes of this model."""
         for name, channel in (("uplink", self.up), ("downlink", self.down)):
             try:
-                channel.given(overhead=header).check_fits(model, self.frozen)
+                channel.given(overhead=header).check_fits(model)
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
 

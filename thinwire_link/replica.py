@@ -1,6 +1,6 @@
 """A copy of a model that the sender and its receivers hold bit for bit."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,11 +12,20 @@ from thinwire_link.common.records import Weights, check_finite
 from thinwire_link.common.saving import savable
 from thinwire_link.entropy.wire import varint
 from thinwire_link.link import Link
-from thinwire_link.protocol.channel import Channel, Sent, checksum, decode_whole, encode_whole
+from thinwire_link.protocol.channel import (
+    Channel,
+    Sent,
+    checksum,
+    decode_whole,
+    encode_whole,
+    whole_size,
+)
 from thinwire_link.protocol.damping import dot
 from thinwire_link.protocol.feedback import ErrorFeedback
 from thinwire_link.protocol.frames import DownFrame
 
+ANY_VERSION = -1
+"""Stands for the version of a receiver that holds the frozen arrays, but can take no steps."""
 _WELL_FITTED = 0.9
 
 
@@ -58,8 +67,8 @@ class Replica:
 
     @cached_property
     def whole_size(self) -> int:
-        """The length of the model as an uncompressed payload."""
-        return len(encode_whole({})) + sum(array.nbytes for array in self.model.values())
+        """The length of the model as an uncompressed payload, with any frozen arrays."""
+        return whole_size(self.model)
 
     def checked(self) -> "Replica":
         """Return this replica, or raise `PayloadError` if its model holds NaN or infinity."""
@@ -82,7 +91,7 @@ class Replica:
             return self.jump(target), feedback
         channel, seed = self._next_step(link, server_round)
         sent = channel.encode(target, self.model, feedback, seed, follow=True)
-        return self._after(sent), sent.feedback
+        return self._after(sent, link), sent.feedback
 
     def approach(
         self,
@@ -111,7 +120,7 @@ class Replica:
             if (fit := max(dot(wanted, step) / energy, 0)) < _WELL_FITTED:
                 target = channel.moved(target, [(fit - 1) * array for array in wanted])
                 sent = channel.encode(target, self.model, ErrorFeedback(), seed, follow=True)
-        return self._after(sent, private=shard is not None)
+        return self._after(sent, link, private=shard is not None)
 
     def _next_step(
         self, link: Link, server_round: int, header: int = 0, shard: int | None = None
@@ -123,34 +132,47 @@ class Replica:
         channel = link.down.given(memory=self.memory, server_round=server_round, overhead=overhead)
         return channel, link.down_seed(self.version + 1, shard)
 
-    def _after(self, sent: Sent, *, private: bool = False) -> "Replica":
+    def _after(self, sent: Sent, link: Link, *, private: bool = False) -> "Replica":
         """Take a step. A shared replica keeps steps while they are shorter than its model."""
         assert sent.received
         steps = [sent.payload] if private else [*self.steps, sent.payload]
-        size = sum(map(len, steps))
-        while size >= self.whole_size and not private:
+        size, limit = sum(map(len, steps)), whole_size(self.model, link.frozen)
+        while size >= limit and not private:
             size -= len(steps.pop(0))
         return Replica(sent.received.model, self.version + 1, sent.received.memory, tuple(steps))
 
-    def frame(self, server_round: int, held: int | None, *, private: bool = False) -> DownFrame:
+    def frame(
+        self,
+        server_round: int,
+        held: int | None,
+        *,
+        private: bool = False,
+        frozen: Collection[str] = (),
+    ) -> DownFrame:
         """Return the frame for a receiver that holds version `held`, or None if that is unknown.
 
         It has the missing steps, or the whole model if they are gone or longer. The receiver of a
-        `private` replica gets a step however long it is.
+        `private` replica gets a step however long it is. Every version has the same `frozen`
+        arrays, so they are sent only if `held` is None.
         """
         empty = DownFrame(server_round, self.version, self.checksum, private=private)
         if held == self.version:
             return empty
         if held is not None and 0 < self.version - held <= len(self.steps):
             frame = replace(empty, steps=self.steps[held - self.version :])
-            if private or len(frame.to_bytes()) < self.whole_size + len(self.memory):
+            if private or len(frame.to_bytes()) < whole_size(self.model, frozen) + len(self.memory):
                 return frame
-        return replace(empty, whole=encode_whole(self.model), memory=self.memory)
+        whole = encode_whole(self.model, () if held is None else frozen)
+        return replace(empty, whole=whole, memory=self.memory)
 
-    def uncompressed_size(self, server_round: int, held: int | None, **flags: Any) -> int:
+    def uncompressed_size(
+        self, server_round: int, held: int | None, frozen: Collection[str] = (), **flags: Any
+    ) -> int:
         """Return the length that the frame, with these `flags` set, has under the codec `none`."""
         head = DownFrame(server_round, self.version, 0, **flags).to_bytes()
-        return len(head) + (0 if held == self.version else self.whole_size)
+        if held == self.version:
+            return len(head)
+        return len(head) + whole_size(self.model, () if held is None else frozen)
 
     def follow(self, link: Link, frame: DownFrame, shard: int = 0) -> "Replica":
         """Return the replica that an untrusted frame leads to, or raise `PayloadError`.
@@ -159,7 +181,7 @@ class Replica:
         """
         model, memory = self.model, self.memory
         if frame.whole is not None:
-            model, memory = decode_whole(frame.whole, model), frame.memory
+            model, memory = decode_whole(frame.whole, model, link.frozen), frame.memory
         elif 0 <= (missing := frame.version - self.version) <= len(frame.steps):
             steps = frame.steps[len(frame.steps) - missing :]
             for version, step in enumerate(steps, self.version + 1):

@@ -26,11 +26,11 @@ from thinwire_link.common import records
 from thinwire_link.common.flower_internals import set_metadata
 from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import RoundMetrics, Status, Traffic
-from thinwire_link.protocol.channel import encode_whole
+from thinwire_link.protocol.channel import whole_size
 from thinwire_link.protocol.frames import frame_size
 
 _STAND_IN = {"w": np.zeros(8)}
-_STAND_IN_BYTES = len(encode_whole(_STAND_IN))
+_STAND_IN_BYTES = whole_size(_STAND_IN)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ class UncompressedSchedule(PollingGrid):
 
     def __init__(self, parts: RunParts, model: Weights) -> None:
         self._config, self._round, self._sent = parts.config, 0, 0
-        added = len(encode_whole(model)) - _STAND_IN_BYTES
+        added = whole_size(model, parts.link.frozen) - _STAND_IN_BYTES
         self._clock = _FullSizeClock(**vars(parts.clock), added=added)
         registry = NodeRegistry()
         registry.restore(copy.deepcopy(parts.registry.snapshot()))

@@ -18,7 +18,7 @@ from thinwire_link.entropy.rates import Rates
 from thinwire_link.entropy.wire import Reader, raw
 
 PAYLOAD_FORMAT = 2
-"""The latest format. Every earlier one is read too."""
+"""The latest format. Every earlier one is read too. A link has taken 3: see `encode_whole`."""
 _CRC_BYTES = 4
 
 # The types of the options that several codecs take.

@@ -25,7 +25,7 @@ class CodecContext:
     overhead: int = 0
     """The sender: the bytes of the frame that are not the codec's."""
     model_bytes: int = 0
-    """The sender: the raw size of the whole model, or 0 if the arrays are all of it."""
+    """The sender: the raw size of the model without frozen arrays, or 0 if the arrays are all."""
     on_link: bool = False
     """The sender: whether the arrays are a change of a model in training."""
     assisted: bool = False

@@ -1,7 +1,7 @@
 """One direction of a link: a model as bytes, relative to a model that both ends hold."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,6 +18,9 @@ from thinwire_link.entropy.rates import Rates
 from thinwire_link.entropy.wire import Reader, raw, sized
 from thinwire_link.protocol.feedback import ErrorFeedback, FeedbackMode, distortion
 
+_WITHOUT_FROZEN = b"\x03"
+"""Payload format 3: this byte, and a `none` payload of the arrays that are not frozen."""
+
 
 def checksum(model: Weights) -> int:
     """Return the CRC-32 of a model's values."""
@@ -27,14 +30,36 @@ def checksum(model: Weights) -> int:
     return crc
 
 
-def encode_whole(model: Weights) -> bytes:
-    """Return every bit of a model."""
-    return Uncompressed().encode(list(model.values()), 0)
+def encode_whole(model: Weights, frozen: Collection[str] = ()) -> bytes:
+    """Return every bit of a model, but for the `frozen` arrays, which the receiver must hold."""
+    payload = Uncompressed().encode(list(_without(model, frozen).values()), 0)
+    return _WITHOUT_FROZEN + payload if frozen else payload
 
 
-def decode_whole(payload: bytes, like: Weights) -> Weights:
-    """Return the model that `encode_whole` wrote."""
-    return dict(zip(like, Uncompressed().decode(payload, list(like.values()), 0), strict=True))
+def whole_size(model: Weights, frozen: Collection[str] = ()) -> int:
+    """Return the length of what `encode_whole` writes."""
+    return len(encode_whole({}, frozen)) + _raw_size(model, frozen)
+
+
+def decode_whole(payload: bytes, like: Weights, frozen: Collection[str] = ()) -> Weights:
+    """Return the model that `encode_whole` wrote. Arrays that it left out are those of `like`."""
+    body, sent = _whole_parts(payload, like, frozen)
+    return like | dict(zip(sent, Uncompressed().decode(body, list(sent.values()), 0), strict=True))
+
+
+def _whole_parts(payload: bytes, like: Weights, frozen: Collection[str]) -> tuple[bytes, Weights]:
+    """Return the `none` payload within a whole model, and the arrays of `like` that it carries."""
+    if frozen and payload[:1] == _WITHOUT_FROZEN:
+        return payload[1:], _without(like, frozen)
+    return payload, like
+
+
+def _without(model: Weights, frozen: Collection[str]) -> Weights:
+    return {name: array for name, array in model.items() if name not in frozen}
+
+
+def _raw_size(model: Weights, frozen: Collection[str]) -> int:
+    return sum(array.nbytes for array in _without(model, frozen).values())
 
 
 @dataclass(frozen=True)
@@ -65,13 +90,15 @@ class Channel:
 
     Integer arrays, and those named in `exact`, bypass the codec: they travel as they are, and only
     when they differ from the base. With the codec `none` the whole model travels instead, since
-    subtracting and adding the base would round it.
+    subtracting and adding the base would round it. The `frozen` arrays are left out of that, and
+    are no part of the model's size, to which a codec's `ratio` refers.
     """
 
     codec: Codec
     feedback_mode: FeedbackMode = "auto"
     exact: frozenset[str] = frozenset()
     context: CodecContext = field(default_factory=CodecContext)
+    frozen: frozenset[str] = frozenset()
 
     @property
     def is_identity(self) -> bool:
@@ -87,10 +114,10 @@ class Channel:
         """Return the channel with some fields of its `CodecContext` changed."""
         return replace(self, context=replace(self.context, **fields))
 
-    def check_fits(self, model: Weights, frozen: frozenset[str] = frozenset()) -> None:
+    def check_fits(self, model: Weights) -> None:
         """Raise `InputError` if the codec cannot carry a change of all but the `frozen` arrays."""
         coded, exact = self._split(model)
-        head = _exact_part(model, exact, [name for name in exact if name not in frozen])
+        head = _exact_part(model, exact, [name for name in exact if name not in self.frozen])
         if isinstance(codec := self._with_overhead(head, model)._codec, Bounded):
             codec.check_fits([_widened(model[name]) for name in coded])
 
@@ -129,7 +156,7 @@ class Channel:
         """Encode `model` − `base`. With `measure`, find the distortion; with `follow`, decode."""
         if self.is_identity:
             error = 0.0 if measure else None
-            return Sent(encode_whole(model), feedback, None, error, Received(model))
+            return Sent(encode_whole(model, self.frozen), feedback, None, error, Received(model))
         exact = self._split(base)[1]
         head = _exact_part(model, exact, [n for n in exact if raw(model[n]) != raw(base[n])])
         change = wanted = self.difference(model, base)
@@ -164,7 +191,7 @@ class Channel:
         """Move `base` by an untrusted payload. With `remember`, update the codec's memory too."""
         check_size(payload, base.values())
         if self.is_identity:
-            return Received(decode_whole(payload, base))
+            return Received(decode_whole(payload, base, self.frozen))
         exact, body, like = self._parts(payload, base)
         codec, memory = self._codec, self.context.memory
 
@@ -181,7 +208,8 @@ class Channel:
     def ideal_rates(self, payload: bytes, base: Weights, seed: int) -> Rates | None:
         """Return what papers would count for a payload that decodes, if the codec can say."""
         if self.is_identity:
-            return Uncompressed().ideal_rates(payload, list(base.values()), seed)
+            body, sent = _whole_parts(payload, base, self.frozen)
+            return Uncompressed().ideal_rates(body, list(sent.values()), seed)
         if not isinstance(codec := self._codec, FloatCodec):
             return None
         return codec.ideal_rates(*self._parts(payload, base)[1:], seed)
@@ -193,7 +221,7 @@ class Channel:
         )
 
     def _with_overhead(self, head: bytes, model: Weights) -> "Channel":
-        size = sum(array.nbytes for array in model.values())
+        size = _raw_size(model, self.frozen)
         overhead = self.context.overhead + len(head)
         return self.given(overhead=overhead, model_bytes=size, on_link=True)
 

@@ -66,7 +66,7 @@ class Exchange:
                 packed.append(message)
                 continue
             self._keys[node], held = key, self.held.get(node, 0)
-            uncompressed = self.replica.uncompressed_size(self.number, held)
+            uncompressed = self.replica.uncompressed_size(self.number, held, self.link.frozen)
             self.traffic[node].bytes_uncompressed += uncompressed
             new = node not in self.held and (self.send_handshake or key != records.ARRAYS)
             packed.append(self._packed(message, _Need(held, new, assisted=place >= plain)))
@@ -76,7 +76,7 @@ class Exchange:
         metadata = message.metadata
         key, self._needs[metadata.dst_node_id] = self._keys[metadata.dst_node_id], need
         if (need, key) not in self._frames:
-            frame = self.replica.frame(self.number, need.held)
+            frame = self.replica.frame(self.number, need.held, frozen=self.link.frozen)
             frame = replace(frame, assisted=need.assisted, resend=need.resend)
             if need.handshake:
                 handshake = Handshake.of(self.link, self.replica.model, key)
@@ -113,8 +113,9 @@ class Exchange:
         if code == frames.NEEDS_HANDSHAKE:
             return replace(self._needs[node], held=0, handshake=True)
         self.traffic[node].resent = True
-        # Uncompressed, every frame after the first is whole and cannot need a second try.
-        if not self.replica.version:
+        # Uncompressed, a frame after the first needs a second try only for the frozen arrays.
+        lacks_frozen = self.link.frozen and (node not in self.held or self.link.down.is_identity)
+        if not self.replica.version or lacks_frozen:
             size = self.replica.uncompressed_size(self.number, None)
             self.traffic[node].bytes_uncompressed += size
         return replace(self._needs[node], held=None, handshake=False)

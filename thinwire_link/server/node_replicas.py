@@ -18,7 +18,7 @@ from thinwire_link.common.saving import Saved
 from thinwire_link.common.stepping import stepped
 from thinwire_link.link import Link
 from thinwire_link.protocol import frames
-from thinwire_link.protocol.channel import Channel
+from thinwire_link.protocol.channel import Channel, whole_size
 from thinwire_link.protocol.damping import Damper
 from thinwire_link.protocol.feedback import ErrorFeedback
 from thinwire_link.replica import Replica
@@ -69,7 +69,8 @@ class NodeReplicas(Saved):
     @property
     def least_upload(self) -> int:
         """The bytes that an update is known to take before it is made."""
-        return self.store.initial.whole_size if self.link.up.is_identity else 0
+        link = self.link
+        return whole_size(self.store.initial.model, link.frozen) if link.up.is_identity else 0
 
     def pack(
         self,
@@ -116,12 +117,16 @@ class NodeReplicas(Saved):
     def _packed(
         self, node: int, replica: Replica, number: int, held: int | None, **flags: Any
     ) -> RecordDict:
-        frame = replace(replica.frame(number, held, private=True), **flags)
-        whole = None if frame.whole is None else b""
+        frozen = self.link.frozen
+        frame = replace(replica.frame(number, held, private=True, frozen=frozen), **flags)
+        # Only a frame with every array, the frozen ones too, leaves nothing to `repair`.
+        whole = None if frame.whole is None or (frozen and held is not None) else b""
         self._last_frames[node] = replace(frame, steps=(), whole=whole, memory=b"")
         data, traffic = frame.to_bytes(), self._traffic[node]
         traffic.bytes_down += len(data)
-        traffic.bytes_uncompressed += replica.uncompressed_size(number, held, private=True, **flags)
+        traffic.bytes_uncompressed += replica.uncompressed_size(
+            number, held, frozen, private=True, **flags
+        )
         return frames.with_frame(RecordDict(), data)
 
     def unpack(self, node: int, message: Message, reply: Message) -> tuple[Message, Weights]:

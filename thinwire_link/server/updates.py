@@ -13,7 +13,7 @@ from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import Traffic
 from thinwire_link.link import Link
 from thinwire_link.protocol import frames
-from thinwire_link.protocol.channel import Received
+from thinwire_link.protocol.channel import Received, whole_size
 from thinwire_link.replica import Replica
 
 
@@ -33,7 +33,8 @@ class UpdateReader:
         frame = frames.UpFrame.from_bytes(data)
         if not resent:
             head = frames.UpFrame(frame.server_round, frame.shard).to_bytes()
-            self.traffic.bytes_uncompressed += len(head) + self.held.whole_size
+            size = whole_size(self.held.model, self.link.frozen)
+            self.traffic.bytes_uncompressed += len(head) + size
         if frame.server_round != self.server_round:
             raise PayloadError(f"the update is from round {frame.server_round}")
         return frame

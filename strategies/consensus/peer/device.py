@@ -17,6 +17,7 @@ from thinwire_link import PayloadError, Replica
 from thinwire_link.common import records
 from thinwire_link.common.records import Weights
 from thinwire_link.common.stepping import stepped
+from thinwire_link.protocol.channel import whole_size
 from thinwire_link.protocol.frames import DownFrame, UpFrame
 
 OUT_OF_STEP = -1
@@ -96,8 +97,8 @@ class Device:
     def model_packets(self, server_round: int) -> ModelPackets:
         """Return the public model as it is now, for neighbours whose versions are not known yet."""
         head = Packet(Kind.FINAL_MODEL if self.finished else Kind.MODEL, self.peer_info).to_bytes()
-        whole = self.rules.link.up.is_identity
-        return ModelPackets(head, server_round, self._store.replica(PUBLIC), whole)
+        link, public = self.rules.link, self._store.replica(PUBLIC)
+        return ModelPackets(head, server_round, public, link.up.is_identity, link.frozen)
 
     def gradient_packets(
         self,
@@ -112,7 +113,8 @@ class Device:
             replica = self.replica(shard)
             found = gradient(replica.model)
             body = self._gradients.encode(found, self.shard, shard, server_round, self._header)
-            plain = self._header + len(UpFrame(server_round, shard).to_bytes()) + replica.whole_size
+            plain = self._header + len(UpFrame(server_round, shard).to_bytes())
+            plain += whole_size(replica.model, self.rules.link.frozen)
             data = Packet(Kind.GRADIENT, self.peer_info, body).to_bytes()
             packets.append(OutgoingPacket([shard], data, plain))
         return packets

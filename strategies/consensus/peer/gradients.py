@@ -19,7 +19,9 @@ class Gradients:
     def __init__(self, rules: Rules, like: Weights, store: Store) -> None:
         self._rules, self._store = rules, store
         self._zeros = {name: np.zeros_like(array) for name, array in like.items()}
-        self._channel = Channel(rules.link.uplink, "off", rules.link.exact)
+        self._channel = Channel(
+            rules.link.uplink, "off", rules.link.exact, frozen=rules.link.frozen
+        )
 
     def encode(self, gradient: Weights, sender: int, to: int, number: int, header: int) -> bytes:
         """Return the frame of a gradient, which may leave out the arrays that are not trained."""

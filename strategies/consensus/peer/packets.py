@@ -11,6 +11,7 @@ from strategies.updates import MAX_EXAMPLES
 from thinwire_link import Replica
 from thinwire_link.entropy.wire import Reader, varint
 from thinwire_link.protocol.frames import read_format
+from thinwire_link.replica import ANY_VERSION
 
 PACKET_FORMAT = 1
 MAX_HEADER = 10
@@ -68,13 +69,23 @@ class ModelPackets:
     server_round: int
     replica: Replica
     always_whole: bool
+    frozen: frozenset[str] = frozenset()
 
     def for_versions(self, held: Mapping[int, int]) -> list[OutgoingPacket]:
         """Return the shortest packet for each shard, from the version that it holds."""
         replica, number, groups = self.replica, self.server_round, defaultdict(list)
-        plain = len(self.head) + replica.uncompressed_size(number, None)
+        plain = len(self.head) + replica.uncompressed_size(number, ANY_VERSION, self.frozen)
         for shard, version in held.items():
-            known = 0 <= version <= replica.version and not self.always_whole
-            groups[version if known else None].append(shard)
-        made = ((to, self.head + replica.frame(number, n).to_bytes()) for n, to in groups.items())
-        return [OutgoingPacket(to, data, plain, replica.version) for to, data in made]
+            groups[self._usable(version)].append(shard)
+        packets = []
+        for start, shards in groups.items():
+            data = self.head + replica.frame(number, start, frozen=self.frozen).to_bytes()
+            size = len(data) if self.always_whole else plain
+            packets.append(OutgoingPacket(shards, data, size, replica.version))
+        return packets
+
+    def _usable(self, version: int) -> int | None:
+        """Return the version that a frame may assume. One below 0 is out of step, and gets all."""
+        if 0 <= version <= self.replica.version and not self.always_whole:
+            return version
+        return ANY_VERSION if self.frozen and version >= 0 else None

@@ -145,6 +145,7 @@ class Budget(_LowRankCodec):
     Each layer becomes Σ aᵢbᵢᵀ + C: quantized rank-one terms, and a correction of single values.
     The ranks and steps minimize the squared error within the budget. That is `bytes`, or the raw
     model's size over `ratio`. It holds for the payload, and on a link for the whole frame.
+    A link's frozen arrays are no part of the model's size.
 
     >>> arrays = [np.outer(np.arange(300), np.cos(np.arange(200))).astype(np.float32)]
     >>> payload = Budget(ratio=1000).encode(arrays, 0)
