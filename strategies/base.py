@@ -10,6 +10,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
+from strategies import server_optimizers
 from strategies.consensus.graphs.network import Network
 from strategies.registry import NodeRegistry, NodesById
 from strategies.scheduling import schedules
@@ -19,7 +20,7 @@ from thinwire_link.common.errors import FederationError, InputError, one_line
 from thinwire_link.common.randomness import generator
 from thinwire_link.common.records import NUM_EXAMPLES, Weights
 from thinwire_link.common.reports import Outcome, RoundMetrics, Status
-from thinwire_link.common.saving import Saved
+from thinwire_link.common.saving import Saved, State
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,3 +192,40 @@ class ScheduledStrategy(NamedStrategy):
         metrics = RoundMetrics({NUM_EXAMPLES: examples}, outcomes)
         metrics.all_finished = bool(self.finished) and not self._available()
         return metrics
+
+
+class OptimizingStrategy(ScheduledStrategy):
+    """A strategy with one shared model, whose steps may go through a server optimizer.
+
+    Args:
+        server_optimizer: `none`, `momentum(…)`, `adam(…)`, `yogi(…)`, or a `ServerOptimizer`.
+        scheduling: The arguments of `ScheduledStrategy`.
+    """
+
+    asynchronous: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        registry: NodeRegistry | None = None,
+        *,
+        server_optimizer: server_optimizers.ServerOptimizer | str | None = None,
+        **scheduling: Any,
+    ) -> None:
+        super().__init__(registry, **scheduling)
+        self.optimizer_state: server_optimizers.OptimizerState | None = None
+        if optimizer := server_optimizers.parse(server_optimizer):
+            self.optimizer_state = server_optimizers.OptimizerState(
+                optimizer, asynchronous=self.asynchronous
+            )
+
+    def snapshot(self) -> State:
+        """Return the state. It has the key `server_optimizer` only if one is in use."""
+        if self.optimizer_state is None:
+            return super().snapshot()
+        return super().snapshot() | {"server_optimizer": self.optimizer_state.snapshot()}
+
+    def restore(self, state: State) -> None:
+        """Go on from a state."""
+        super().restore(state)
+        if self.optimizer_state:
+            self.optimizer_state.restore(state["server_optimizer"])

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 
 from strategies.aggregation import Aggregation, parse
-from strategies.base import NamedStrategy, RunParts, ScheduledStrategy
+from strategies.base import NamedStrategy, OptimizingStrategy, RunParts, ScheduledStrategy
 from strategies.registry import NodeRegistry
 from strategies.updates import MAX_EXAMPLES, Update, read_update
 from thinwire_link import Compressed, Link
@@ -24,12 +24,12 @@ from thinwire_link.compressed import batch_norm_statistics
 __all__ = ["MAX_EXAMPLES", "Delay", "DelayedFedAvg", "FedAvg", "QuantizedFedAvg"]
 
 
-class FedAvg(ScheduledStrategy):
+class FedAvg(OptimizingStrategy):
     """FedAvg on plain arrays (McMahan et al., 2017): w ← Σ nᵢwᵢ / Σ nᵢ.
 
     Replies are summed in shard order, so the result does not depend on who answers first. An
     unusable one is left out, and reported in the round's `RoundMetrics`. `QuantizedFedAvg`
-    describes the arguments.
+    describes the arguments. `statistics` names the arrays that are not trained.
     """
 
     def __init__(
@@ -38,9 +38,11 @@ class FedAvg(ScheduledStrategy):
         *,
         aggregation: Aggregation | str | None = None,
         quorum: int = 1,
-        **scheduling: Any,
+        statistics: Collection[str] = (),
+        **options: Any,
     ) -> None:
-        super().__init__(registry, **scheduling)
+        super().__init__(registry, **options)
+        self.statistics = statistics
         self.aggregation, self.quorum = parse(aggregation or "mean"), quorum
         self._model: records.Weights = {}
         self._sent: dict[int, Message] = {}
@@ -67,7 +69,12 @@ class FedAvg(ScheduledStrategy):
     ) -> tuple[ArrayRecord | None, RoundMetrics]:
         """Average the usable replies. Below the quorum, there is no new model."""
         model, metrics = self._aggregate(self._updates(server_round, replies))
-        return None if model is None else records.to_record(model), metrics
+        return None if model is None else records.to_record(self._optimized(model)), metrics
+
+    def _optimized(self, aggregate: records.Weights) -> records.Weights:
+        """Return where the server optimizer goes, given the aggregate of the nodes' models."""
+        state = self.optimizer_state
+        return state.apply(self._model, aggregate, self.statistics) if state else aggregate
 
     def _cohort(self, server_round: int) -> list[int]:
         return self._sample(server_round, self._available())
@@ -111,6 +118,7 @@ class QuantizedFedAvg(NamedStrategy):
         downlink: The codec from the server. Batch-norm statistics bypass both.
         link: In place of both, a `Link`, which has further settings.
         aggregation: `mean`, `median` or `trimmed-mean(fraction=0.2)`.
+        server_optimizer: `none`, `momentum(…)`, `adam(…)` or `yogi(…)`: see `server_optimizers`.
         quorum: A round with fewer usable replies changes nothing.
         timeout: The seconds to wait for a node that has to be sent the model again.
         options: Those of `ScheduledStrategy`, such as `fraction_train`, `min_nodes` and `seed`.
@@ -150,7 +158,8 @@ class QuantizedFedAvg(NamedStrategy):
         self, registry: NodeRegistry | None, link: Link, timeout: float, **options: Any
     ) -> tuple[ScheduledStrategy, Compressed | ScheduledStrategy]:
         """Return the algorithm, and the strategy that runs it over the link."""
-        server = (DelayedFedAvg if "delay" in options else FedAvg)(registry, **options)
+        kind = DelayedFedAvg if "delay" in options else FedAvg
+        server = kind(registry, **{"statistics": link.exact, **options})
         return server, Compressed(server, link, timeout=timeout)
 
     @classmethod
@@ -162,6 +171,7 @@ class QuantizedFedAvg(NamedStrategy):
         if not config.asynchronous:
             options["quorum"] = config.quorum
         options |= {"aggregation": config.aggregation, "timeout": config.round_timeout}
+        options["server_optimizer"] = config.server_optimizer
         return cls(run.registry, link=run.link, **options, **run.scheduling)
 
     def start(
@@ -200,6 +210,8 @@ class QuantizedFedAvg(NamedStrategy):
         coded: Any = self._coded
         if link := getattr(coded, "link", None):
             coded.link = replace(link, **{k: v for k, v in known.items() if not getattr(link, k)})
+        if isinstance(server := self.server, FedAvg) and (link or server.optimizer_state):
+            server.statistics = server.statistics or known.get("exact", ())
 
     def snapshot(self) -> State:
         """Return the state of the link and of the algorithm."""

@@ -1,7 +1,7 @@
 """The parameter server: FedAvg with a step size, in rounds or asynchronously."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from flwr.app import ArrayRecord, Message
@@ -59,11 +59,6 @@ class ParameterServer(QuantizedFedAvg):
         server = SynchronousServer(registry, **{"statistics": link.exact, **options})
         return server, server if self._plain else Compressed(server, link, timeout=timeout)
 
-    def _adjust_link(self, **known: Any) -> None:
-        super()._adjust_link(**known)
-        if isinstance(self.server, SynchronousServer) and not self._plain:
-            self.server.statistics = self.server.statistics or known.get("exact", ())
-
     @classmethod
     def for_run(cls, run: RunParts, **options: Any) -> NamedStrategy:
         """Build the strategy from a run's settings."""
@@ -106,7 +101,8 @@ class ParameterServer(QuantizedFedAvg):
 class SynchronousServer(DelayedFedAvg):
     """The parameter server's rounds, on plain arrays: w ← w + μ(Σ nⱼwⱼ / Σ nⱼ − w).
 
-    `statistics` names the arrays that are not trained, which never move past the nodes' values.
+    With a server optimizer, μ multiplies the optimizer's step. The `statistics` never move past
+    the nodes' values.
     """
 
     def __init__(
@@ -115,11 +111,10 @@ class SynchronousServer(DelayedFedAvg):
         *,
         step: float | None = None,
         hand_over: bool = False,
-        statistics: Collection[str] = (),
         **options: Any,
     ) -> None:
         super().__init__(registry, **options)
-        self.step, self.hand_over, self.statistics = step or 1.0, hand_over, statistics
+        self.step, self.hand_over = step or 1.0, hand_over
         self._handed_over: Update | None = None
 
     def aggregate_train(
@@ -130,6 +125,10 @@ class SynchronousServer(DelayedFedAvg):
         target, metrics = self._aggregate(self._updates(server_round, replies))
         if self._handed_over:
             target, metrics.exact, self._late = self._handed_over.model, True, []
+            if self.optimizer_state:
+                self.optimizer_state.drop_momentum()
+        elif target is not None:
+            target = self._optimized(target)
         if target is None:
             return None, metrics
         model = stepped(self._model, target, self.step, statistics=self.statistics)

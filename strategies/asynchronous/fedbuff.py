@@ -14,7 +14,7 @@ from strategies.aggregation import Aggregation, Mean, Total, parse
 from strategies.asynchronous import staleness as discounts
 from strategies.asynchronous.balancing import Balancer
 from strategies.asynchronous.dispatch import Arrival, Dispatcher, RealOrder, VirtualOrder
-from strategies.base import ScheduledStrategy
+from strategies.base import OptimizingStrategy
 from strategies.registry import NodeRegistry
 from strategies.simulated.clock import Clock
 from thinwire_link import Link
@@ -30,7 +30,7 @@ _STALENESS_CAP = 20
 """The default cap, as a multiple of the steps that the server takes while a usual node trains."""
 
 
-class FedBuff(ScheduledStrategy):
+class FedBuff(OptimizingStrategy):
     """Buffered asynchronous aggregation (Nguyen et al., 2022): w ← w + (μ/K) Σⱼ s(τⱼ)·(nⱼ/n̄)·δⱼ.
 
     δⱼ is a node's update, τⱼ the steps that the server took while it was made, and nⱼ/n̄ the node's
@@ -51,10 +51,13 @@ class FedBuff(ScheduledStrategy):
         real_order: Take replies as they really arrive, and not by the `clock`.
         timeout: The real seconds after which a reply counts as lost.
         replica_bytes: The memory for copies of the nodes' models. The rest go to `scratch`.
+        options: Those of `OptimizingStrategy`. A server optimizer takes the step above as its Δ,
+            and one update of each active node as a round.
     """
 
+    asynchronous = True
     SAVED = {
-        **ScheduledStrategy.SAVED,
+        **OptimizingStrategy.SAVED,
         "dispatcher": "dispatcher",
         "version": "version",
         "_buffer": "_buffer",
@@ -87,11 +90,11 @@ class FedBuff(ScheduledStrategy):
         timeout: float = 3600,
         replica_bytes: float = 1e9,
         scratch: Path | None = None,
-        **scheduling: Any,
+        **options: Any,
     ) -> None:
         if buffer_size < 1:
             raise InputError(f"buffer_size: should be 1 or more, not {buffer_size}")
-        super().__init__(registry, **scheduling)
+        super().__init__(registry, **options)
         self.buffer_size, self.step, self.max_staleness = buffer_size, step, max_staleness
         self.discount = discounts.parse(discount) if isinstance(discount, str) else discount
         self.aggregation, self.balance, self.hand_over = parse(aggregation), balance, hand_over
@@ -160,6 +163,8 @@ class FedBuff(ScheduledStrategy):
         if self.hand_over and update.finishes and not self._handed_over:
             self.version += 1
             self._handed_over, self._buffer = self.version, None
+            if self.optimizer_state:
+                self.optimizer_state.drop_momentum()
             return outcome, update.model
         if not self._is_fresh(arrival.version):
             return replace(outcome, status=Status.STALE), None
@@ -189,6 +194,10 @@ class FedBuff(ScheduledStrategy):
     def _flush(self) -> Weights:
         assert self._buffer
         model, self._buffer = self._buffer.result(), None
+        if self.optimizer_state:
+            share = min(self.buffer_size / self._active, 1)
+            model = self.optimizer_state.apply(self._model, model, self.link.exact, share)
+        model = model | {name: self._model[name] for name in self.link.frozen}
         self.version += 1
         return self.replicas.damped(self._model, model, self._schedule_round)
 

@@ -41,6 +41,8 @@ CASES = {
     "delayed": in_rounds(
         "qsgd", kind=ParameterServer, delay=Delay([3], 3), finishes=lambda n, r: n == r == 2
     ),
+    "adam": in_rounds("topk(k=30)", server_optimizer="adam"),
+    "asynchronous yogi": asynchronous("none", size=3, server_optimizer="yogi"),
     "balanced": asynchronous("budget(bytes=120)"),
     "spilled": asynchronous("lossaware(bits=2)", store={"max_bytes": 1500}),
     "compensated": asynchronous("qsgd", strength=0.3),
