@@ -3,7 +3,7 @@ import pytest
 
 from strategies.asynchronous.staleness import Constant
 from tests.federations import Asynchronous, link_of
-from tests.link.test_mirrors import assert_mirrored, noisy
+from tests.link.test_node_replicas import assert_mirrored, noisy
 from thinwire_link.common import records
 from thinwire_link.protocol import frames
 

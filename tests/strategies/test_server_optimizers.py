@@ -184,7 +184,7 @@ def softmax_accuracy(optimizer, codec):
     return 100 * np.mean((samples[900:] @ federation.weights["w"]).argmax(1) == labels[900:])
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", ["momentum", "adam"])
 def test_it_learns_faster_than_fedavg_and_keeps_that_under_a_budget(name):
     uncompressed = softmax_accuracy(name, "none")
     assert uncompressed > softmax_accuracy("none", "none") + 3

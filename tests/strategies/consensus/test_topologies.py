@@ -1,6 +1,6 @@
-import networkx as nx
 import itertools
 
+import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
