@@ -59,7 +59,7 @@ class Momentum(ServerOptimizer):
     lr: Positive = 1.0
 
     def step(self, momentum: NDArray, second_moment: NDArray | None, beta: float) -> NDArray:
-        return self.lr * momentum
+        return np.asarray(self.lr * momentum)
 
 
 @dataclass(frozen=True, kw_only=True)
