@@ -14,6 +14,7 @@ from fl_app.config import Config, load_config
 from fl_app.deployment.experiment import experiment_of
 from fl_app.run_folder import RunFolder
 from simulations import settings
+from simulations.analysis.metrics import METRICS
 from simulations.engines import launcher
 from simulations.engines.followed_run import Options
 from simulations.progress import SweepProgress
@@ -68,6 +69,15 @@ def run(
                         raise KeyboardInterrupt
     _raise_all(refused)
     return [job.folder.path for job in jobs]
+
+
+def check_target(sweep: Sweep, overrides: Mapping[str, Any], target: float) -> None:
+    """Refuse a value for the table's `--target` that the metric of no run can have."""
+    for plan in sweep.runs(overrides):
+        config, _ = settings.gather(None, plan.settings, None)
+        if (metric := METRICS[experiment_of(config).data.task.metric]).allows(target):
+            return
+    raise InputError(f"--target: {metric.name} is from 0 to 1, and never {target:g}")
 
 
 def _unfinished(jobs: list[_Job], models: Mapping[str, PythonModel]) -> list[_Job]:

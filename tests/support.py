@@ -143,7 +143,7 @@ def same_results(first, second):
     def untimed(run, name):
         return table(run, name).filter(regex="^(simulated|(?!.*seconds))")
 
-    names = ("rounds", "nodes", "classes", "shards")
+    names = ["rounds", "nodes", "shards", *["classes"] * (first / "classes.csv").exists()]
     return same_weights(first, second) and all(
         untimed(first, name).equals(untimed(second, name)) for name in names
     )

@@ -18,7 +18,7 @@ from clients.data.named import NAMED
 from fl_app.run_folder import RunFolder
 from simulations.engines import launcher
 from simulations.engines.engine import Engine
-from tests.support import ROOT, LocalGrid, run_app, table
+from tests.support import ROOT, LocalGrid, run_app, sensor_log, table
 from thinwire.cli import main
 from thinwire.cli.arguments import make_parser
 from thinwire_link import CompressionMod
@@ -62,6 +62,9 @@ def desk(tmp_path, monkeypatch):
         monkeypatch.setitem(NAMED, name, lambda: Source(*arrays))
     for name in ("mine", "test-samples"):
         np.savez(tmp_path / name, x=arrays[0], y=arrays[1])
+    (tmp_path / "logs").mkdir()
+    for device in range(2):
+        sensor_log(device).to_csv(tmp_path / "logs" / f"device{device}.csv", index=False)
     (tmp_path / "my-run.toml").write_text("nodes = 2")
     (tmp_path / "my_models.py").write_text(MODEL)
     (tmp_path / "simulations").symlink_to(ROOT / "simulations")

@@ -21,7 +21,8 @@ def load_like(dataset: str, shared: Dataset) -> Dataset:
             raise InputError(f"its samples have shape {shape}, but the federation's {wanted}")
         if x_test is None:
             [y] = targets
-            held = stratified(shared.task.strata(y), TEST_FRACTION, np.random.default_rng(0))
+            fraction = (shared.columns or {}).get("test_fraction", TEST_FRACTION)
+            held = stratified(shared.task.strata(y), fraction, np.random.default_rng(0))
             x_train, x_test, targets = x_train[~held], x_train[held], [y[~held], y[held]]
             notes.append(f"the data has no test part, so {held.sum()} samples are held out as one")
     except (InputError, OSError) as error:

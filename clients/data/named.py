@@ -36,7 +36,8 @@ def _from_keras(name: str) -> Source:
             f"Keras could not download it ({describe(error)}); "
             "without a network, give the path of an .npz file"
         ) from error
-    return Source(x_train, y_train, x_test, y_test, _CLASS_NAMES.get(name, "").split() or None)
+    names = _CLASS_NAMES.get(name, "").split() or list(map(str, range(y_train.max() + 1)))
+    return Source(x_train, y_train, x_test, y_test, names)
 
 
 NAMED: dict[str, Callable[[], Source]] = {

@@ -13,6 +13,7 @@ PIXELS = RNG.integers(256, size=(24, 6, 6, 3), dtype=np.uint8)
 TOKENS = RNG.integers(300, size=(24, 5))
 SEQUENCES = RNG.normal(3, 2, size=(24, 8, 2)).astype(np.float32)
 THREE, TWO = np.arange(24) % 3, np.arange(24) % 2
+PROBABILITIES = "sparse_categorical_crossentropy"
 LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
@@ -64,7 +65,7 @@ def raw(x):
 MODELS = {
     "rescaling": (lambda s, n: head(s, n, L.Rescaling(1 / 255)), PIXELS, THREE, LOGITS, raw),
     "token_ids": (lambda s, n: head(s, n, L.Embedding(300, 4)), TOKENS, THREE, LOGITS, raw),
-    "subclassed": (lambda s, n: Subclassed(n), PIXELS, THREE, "sparse_categorical_crossentropy", raw),
+    "subclassed": (lambda s, n: Subclassed(n), PIXELS, THREE, PROBABILITIES, raw),
     "sigmoids": (
         lambda s, n: head(s, n, activation="sigmoid"), PIXELS, THREE, one_against_the_rest, centred,
     ),
@@ -73,7 +74,7 @@ MODELS = {
     ),
     "lists": (lambda s, n: functional(s, n, lambda t: [t]), PIXELS, THREE, LOGITS, centred),
     "frozen_base": (frozen_base, PIXELS, THREE, LOGITS, centred),
-    "regularizer": (lambda s, n: head(s, n, kernel_regularizer="l2"), PIXELS, THREE, LOGITS, centred),
+    "penalty": (lambda s, n: head(s, n, kernel_regularizer="l2"), PIXELS, THREE, LOGITS, centred),
     "lstm": (lambda s, n: stack(s, L.LSTM(3), L.Dense(n)), SEQUENCES, THREE, LOGITS, centred),
     "saved_file": (lambda s, n: head(s, n), SEQUENCES, THREE, LOGITS, raw),
 }  # fmt: skip

@@ -14,6 +14,7 @@ MODES = {
     "a full buffer": {**SLOW, "buffer_size": 5},
     "a thin link": {**SLOW, "buffer_size": 5, "link_profile": "2g", "drop_out_rate": 0.1},
     "compensated": {**SLOW, "buffer_size": 2, "delay_compensation": 0.3, "link_profile": "3g"},
+    "frozen": {**SLOW, "buffer_size": 2, "link_profile": "2g", "model": "tests.own:partly_frozen"},
     "consensus": {"strategy": "consensus", "active_nodes": 4, "max_lag": 1, "message_loss": 0.2},
     "gradients": {"strategy": "consensus", "gradient_exchange": "on", "num_server_rounds": 4},
 }

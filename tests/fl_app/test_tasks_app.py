@@ -12,7 +12,7 @@ from fl_app.run_folder import RunFolder
 from tests.support import run_app, same_results, sensor_log, table
 from thinwire_link.common.errors import InputError
 
-CODED = {"uplink": "budget(ratio=10)", "downlink": "budget(ratio=10)"}
+CODED = {"uplink": "budget(bytes=60)", "downlink": "budget(bytes=60)"}
 STRATEGIES = {
     "fedavg": {**CODED, "server_optimizer": "momentum", "proximal_mu": 0.01},
     "asynchronous": {**CODED, "strategy": "parameter-server", "asynchronous": True},
@@ -80,7 +80,8 @@ def logged(folder, tag):
         while rest:
             [length] = struct.unpack_from("<Q", rest)
             event, rest = Event.FromString(rest[12 : 12 + length]), rest[16 + length :]
-            values |= {event.step: v.simple_value for v in event.summary.value if v.tag == tag}
+            for found in (value for value in event.summary.value if value.tag == tag):
+                values[event.step] = found.simple_value
     return values
 
 

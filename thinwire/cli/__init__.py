@@ -135,6 +135,11 @@ def _summary_options(args: argparse.Namespace) -> dict[str, Any]:
 def _sweep(args: argparse.Namespace) -> int:
     options = {key: getattr(args, key) for key in ("out", "seeds", "extends", "workers", "check")}
     settings = parse_overrides(args.overrides) | ({"engine": args.engine} if args.engine else {})
+    if args.target and args.target > 1:
+        from simulations import sweep, sweep_file
+
+        planned = sweep_file.Sweep.read(args.file.expanduser(), args.extends)
+        sweep.check_target(planned, settings, args.target)
     with _signals_interrupt():
         runs = thinwire.sweep(args.file, **options, **settings)
     if runs is None:

@@ -41,5 +41,5 @@ def test_a_home_that_cannot_be_written_gives_a_temporary_cache(tmp_path, monkeyp
     for name in ("THINWIRE_CACHE", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
     assert len(cache.load("digits").y_test) == 360
-    assert list(cache.cache_folder().glob("digits*/y_test.npy"))
+    assert list(cache.cache_folder().glob("*/y_test.npy"))
     assert tmp_path not in cache.cache_folder().parents

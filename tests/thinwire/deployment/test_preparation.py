@@ -146,7 +146,8 @@ def test_a_device_reads_its_own_table_by_the_federations_columns_and_scales(tmp_
         "window": 4,
         "horizon": 1,
     }
-    assert federate(out := tmp_path / "out", "--own-data", "--nodes", "2", **settings) == 0
+    out = tmp_path / "out"
+    assert federate(out, "--own-data", "--nodes", "2", **settings) == 0
     assert not len(LocalData.read(out / "device0").data.y_train)
     own = logs[1].assign(mode="full")
     own[own.columns[::-1]].to_csv(out / "device0" / "data.csv", index=False, sep=";", decimal=",")
