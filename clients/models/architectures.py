@@ -113,18 +113,19 @@ def table_mlp(shape: Shape, classes: int) -> keras.Model:
 
 
 def sequence_cnn(shape: Shape, classes: int) -> keras.Model:
-    """Two causal convolutions over time with pooling between them, and a dense layer of 64.
+    """Two causal convolutions over time with pooling between them, and a dense layer of 256.
 
-    The dense layer sees their mean and their maximum over the window, which tell what happens in
-    it, and their last step with the last row itself, from which a forecast starts.
+    The dense layer sees their normalized mean and maximum over the window, which tell what happens
+    in it, and their last step with the last row itself, from which a forecast starts.
     """
     inputs, pool = keras.Input(shape), min(max(shape[0] // 8, 1), 4)
-    x = layers.Conv1D(32, 5, padding="causal", activation="relu")(inputs)
+    x = layers.Conv1D(64, 5, padding="causal", activation="relu")(inputs)
     x = layers.MaxPool1D(pool)(layers.Cropping1D((shape[0] % pool, 0))(x))
-    x = layers.Conv1D(64, 5, padding="causal", activation="relu")(x)
+    x = layers.Conv1D(128, 5, padding="causal", activation="relu")(x)
     last = [layers.Flatten()(layers.Cropping1D((t.shape[1] - 1, 0))(t)) for t in (x, inputs)]
     pooled = [layers.GlobalAveragePooling1D()(x), layers.GlobalMaxPooling1D()(x)]
-    x = layers.Dense(64, activation="relu")(layers.Concatenate()([*pooled, *last]))
+    pooled = [layers.LayerNormalization(center=False, scale=False)(t) for t in pooled]
+    x = layers.Dense(256, activation="relu")(layers.Concatenate()([*pooled, *last]))
     return keras.Model(inputs, layers.Dense(classes, activation="softmax")(x))
 
 

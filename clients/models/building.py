@@ -24,6 +24,7 @@ from thinwire_link.common.randomness import derive_seed
 from thinwire_link.common.records import Weights
 
 _FLOAT = {"dtype": "float32"}
+_OTHER_AXIS_ORDERS: dict[int, list[Shape]] = {2: [(2, 1)], 3: [(2, 3, 1), (3, 1, 2)]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -225,7 +226,7 @@ def _axis_order(network: keras.Model, taken: Shape, spec: ModelSpec) -> tuple[in
     offered_last = spec.format_1 or not (taken == shape or choice.is_saved(spec.name))
     if choice.channels_first(shape) and offered_last:
         return (2, 3, 1)
-    orders = {2: [(2, 1)], 3: [(2, 3, 1), (3, 1, 2)]}.get(len(shape), [])
+    orders = _OTHER_AXIS_ORDERS.get(len(shape), [])
     fitting = (order for order in orders if tuple(shape[axis - 1] for axis in order) == taken)
     return None if taken == shape or spec.format_1 else next(fitting, None)
 
