@@ -1,5 +1,6 @@
 """The fixtures of all tests, and of the examples in docstrings."""
 
+import gc
 import os
 import shutil
 
@@ -21,6 +22,7 @@ settings.load_profile("quick")
 def pytest_collection_modifyitems(items):
     """Start with the files of real Flower runs, so that none is left to run alone at the end."""
     items.sort(key=lambda item: not item.path.name.startswith(("test_real_", "test_engines")))
+    gc.freeze()  # Or each full collection walks all that TensorFlow and pytest have made.
 
 
 @pytest.fixture(scope="session", autouse=True)

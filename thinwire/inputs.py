@@ -142,7 +142,8 @@ def _arrays(given: Any) -> dict[str, NDArray]:
         raise InputError("a sample is one array; join several inputs, and split them in the model")
     names = ("x", "y") if len(given) == 2 else ("x_train", "y_train", "x_test", "y_test")
     x, y, *test = arrays = list(map(_array, names, given))
-    if test and x.shape[1:] == y.shape[1:] and len(x) == len(test[0]) != len(y):
+    swapped = test and x.shape[1:] == y.shape[1:] and len(x) == len(test[0])
+    if swapped and (len(x) != len(y) or test[0].shape[1:] != x.shape[1:]):
         raise InputError(
             "the arrays seem to be (x_train, x_test, y_train, y_test), "
             "as train_test_split returns them; pass (x_train, y_train, x_test, y_test)"

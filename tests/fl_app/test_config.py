@@ -36,16 +36,17 @@ def test_the_lists_of_keys_follow_from_the_declarations():
     assert set(CHANGEABLE) == {
         *("num-server-rounds", "round-timeout", "join-timeout", "quorum", "checkpoint-share"),
         *("output-dir", "base-dir", "resume", "federation", "ray-address", "dataset", "shards"),
-        *("label", "engine", "launcher-dir"),
+        *("label", "engine", "launcher-dir", "test-dataset", "tensorboard"),
     }
     assert set(INCIDENTAL) == {
         *("seed", "label", "output-dir", "base-dir", "resume", "series", "checkpoint-share"),
-        *("ray-address", "round-timeout", "join-timeout", "engine", "launcher-dir"),
+        *("ray-address", "round-timeout", "join-timeout", "engine", "launcher-dir", "tensorboard"),
     }
     assert set(UNREPORTED) == {"output-dir", "base-dir", "label", "engine", "launcher-dir"}
     assert set(keys_with(Flag.DEALING)) == {
         *("dataset", "input-scaling", "partition", "shards", "shared-indices", "shared-per-class"),
-        *("noisy-nodes", "validation-fraction"),
+        *("noisy-nodes", "validation-fraction", "task", "test-dataset", "test-fraction"),
+        *("target", "features", "ignore", "window", "stride", "horizon", "sequence"),
     }
 
 

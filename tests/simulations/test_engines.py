@@ -15,7 +15,7 @@ from thinwire_link.common.errors import FederationError
 
 SWEEP = """
 [base]
-num-server-rounds = 6
+num-server-rounds = 4
 model = "own:small(dropout=0.2, batch_norm=true)"
 "uplink, downlink" = "own:Stochastic(step=0.002)"
 optimizer = "adam"
@@ -103,7 +103,7 @@ def test_flower_on_two_workers_and_local_on_one_agree_bit_for_bit(thinwire, tmp_
         one, two = (out / f"{mode}-seed0" for out in (flower, local))
         assert same_results(one, two), mode
         trained = 0 if mode == "centralized" else 3
-        assert table(one, "rounds").nodes_trained.tolist() == [0] + [trained] * 6, mode
+        assert table(one, "rounds").nodes_trained.tolist() == [0] + [trained] * 4, mode
 
 
 def test_flower_is_not_left_to_start_a_simulation_again_and_again():

@@ -132,7 +132,12 @@ def test_plain_flwr_run_writes_the_same_run_folder(checkout):
         )
     [folder] = (checkout / "runs").iterdir()
     files = {"run.json", "rounds.csv", "nodes.csv", "classes.csv", "shards.csv", "model.keras"}
-    assert {path.name for path in folder.iterdir()} == {*files, "checkpoint"}
+    assert {path.name for path in folder.iterdir()} == {
+        *files,
+        "task.json",
+        "confusion.csv",
+        "checkpoint",
+    }
     assert RunFolder(folder).info()["status"] == "finished"
     assert table(folder, "nodes").status.tolist() == ["trained", "idle", "idle", "trained"]
 
