@@ -3,10 +3,12 @@
 import gc
 import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 import clients
 from simulations.engines.environment import QUIET
@@ -22,6 +24,9 @@ settings.load_profile("quick")
 def pytest_collection_modifyitems(items):
     """Start with the files of real Flower runs, so that none is left to run alone at the end."""
     items.sort(key=lambda item: not item.path.name.startswith(("test_real_", "test_engines")))
+    threadpool_limits(1)  # The test processes fill the cores, and further threads would only spin.
+    if backend := sys.modules.get("clients.backend"):
+        backend.limit_threads(1)
     gc.freeze()  # Or each full collection walks all that TensorFlow and pytest have made.
 
 
