@@ -1,10 +1,13 @@
 """Users' Keras models: a run reaches the model that Keras' own `fit` reaches, or is refused."""
 
+import sys
+
 import numpy as np
 import pytest
 
 from clients import data
 from clients.backend import keras
+from clients.models import saved
 from tests.support import run_app, saved_model, table
 from thinwire_link.common.errors import ThinwireError
 
@@ -185,7 +188,17 @@ def constrained(shape, units):
 def test_a_constraint_holds_in_the_saved_and_scored_model_under_compression(tmp_path):
     digits, model = data.load("digits"), "tests.clients.test_any_model:constrained"
     run_app(tmp_path, 2, model=model, uplink="budget(ratio=10)", downlink="budget(ratio=10)")
-    saved = saved_model(tmp_path)
-    assert saved.get_weights()[0].min() == 0
-    right = np.argmax(saved(digits.x_test), axis=1) == digits.y_test
+    trained = saved_model(tmp_path)
+    assert trained.get_weights()[0].min() == 0
+    right = np.argmax(trained(digits.x_test), axis=1) == digits.y_test
     assert table(tmp_path, "rounds").accuracy.iloc[-1] == pytest.approx(right.mean())
+
+
+def test_a_saved_model_reaches_a_machine_that_lacks_its_file(tmp_path, monkeypatch):
+    (model := head((5,), 3)).save(file := tmp_path / "first.keras")
+    saved.add_to_bundle(file, tmp_path)
+    file.unlink()
+    monkeypatch.syspath_prepend(tmp_path)
+    arrived = saved.load(file, remote=True)
+    del sys.modules["thinwire_first_model"]
+    assert np.array_equal(arrived(TOKENS), model(TOKENS))

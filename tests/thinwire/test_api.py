@@ -12,7 +12,9 @@ import pytest
 import thinwire
 from clients import data
 from clients.backend import keras
-from tests.support import files_of, run_app, same_results, same_weights
+from clients.data.source import DataOptions
+from tests.support import files_of, run_app, same_results, same_weights, sensor_log
+from thinwire.inputs import Inputs
 
 QUICK = {"nodes": 2, "workers": 1, "local_steps": 2, "node_evaluation": "none", "progress": False}
 
@@ -182,6 +184,10 @@ def test_importing_changes_nothing_in_the_users_process():
 import os, sys
 before = dict(os.environ)
 import thinwire
+from clients import data
+from clients.data.source import DataOptions
+from tests.support import sensor_log
+from thinwire.inputs import Inputs
 assert "flwr" not in sys.modules
 import simulations.analysis, simulations.sweep, clients.data, strategies
 thinwire.run, thinwire.load, thinwire.ThinwireError
@@ -195,3 +201,13 @@ print({key for key, value in os.environ.items() if before.get(key) != value})
     # Flower and scikit-learn set defaults for their own libraries as they are imported.
     assert found.returncode == 0, found.stderr
     assert not any(prefix in found.stdout for prefix in ("KERAS", "TF_", "FLWR", "RAY", "NUMBA"))
+
+
+def test_a_frame_is_the_same_data_as_its_file(tmp_path):
+    times = pd.date_range("2025-01-01", periods=400, freq="h", name="time")
+    frame = sensor_log(0).round(3).set_axis(times).assign(mode=["eco", "full"] * 200)
+    frame.to_csv(tmp_path / "log.csv")
+    options = DataOptions(target=("pressure",), window=3, horizon=1)
+    given = data.load(Inputs().settings({"dataset": frame})["dataset"], options)
+    assert given.sample_shape == (3, 10)  # Two cycles, four numbers and two categories.
+    assert given.digest == data.load(str(tmp_path / "log.csv"), options).digest
