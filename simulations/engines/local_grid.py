@@ -1,21 +1,26 @@
 """A Flower `Grid` for one machine: forked workers run the ClientApp, with no Ray or SuperLink."""
 
+import copyreg
+import faulthandler
 import multiprocessing
 import os
 import pickle
 import threading
+import traceback
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 
-from flwr.app import Context, Error, Message, RecordDict, UserConfig
+from flwr.app import Array, Context, Error, Message, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
 
 from fl_app.server.grid import PollingGrid
 from thinwire_link.common.flower_internals import ErrorCode, set_metadata
 
 FIRST_NODE_ID = 1000
+# An array whose size has been counted holds views of its chunks, which pickle cannot write.
+copyreg.pickle(Array, lambda array: (Array, (array.dtype, array.shape, array.stype, array.data)))
 
 
 class LocalGrid(PollingGrid):
@@ -53,8 +58,13 @@ class LocalGrid(PollingGrid):
                 try:
                     for pipe in pipes:
                         pipe.close()
+                    faulthandler.enable(2)  # A crash in native code then shows in the run's log.
                     prepare_worker(number)
                     self._work(theirs)
+                except EOFError:
+                    pass
+                except BaseException:
+                    traceback.print_exc()
                 finally:
                     os._exit(1)
             theirs.close()
@@ -104,6 +114,7 @@ class LocalGrid(PollingGrid):
                 pipe.send_bytes(self._states.get(node, b""))
                 reply, self._states[node] = pipe.recv(), pipe.recv_bytes()
             except Exception as error:  # Flower's simulation has the same code for a dead worker.
+                traceback.print_exc()
                 reply = Message(Error(ErrorCode.UNKNOWN, repr(error)), reply_to=message)
             self._replies[message.metadata.message_id] = reply
             del message, reply

@@ -5,10 +5,11 @@ import sys
 
 SCRIPT = """
 import os, time
-from flwr.app import ConfigRecord, Message, RecordDict
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 from simulations.engines.local_grid import LocalGrid
-from thinwire_link.common.flower_internals import act_as_server
+from thinwire_link.common.flower_internals import act_as_server, serialized_size
 
 app = ClientApp()
 
@@ -31,6 +32,10 @@ said = [reply.content["said"] for reply in grid.send_and_receive(asked, timeout=
 expected = [(shard, list(range(n + 1))) for shard in range(3) for n in range(4)]
 assert sorted((each["shard"], each["seen"]) for each in said) == expected
 assert len({each["process"] for each in said} - {os.getpid()}) == 2
+counted = RecordDict({**contents[0], "arrays": ArrayRecord([np.ones(9)])})
+serialized_size(counted)
+[reply] = grid.send_and_receive([Message(counted, nodes[0], "query")])
+assert reply.has_content()
 [reply] = grid.send_and_receive([Message(RecordDict({"die": ConfigRecord()}), nodes[0], "query")])
 assert reply.has_error()
 """
