@@ -25,8 +25,8 @@ REQUIRED_OPTIONS = {"topk": "topk(fraction=0.01, bits=8)", "budget": "budget(rat
 """The codecs that have no default for an option."""
 
 
-def update(width: int) -> list[NDArray]:
-    rng, arrays = np.random.default_rng(0), []
+def update(width: int, seed: int = 0) -> list[NDArray]:
+    rng, arrays = np.random.default_rng(seed), []
     for _ in range(3):
         left, right = (rng.standard_normal((width, 200), np.float32) for _ in range(2))
         kernel = left / np.arange(1, 201, dtype=np.float32) @ right.T

@@ -24,6 +24,8 @@ from thinwire_link.common.records import SERVER_ROUND
 
 PROBE_SAMPLES = 16
 """So many samples show whether a model that is not scored otherwise has diverged."""
+STATISTICS_BATCHES = 4
+"""The most batches on which batch-norm statistics are taken afresh."""
 WHOLE_TEST_SET = "whole-test-set"
 """In the config of `evaluate`: take all test samples, and not the node's own."""
 
@@ -112,6 +114,17 @@ class KerasClient(NumPyClient):
         self.optimizer_state = cache.trainer.optimizer_state()
         weights = self.get_parameters({})
         return weights, len(kept), {"loss": loss, "train-s": time.perf_counter() - start}
+
+    def with_statistics(self, parameters: NDArrays) -> NDArrays:
+        """Return the weights with batch-norm statistics that were taken on them."""
+        cache, shard = self.cache, self.cache.plan.shards[self.shard]
+        rng = generator(cache.seed, "statistics", 0, self.shard)
+        if not len(shard.train):
+            return parameters
+        batches = cache.train_config.batches(len(shard.train), rng)[:STATISTICS_BATCHES]
+        cache.trainer.start(parameters, None, rng)
+        cache.trainer.take_statistics([cache.data.x_train[shard.train[rows]] for rows in batches])
+        return self.get_parameters({})
 
     def gradient(self, parameters: NDArrays, server_round: int) -> NDArrays:
         """Return the gradient of the loss on one batch, for the trainable weights."""

@@ -218,7 +218,7 @@ class Experiment:
 
     def link(self, model: "keras.Model", nodes: int = 1) -> thinwire_link.Link:
         """Return the links' settings. The model's non-trainable weights bypass the codecs."""
-        from clients.models.building import frozen, non_trainable
+        from clients.models.building import frozen, non_trainable, statistics
 
         return thinwire_link.Link(
             uplink=thinwire_link.parse(self.config.uplink),
@@ -227,6 +227,7 @@ class Experiment:
             exact=non_trainable(model),
             seed=self.config.seed,
             frozen=frozen(model),
+            statistics=statistics(model),
             rounds=self.config.synchronous_rounds(self.config.nominal_active(nodes)),
             record_rates=self.config.record_rates,
         )

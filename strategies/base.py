@@ -81,6 +81,8 @@ class NamedStrategy(Strategy, RunHooks):
     """The server sends the nodes its model, and combines their updates."""
     node_targets: ClassVar[bool] = False
     """Each node stops by itself when it reaches `target-loss`."""
+    streams_replies: ClassVar[bool] = True
+    """Tells `Compressed` that replies are read once, in order, and their failures reported here."""
 
     @classmethod
     def for_run(cls, run: RunParts) -> "NamedStrategy":

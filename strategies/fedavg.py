@@ -13,13 +13,14 @@ from strategies.aggregation import Aggregation, parse
 from strategies.base import NamedStrategy, OptimizingStrategy, RunParts, ScheduledStrategy
 from strategies.registry import NodeRegistry
 from strategies.updates import MAX_EXAMPLES, Update, read_update
-from thinwire_link import Compressed, Link
+from thinwire_link import Link
+from thinwire_link.server.rounds import CompressedRounds
 from thinwire_link import parse as parse_codec
 from thinwire_link.common import records
 from thinwire_link.common.errors import InputError
 from thinwire_link.common.reports import Outcome, RoundMetrics, Status
 from thinwire_link.common.saving import State
-from thinwire_link.compressed import batch_norm_statistics
+from thinwire_link.protocol import statistics as batch_norm
 
 __all__ = ["MAX_EXAMPLES", "Delay", "DelayedFedAvg", "FedAvg", "QuantizedFedAvg"]
 
@@ -109,7 +110,7 @@ class QuantizedFedAvg(NamedStrategy):
         node i sends      uᵢ = Q(wᵢ − w + eᵢ), and keeps what Q dropped as its residual eᵢ
         the server sends  d = Q(Σ nᵢuᵢ / Σ nᵢ + e), likewise, and all set w ← w + d
 
-    `FedAvg` above does the averaging, and `thinwire_link.Compressed` the coding. The ClientApp
+    `FedAvg` above does the averaging, and `CompressedRounds` the coding. The ClientApp
     needs `mods=[CompressionMod()]`, and a train function that reads the records "arrays" and
     "config", and replies with "arrays" and with "metrics" that hold `num-examples`.
 
@@ -151,16 +152,16 @@ class QuantizedFedAvg(NamedStrategy):
         """What all rounds so far have sent."""
         self.server: ScheduledStrategy
         """The algorithm on plain arrays. Its attributes can be read on this object too."""
-        self._coded: Compressed | ScheduledStrategy
+        self._coded: CompressedRounds | ScheduledStrategy
         self.server, self._coded = self._build(registry, link, timeout, **options)
 
     def _build(
         self, registry: NodeRegistry | None, link: Link, timeout: float, **options: Any
-    ) -> tuple[ScheduledStrategy, Compressed | ScheduledStrategy]:
+    ) -> tuple[ScheduledStrategy, CompressedRounds | ScheduledStrategy]:
         """Return the algorithm, and the strategy that runs it over the link."""
         kind = DelayedFedAvg if "delay" in options else FedAvg
         server = kind(registry, **{"statistics": link.exact, **options})
-        return server, Compressed(server, link, timeout=timeout)
+        return server, CompressedRounds(server, link, timeout=timeout)
 
     @classmethod
     def for_run(cls, run: RunParts, **options: Any) -> NamedStrategy:
@@ -192,7 +193,8 @@ class QuantizedFedAvg(NamedStrategy):
         """Send each node of the round what it lacks of the model."""
         if self._finds_statistics:
             self._finds_statistics = False
-            self._adjust_link(exact=batch_norm_statistics(records.from_record(arrays)))
+            pairs = batch_norm.find(records.views(arrays))
+            self._adjust_link(exact=frozenset(sum(pairs, ())), statistics=pairs)
         return self._coded.configure_train(server_round, arrays, config, grid)
 
     def aggregate_train(

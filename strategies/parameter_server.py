@@ -12,7 +12,8 @@ from strategies.base import NamedStrategy, RunParts, ScheduledStrategy
 from strategies.fedavg import Delay, DelayedFedAvg, QuantizedFedAvg
 from strategies.registry import NodeRegistry
 from strategies.updates import Update
-from thinwire_link import Compressed, Link
+from thinwire_link import Link
+from thinwire_link.server.rounds import CompressedRounds
 from thinwire_link.common import records
 from thinwire_link.common.errors import InputError
 from thinwire_link.common.reports import RoundMetrics
@@ -52,12 +53,12 @@ class ParameterServer(QuantizedFedAvg):
 
     def _build(
         self, registry: NodeRegistry | None, link: Link, timeout: float, **options: Any
-    ) -> tuple[ScheduledStrategy, Compressed | ScheduledStrategy]:
+    ) -> tuple[ScheduledStrategy, CompressedRounds | ScheduledStrategy]:
         if options.pop("asynchronous", False):
             fedbuff = FedBuff(registry, link=link, timeout=timeout, **options)
             return fedbuff, fedbuff
         server = SynchronousServer(registry, **{"statistics": link.exact, **options})
-        return server, server if self._plain else Compressed(server, link, timeout=timeout)
+        return server, server if self._plain else CompressedRounds(server, link, timeout=timeout)
 
     @classmethod
     def for_run(cls, run: RunParts, **options: Any) -> NamedStrategy:

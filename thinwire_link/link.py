@@ -1,6 +1,7 @@
 """The settings that both ends of a link share."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from numpy.typing import NDArray
 
@@ -13,6 +14,9 @@ from thinwire_link.common.stepping import stepped
 from thinwire_link.protocol.channel import Channel
 from thinwire_link.protocol.feedback import FeedbackMode
 from thinwire_link.protocol.frames import MAX_HEADER
+from thinwire_link.protocol.statistics import Pairs
+
+Replies = Literal["models", "changes", "gradients"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +33,10 @@ class Link:
             them, and count neither as uncompressed bytes nor in a budget's `ratio`.
         rounds: The length of the run, for codecs with a schedule.
         record_rates: Whether each update's ideal rates and distortion are reported.
+        statistics: The names of each batch-norm layer's mean and variance. They count as `exact`,
+            but `budget` quantizes them where they would take over a fifth of its bytes.
+        replies: What the app's nodes reply with: trained `models`, their `changes` (the trained
+            model less the one received), or `gradients`, which stands for anything else.
 
     >>> from thinwire_link import parse
     >>> link = Link(uplink=parse("budget(bytes=800)"), exact=frozenset({"norm.running_var"}))
@@ -44,6 +52,12 @@ class Link:
     frozen: frozenset[str] = frozenset()
     rounds: int = 0
     record_rates: bool = False
+    statistics: Pairs = ()
+    replies: Replies = "models"
+
+    def __post_init__(self) -> None:
+        names = {name for pair in self.statistics for name in pair}
+        object.__setattr__(self, "exact", frozenset(self.exact) | names)
 
     @property
     def up(self) -> Channel:
@@ -56,7 +70,8 @@ class Link:
         return self._channel(self.downlink)
 
     def _channel(self, codec: Codec) -> Channel:
-        channel = Channel(codec, self.error_feedback, self.exact, frozen=self.frozen)
+        known = {"exact": self.exact, "frozen": self.frozen, "statistics": self.statistics}
+        channel = Channel(codec, self.error_feedback, **known)  # type: ignore[arg-type]
         return channel.given(rounds=self.rounds)
 
     def up_for(self, memory: bytes, *, exact: bool = False) -> Channel:
@@ -65,12 +80,29 @@ class Link:
             return Channel(Uncompressed(), frozen=self.frozen)
         return self.up.given(memory=memory) if type(self.uplink) is type(self.downlink) else self.up
 
-    def start_of_training(self, shared: Weights, residual: list[NDArray]) -> Weights:
+    @property
+    def measures_statistics(self) -> bool:
+        """Whether nodes take batch-norm statistics on the shared model, if they can.
+
+        Under a codec with a lookahead, that model lags too far behind those that they train.
+        """
+        lookahead = getattr(self.uplink, "lookahead", 0)
+        return bool(self.statistics and lookahead) and self.replies == "models"
+
+    def start_of_training(
+        self, shared: Weights, residual: list[NDArray], *, measured: bool = False
+    ) -> Weights:
         """Return the model that a node trains: the shared one, with the uplink's lookahead.
 
-        Batch norm gets no lookahead: statistics gathered there would not fit the shared model.
+        Statistics that are gathered there would not fit the shared model. So a model with batch
+        norm gets the lookahead only if they are `measured` on the shared model.
         """
-        return shared if self.exact - self.frozen else self.up.with_lookahead(shared, residual)
+        gathered = self.exact - self.frozen
+        if measured:
+            gathered -= {name for pair in self.statistics for name in pair}
+        if gathered or self.replies == "gradients":
+            return shared
+        return self.up.with_lookahead(shared, residual)
 
     def echoed(self, held: Weights, own: Weights, weight: float) -> Weights:
         """Return the model that a node holds once it has added its `own` update, weighted."""

@@ -1,8 +1,12 @@
 """The node's end of a compressed link: a Flower client mod."""
 
 import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
 
+import numpy as np
 from flwr.app import ArrayRecord, Context, Error, Message, MessageType, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
@@ -11,7 +15,8 @@ from thinwire_link.common.errors import InputError, PayloadError
 from thinwire_link.common.flower_internals import make_message
 from thinwire_link.common.records import Weights
 from thinwire_link.link import Link
-from thinwire_link.protocol import frames, node_state
+from thinwire_link.protocol import app_arrays, first_model, frames, legacy, node_state
+from thinwire_link.protocol.damping import dot
 from thinwire_link.protocol.feedback import ErrorFeedback
 from thinwire_link.protocol.frames import DownFrame, UpFrame
 from thinwire_link.protocol.handshake import Handshake
@@ -20,48 +25,80 @@ from thinwire_link.replica import Replica
 
 __all__ = ["RESIDUAL", "SHARED_MODEL", "CompressionMod", "shared_model"]
 
+Arrays = ArrayRecord | Mapping[str, Any] | Sequence[Any]
+"""A model as a record, as arrays or tensors by name, or as a list of them."""
+
+_handshake = lru_cache(maxsize=1)(Handshake.from_bytes)
+
 
 @dataclass(frozen=True)
 class _Settings:
-    """The link, the model's key in a message, and its layout: if `built`, its first values."""
+    """The link, the model's key in a message, and the model's layout."""
 
     link: Link
     key: str
     like: Weights
-    built: bool
+    app_dtypes: dict[str, str] | None = None
+
+    def for_app(self, model: Weights) -> ArrayRecord:
+        return app_arrays.for_app(model, self.app_dtypes or {})
+
+    def from_app(self, model: Weights | None) -> Weights:
+        if model is not None and self.app_dtypes is not None:
+            model = app_arrays.for_link(model, self.app_dtypes, self.like)
+        return records.checked(model, self.like)
 
 
 class CompressionMod:
     """A Flower client mod that decodes the server's frames, and compresses the app's updates.
 
-    The app behind it sees plain arrays. All that the node remembers is in `context.state`: its
-    `Replica` of the shared model, and the residual.
+    It serves a ClientApp of either of Flower's APIs, which sees plain arrays. All that the node
+    remembers is in `context.state`: its `Replica` of the shared model, and the residual.
 
     Args:
         link: The link's settings. Without them, the server sends them in a handshake. A codec that
             is not built in has to be given here.
-        initial: The first model, if the node can build it. Otherwise it is sent once, whole.
+        initial: The first model, if the node can build or load it, or a function that returns it
+            for a `Context`. Those of its arrays that are the server's are never sent.
+        statistics: For a model with batch norm: a function that takes the shared model's record and
+            the `Context`, and returns that model with statistics taken afresh on the node's data.
+            Those are then sent in place of the statistics that training has gathered.
 
     >>> from flwr.clientapp import ClientApp
     >>> app = ClientApp(mods=[CompressionMod()])
     """
 
     def __init__(
-        self, link: Link | None = None, initial: Weights | ArrayRecord | None = None
+        self,
+        link: Link | None = None,
+        initial: Arrays | Callable[[Context], Arrays | None] | None = None,
+        *,
+        statistics: Callable[[ArrayRecord, Context], Arrays] | None = None,
     ) -> None:
-        self.link = link
-        self.initial = records.from_record(initial) if isinstance(initial, ArrayRecord) else initial
+        self.link, self.statistics = link, statistics
+        self.initial = initial if initial is None or callable(initial) else _weights(initial)
 
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+        if kind := legacy.kind_of(message.content):
+            return legacy.answer(kind, message, lambda m, key: self._answer(m, context, call_next, key))
         if frames.LINK not in message.content:
             return call_next(message, context)
+        return self._answer(message, context, call_next)
+
+    def _answer(
+        self, message: Message, context: Context, call_next: ClientAppCallable, key: str = ""
+    ) -> Message:
         start, state = time.perf_counter(), context.state
         try:
             frame = DownFrame.from_bytes(frames.frame_of(message.content))
-            if (settings := self._settings(frame, state)) is None:
+            if frame.probe:
+                own = self._own(context)
+                crcs = first_model.checksums(app_arrays.for_link(own, app_arrays.not_finite(own)))
+                return Message(frames.with_frame(RecordDict(), b"".join(crcs)), reply_to=message)
+            if (settings := self._settings(frame, context)) is None:
                 refusal = Error(frames.NEEDS_HANDSHAKE, "the link is new to it")
                 return Message(refusal, reply_to=message)
-            shared = _catch_up(settings, frame, state, _shard(context))
+            shared = self._catch_up(settings, frame, context)
         except PayloadError as error:
             return Message(Error(frames.OUT_OF_STEP, str(error)), reply_to=message)
         except InputError as error:
@@ -69,31 +106,69 @@ class CompressionMod:
         if frame.resend:
             stored = node_state.data(state, "unassisted")
             return Message(frames.with_frame(RecordDict(), stored), reply_to=message)
+        link, key = settings.link, key or settings.key
         training = message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
-        feedback = node_state.feedback(state) if training else ErrorFeedback()
-        base = settings.link.start_of_training(shared, feedback.residual)
-        content = frames.with_model(message.content, records.to_record(base), key=settings.key)
-        seconds = time.perf_counter() - start
+        measure = self.statistics if training and link.measures_statistics else None
 
+        def start_of_training() -> Weights:
+            residual = node_state.feedback(state).residual if training else []
+            return link.start_of_training(shared, residual, measured=bool(measure))
+
+        given = settings.for_app(start_of_training())
+        seconds = time.perf_counter() - start
+        measured = _weights(measure(settings.for_app(shared), context)) if measure else None
+        content = frames.with_model(message.content, given, key=key)
+        del given
         reply = call_next(make_message(message.metadata, content), context)
+        del content
         if reply.has_error() or not training or records.NO_UPDATE in reply.content:
             return reply
+        start = time.perf_counter()
         try:
-            reply.content = _pack(reply.content, settings, frame, base, feedback, context, seconds)
+            measured = measured and settings.from_app(measured)
+            kept = {n: measured[n].copy() for pair in link.statistics for n in pair} if measured else {}
+            del measured
+            bound = frames.stated(message.content, frames.BOUND, float)
+            _pack(reply, settings, frame, start_of_training(), kept, bound, context)
         except (PayloadError, InputError) as error:
             return records.rejection(error, message)
+        frames.state(reply.content, frames.SECONDS, seconds + time.perf_counter() - start)
         return reply
 
-    def _settings(self, frame: DownFrame, state: RecordDict) -> _Settings | None:
-        if text := frame.handshake or node_state.data(state, "introduction"):
-            handshake, initial = Handshake.from_bytes(text), self.initial or {}
-            link, like = handshake.link(self.link), handshake.like()
-            node_state.keep_data(state, introduction=text)
-            built = _layout(initial) == _layout(like)
-            return _Settings(link, handshake.key, initial if built else like, built)
-        if self.link is None or self.initial is None:
+    def _own(self, context: Context) -> Weights:
+        found = self.initial(context) if callable(self.initial) else self.initial
+        return {} if found is None else _weights(found)
+
+    def _settings(self, frame: DownFrame, context: Context) -> _Settings | None:
+        if text := frame.handshake or node_state.data(context.state, "introduction"):
+            handshake = _handshake(text)
+            link = handshake.link(self.link)
+            node_state.keep_data(context.state, introduction=text)
+            return _Settings(link, handshake.key, handshake.like(), handshake.app_dtypes)
+        if self.link is None or not (own := self._own(context)):
             return None
-        return _Settings(self.link, records.ARRAYS, self.initial, built=True)
+        return _Settings(self.link, records.ARRAYS, own)
+
+    def _catch_up(self, settings: _Settings, frame: DownFrame, context: Context) -> Weights:
+        """Bring the node's replica to the frame's version, and return its model."""
+        link, like, state = settings.link, settings.like, context.state
+        held = node_state.replica(state)
+        if held is None or frame.first or records.layout(held.model) != records.layout(like):
+            own = app_arrays.for_link(self._own(context), settings.app_dtypes or {})
+            if frame.first:
+                own = first_model.unpack(frame.first, like, own)
+            built = records.layout(own) == records.layout(like)
+            if not built and frame.whole is None:
+                raise PayloadError("the node holds no model yet")
+            held = Replica(own if built else like)
+            node_state.keep_feedback(state, ErrorFeedback())
+        if frame.echo:
+            kept = UpFrame.from_bytes(node_state.data(state, "update"))
+            seed = link.up_seed(kept.server_round, kept.shard)
+            own = link.up_for(held.memory).receive(kept.payload, held.model, seed)
+            held = replace(held, model=link.echoed(held.model, own, frame.echo))
+        node_state.keep_replica(state, held.follow(link, frame, _shard(context)))
+        return records.views(records.part(state, SHARED_MODEL, ArrayRecord))
 
 
 def shared_model(context: Context) -> Weights:
@@ -108,51 +183,57 @@ def shared_model(context: Context) -> Weights:
     >>> shared_model(context)
     {'w': array([1., 1.])}
     """
-    return records.from_record(context.state.array_records[SHARED_MODEL])
+    model = records.from_record(context.state.array_records[SHARED_MODEL])
+    text = node_state.data(context.state, "introduction")
+    dtypes = (_handshake(text).app_dtypes if text else None) or {}
+    return model | {name: model[name].view(dtype) for name, dtype in dtypes.items()}
 
 
-def _layout(model: Weights) -> list[tuple]:
-    return [(name, array.dtype, array.shape) for name, array in model.items()]
-
-
-def _catch_up(settings: _Settings, frame: DownFrame, state: RecordDict, shard: int) -> Weights:
-    """Bring the node's replica to the frame's version, and return its model."""
-    link, held = settings.link, node_state.replica(state)
-    if held is None or _layout(held.model) != _layout(settings.like):
-        if not settings.built and frame.whole is None:
-            raise PayloadError("the node holds no model yet")
-        held = Replica(settings.like)
-        node_state.keep_feedback(state, ErrorFeedback())
-    if frame.echo:
-        kept = UpFrame.from_bytes(node_state.data(state, "update"))
-        seed = link.up_seed(kept.server_round, kept.shard)
-        own = link.up_for(held.memory).receive(kept.payload, held.model, seed)
-        held = replace(held, model=link.echoed(held.model, own, frame.echo))
-    node_state.keep_replica(state, replica := held.follow(link, frame, shard))
-    return replica.model
+def _weights(model: Arrays) -> Weights:
+    if isinstance(model, ArrayRecord):
+        return records.views(model)
+    named = model.items() if isinstance(model, Mapping) else enumerate(model)
+    return {
+        str(name): np.array(array.detach().cpu().numpy()) if hasattr(array, "detach") else np.asarray(array)
+        for name, array in named
+    }
 
 
 def _pack(
-    content: RecordDict,
+    reply: Message,
     settings: _Settings,
     frame: DownFrame,
     base: Weights,
-    feedback: ErrorFeedback,
+    measured: Weights,
+    bound: float | None,
     context: Context,
-    seconds: float,
-) -> RecordDict:
-    """Return a reply's content with a frame in place of the model that was trained from `base`."""
-    start, link, state = time.perf_counter(), settings.link, context.state
-    models, number, shard = content.array_records, frame.server_round, _shard(context)
-    key = next(iter(models)) if len(models) == 1 else settings.key
+) -> None:
+    """Put a frame in place of the reply's model, which was trained from `base`."""
+    link, state, content = settings.link, context.state, reply.content
+    number, shard, exact = frame.server_round, _shard(context), records.EXACT in content
+    keys = [name for name, record in content.items() if isinstance(record, ArrayRecord)]
+    fitting = [name for name in keys if set(content[name]) == set(base)]
+    key = settings.key if settings.key in keys else next(iter(fitting or keys), settings.key)
+    model = settings.from_app(records.views(records.part(content, key, ArrayRecord)))
     head = UpFrame(number, shard).to_bytes()
-    up = link.up_for(node_state.data(state, "memory"), exact=records.EXACT in content)
+    up = link.up_for(node_state.data(state, "memory"), exact=exact)
+    unlike = None
+    if link.replies != "models" and not up.is_identity:
+        model = {name: np.asarray(array + model[name]) for name, array in base.items()}
+    elif settings.app_dtypes is not None:
+        old, new = ([m[name] for name in up.coded(base)] for m in (base, model))
+        unlike = True if 2 * dot(old, new) < dot(old, old) else None
+        del old, new
+    # From here on, the trained model is freed as soon as its change is known.
+    reply.content = content = RecordDict({name: r for name, r in content.items() if name != key})
+    models, model = [model if exact else model | measured], {}
     sent = up.given(server_round=number, overhead=len(head), assisted=frame.assisted).encode(
-        records.screened(models.get(key), base),
+        models.pop(),
         base,
-        feedback,
+        node_state.feedback(state),
         link.up_seed(number, shard),
         measure=link.record_rates,
+        bound=bound,
     )
     node_state.keep_data(
         state,
@@ -160,13 +241,10 @@ def _pack(
         update=head + sent.payload if frame.keep else b"",
     )
     node_state.keep_feedback(state, sent.feedback)
-    seconds += time.perf_counter() - start
-    packed = frames.with_frame(content, head + sent.payload, seconds, key=key)
-    if sent.distortion is not None:
-        packed.config_records[frames.LINK][frames.DISTORTION] = sent.distortion
-    if key != settings.key:
-        packed.config_records[frames.LINK][frames.REPLY_KEY] = key
-    return packed
+    reply.content = packed = frames.with_frame(content, head + sent.payload, key=key)
+    frames.state(packed, frames.DISTORTION, sent.distortion)
+    frames.state(packed, frames.REPLY_KEY, None if key == settings.key else key)
+    frames.state(packed, frames.UNLIKE, unlike)
 
 
 def _shard(context: Context) -> int:

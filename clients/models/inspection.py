@@ -108,3 +108,9 @@ def check_trainable(network: keras.Model) -> None:
                 f"its layer {layer.name} has weights of type {min(odd)}, which NumPy cannot send; "
                 "use dtype='mixed_bfloat16', which keeps them in float32"
             )
+
+
+def batch_norms(model: keras.Model) -> list[keras.layers.BatchNormalization]:
+    """Return the batch-norm layers whose statistics training moves."""
+    layers, kind = model._flatten_layers(), keras.layers.BatchNormalization
+    return [layer for layer in layers if isinstance(layer, kind) and layer.trainable and layer.built]

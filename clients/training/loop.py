@@ -61,6 +61,7 @@ class Trainer:
         bounds, rates = tf.TensorSpec((None,), tf.int32), tf.TensorSpec((None,), tf.float32)
         self._loop = tf.function(self._steps, input_signature=[x, y, bounds, rates])
         self._compiled_gradient = tf.function(self._gradient, input_signature=[x, y])
+        self._compiled_statistics = tf.function(self._statistics, input_signature=[x])
 
     def optimizer_state(self) -> list[NDArray]:
         """Return the optimizer's step count and slots."""
@@ -106,6 +107,26 @@ class Trainer:
             np.asarray(part)
             for part in self._compiled_gradient(np.asarray(samples, np.float32), labels)
         ]
+
+    def take_statistics(self, batches: Sequence[NDArray]) -> None:
+        """Set the batch-norm statistics to their mean over batches of samples, and train nothing."""
+        found = [self._compiled_statistics(np.asarray(batch, np.float32)) for batch in batches]
+        means = [np.mean(values, axis=0) for values in zip(*found, strict=True)]
+        assign(self._statistics_variables(), means)
+
+    def _statistics_variables(self) -> list[keras.Variable]:
+        return [v for n in inspection.batch_norms(self.model) for v in (n.moving_mean, n.moving_variance)]
+
+    def _statistics(self, x: tf.Tensor) -> list[tf.Tensor]:
+        usual = [(layer, layer.momentum) for layer in inspection.batch_norms(self.model)]
+        try:
+            for layer, _ in usual:
+                layer.momentum = 0.0
+            self.model(x, training=True)
+        finally:
+            for layer, momentum in usual:
+                layer.momentum = momentum
+        return [tf.identity(variable.value) for variable in self._statistics_variables()]
 
     def _gradient(self, x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
         trainable = {id(weight) for weight in self.model.trainable_weights}

@@ -3,7 +3,8 @@
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, cast
 
-from flwr.app import Context
+from flwr.app import ArrayRecord, Context
+from numpy.typing import NDArray
 
 from fl_app import cluster
 from fl_app.config import load_config, peers
@@ -57,7 +58,13 @@ class Worker:
             experiment.data, self.plan, model, experiment.train_config, self.config.seed
         )
         link = experiment.link(model, len(self.plan.shards))
-        return cache, CompressionMod(link, get_weights(model))
+        return cache, CompressionMod(link, get_weights(model), statistics=self._with_statistics)
+
+    def _with_statistics(self, shared: ArrayRecord, context: Context) -> list[NDArray]:
+        from clients.keras_client import KerasClient
+
+        client = KerasClient(self.parts[0], identity(context)[0])
+        return client.with_statistics(shared.to_numpy_ndarrays())
 
     @property
     def link(self) -> Link:

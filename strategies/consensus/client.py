@@ -19,7 +19,7 @@ from thinwire_link import Link, parse
 from thinwire_link.common import records
 from thinwire_link.common.errors import FederationError, InputError
 from thinwire_link.common.records import Weights
-from thinwire_link.compressed import batch_norm_statistics
+from thinwire_link.protocol import statistics
 
 
 def add_consensus(
@@ -47,7 +47,7 @@ def add_consensus(
     >>> add_consensus(ClientApp(), ArrayRecord([np.zeros(8)]), uplink="qsgd", step=0.5)
     """
     model, codec = records.from_record(initial), parse(uplink)
-    link = Link(uplink=codec, downlink=codec, exact=batch_norm_statistics(model))
+    link = Link(uplink=codec, downlink=codec, statistics=statistics.find(model))
     link.check_fits(model)
     shared_rules = Rules(link=link, **rules)
 

@@ -14,7 +14,7 @@ from tests.federations import link_of
 from tests.support import ROOT, LocalGrid
 from thinwire_link import Compressed, CompressionMod, PayloadError
 from thinwire_link.common import records
-from thinwire_link.common.errors import InputError
+from thinwire_link.common.errors import FederationError, InputError
 from thinwire_link.protocol import frames
 from thinwire_link.protocol.handshake import Handshake
 
@@ -73,8 +73,7 @@ def test_two_lines_compress_flowers_strategies_and_change_little(make):
     )
     np.testing.assert_allclose(packed["variance"], plain["variance"], rtol=1e-5)
     assert (packed["kernel"].dtype, packed["batches"].dtype) == (np.float32, np.int64)
-    assert sum(size > GOAL.nbytes for size in sizes(grid)) == 3
-    assert max(sizes(grid)[9:]) <= 250
+    assert sum(size > 250 for size in sizes(grid)) == 3  # Those with the handshake.
     assert sum(sizes(grid)) == strategy.bytes_up + strategy.bytes_down
     assert not any(message.content.array_records for _, message, _ in grid.log)
     assert np.array_equal(seen[-1][1]["kernel"], packed["kernel"])
@@ -88,11 +87,14 @@ def test_integers_stay_whole_under_flowers_mean():
 
 @pytest.mark.parametrize(("own", "whole"), [(initial(), 0), (ArrayRecord([GOAL]), 3)])
 def test_a_node_that_can_build_the_first_model_is_never_sent_it(own, whole):
-    _, grid, _ = run(Compressed(FedAvg(), "budget(bytes=250)"), [CompressionMod(initial=own)])
+    _, grid, _ = run(Compressed(FedAvg(), "topk(k=99)"), [CompressionMod(initial=own)])
     assert sum(size > GOAL.nbytes for size in sizes(grid)) == whole
 
 
-def test_a_node_that_forgets_everything_gets_the_handshake_again_within_the_round():
+@pytest.mark.parametrize(
+    ("codec", "more"), [("budget(bytes=250)", []), ("topk(k=99)", [frames.OUT_OF_STEP])]
+)
+def test_a_node_that_forgets_everything_gets_the_handshake_again_within_the_round(codec, more):
     def prepare(grid):
         def forget(shard, message, reply):
             if len(grid.log) == 20:
@@ -101,11 +103,11 @@ def test_a_node_that_forgets_everything_gets_the_handshake_again_within_the_roun
 
         grid.tamper = forget
 
-    strategy = Compressed(FedAvg(), "budget(bytes=250)")
+    strategy = Compressed(FedAvg(), codec)
     _, grid, seen = run(strategy, [CompressionMod()], prepare=prepare)
     assert len(seen) == 6 * 3 * 2
     codes = [reply.error.code for *_, reply in grid.log[20:] if reply.has_error()]
-    assert codes == [frames.NEEDS_HANDSHAKE, frames.OUT_OF_STEP]
+    assert codes == [frames.NEEDS_HANDSHAKE, *more]
 
 
 def test_the_apps_own_keys_are_kept():
@@ -142,9 +144,8 @@ def test_a_message_with_another_model_passes_as_it_is():
 
 def test_a_node_imports_no_codec_on_the_servers_word():
     text = "tests.own:Stochastic(step=0.001)"
-    _, grid, seen = run(Compressed(FedAvg(), text), [CompressionMod()], rounds=1)
-    assert not seen
-    assert "give CompressionMod a Link" in grid.log[0][2].error.reason
+    with pytest.raises(FederationError, match="give CompressionMod a Link"):
+        run(Compressed(FedAvg(), text), [CompressionMod()], rounds=1)
     packed, *_ = run(Compressed(FedAvg(), text), [CompressionMod(link_of(text, text))])
     np.testing.assert_allclose(packed["kernel"], GOAL * 63 / 64, atol=0.01)
 
@@ -155,11 +156,13 @@ def test_a_node_imports_no_codec_on_the_servers_word():
         ({"uplink": "os:system(command='true')"}, "not a built-in codec"),
         ({"layout": {"w": ["object", [2]]}}, "layout"),
         ({"layout": {"w": ["float32", [2**40, 2**40, 0]]}}, "over 1099511627776 values"),
+        ({"statistics": [["w", "v"]]}, "no pairs"),
+        ({"app_dtypes": {"w": "float64"}}, "wrong size"),
         ({"error_feedback": 7.0}, "error_feedback"),
     ],
 )
 def test_a_forged_handshake_is_refused(change, problem):
-    honest = json.loads(Handshake.of(link_of(), {"w": GOAL}, "arrays").to_bytes())
+    honest = json.loads(Handshake.of(link_of(), {"w": GOAL}, "arrays").model_dump_json())
     with pytest.raises((PayloadError, InputError), match=problem):
         Handshake.from_bytes(json.dumps(honest | change).encode()).link(None)
 

@@ -11,7 +11,7 @@ from tests.link.roundtrip import through
 from tests.own import fixed
 from thinwire_link import PayloadError, mod, parse, shared_model
 from thinwire_link.codecs.context import CodecContext
-from thinwire_link.codecs.lowrank import portable
+from thinwire_link.codecs.lowrank import importance, portable, threads
 from thinwire_link.codecs.lowrank.blocks import blocks_of
 from thinwire_link.common.errors import InputError
 from thinwire_link.protocol import frames, node_state
@@ -84,13 +84,39 @@ def test_the_bytes_go_where_the_error_is(rng):
     assert error(second, large) < 0.1
 
 
-@pytest.mark.parametrize(("ratio", "favoured"), [(60, True), (600, False)])
-def test_a_link_with_bytes_to_spare_favours_narrow_layers(ratio, favoured, rng):
+@pytest.mark.parametrize("on_link", [True, False])
+def test_a_link_favours_small_layers_where_all_weights_move_alike(on_link, rng):
     arrays = [rng.normal(size=shape).astype(np.float32) for shape in ((400, 300), (30, 10))]
-    alone = parse(f"budget(ratio={ratio})")
-    payload = alone.given(CodecContext(on_link=True)).encode(arrays, 0)
-    assert (payload != alone.encode(arrays, 0)) == favoured
-    assert (error(alone.decode(payload, arrays, 0)[1], arrays[1]) < 0.1) == favoured
+    codec = parse("budget(ratio=600)")
+    payload = codec.given(CodecContext(change=arrays if on_link else ())).encode(arrays, 0)
+    assert (error(codec.decode(payload, arrays, 0)[1], arrays[1]) < 0.1) == on_link
+
+
+def test_a_layers_importance_is_the_inverse_of_its_changes_norm_up_to_a_cap():
+    arrays = [np.full((2, 2), value) for value in (8.0, 1.0, 1e-9, 0.0)]
+    assert importance.of_blocks(blocks_of(arrays), arrays) == [1, 8, 256, 256]
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_an_embedding_table_costs_only_the_rows_that_changed(biased, rng):
+    rows, errors = low_rank(rng, 40, 32, 8), []
+    for height in (2_000, 50_000):
+        table = np.zeros((height, 32), np.float32)
+        table[places := np.sort(rng.choice(height, 40, replace=False))] = rows
+        sent = through("budget(bytes=600)", table, *[rows[0]] * biased)[0]
+        assert not np.delete(sent, places, axis=0).any()
+        errors.append(error(sent[places], rows))
+    assert max(errors) < 2 * error(through("budget(bytes=500)", rows), rows) < 0.02
+
+
+def test_threads_change_no_bit(rng, monkeypatch):
+    arrays, codec = [low_rank(rng, 90, 60, 9) for _ in range(5)], parse("budget(bytes=900)")
+    payload = codec.encode(arrays, 0)
+    sent = codec.decode(payload, arrays, 0)
+    monkeypatch.setattr(threads, "_MIN_VALUES", 0)
+    monkeypatch.setattr(threads, "_count", lambda: 3)
+    assert codec.encode(arrays, 0) == payload
+    assert all(map(np.array_equal, codec.decode(payload, arrays, 0), sent))
 
 
 @pytest.mark.parametrize("shape", [(3, 3, 8, 16), (16, 8, 3, 3)])
@@ -189,12 +215,12 @@ def test_a_model_with_batch_norm_is_trained_from_the_shared_one():
 
 
 def test_the_memory_stays_in_step_through_absence_lateness_lost_state_and_lost_replies():
-    rounds = [[0, 2, 3] if number in (2, 3, 4) else range(5) for number in range(1, 10)]
+    rounds = [[0, 2, 3] if number == 2 else range(5) for number in range(1, 10)]
     federation = budgeted("budget(bytes=200)", 5, absent=[4], schedule=fixed(rounds))
     grid = federation.grid
     grid.tamper = lambda shard, _, reply: None if (federation.number, shard) == (7, 3) else reply
     for number in range(1, 10):
-        if number == 5:
+        if number == 3:
             grid.join(4)
         if number == 6:
             grid.context(2).state = RecordDict()
@@ -208,6 +234,59 @@ def test_the_memory_stays_in_step_through_absence_lateness_lost_state_and_lost_r
                 node_state.data(context.state, "memory"),
             ) == expected
     assert expected[1]
+
+
+def away(codec="budget(bytes=300)"):
+    """Node 1 misses rounds 2 to 16, in which the model moves within a few directions."""
+    rng = np.random.default_rng(0)
+    left, right = rng.normal(size=(60, 3)), rng.normal(size=(3, 40))
+
+    def train(shard, number, weights):
+        turn = np.random.default_rng(number).normal(size=(3, 3))
+        return {"w": (weights["w"] + left @ turn @ right).astype(np.float32)}
+
+    rounds = [[0] if 1 < number < 17 else [0, 1] for number in range(1, 22)]
+    first, link = {"w": np.zeros((60, 40), np.float32)}, link_of(codec, codec)
+    federation = Federation(first, train, 2, link, schedule=fixed(rounds))
+    for _ in range(16):
+        federation.round()
+    return federation
+
+
+def downloaded(federation, shard=1):
+    """Play a round, in which no node may fail. Return what the shard was sent."""
+    start = len(federation.grid.log)
+    assert not any(outcome.reason for outcome in federation.round().outcomes)
+    return [frames.frame_size(m.content) for n, m, _ in federation.grid.log[start:] if n == shard]
+
+
+def test_a_node_that_missed_16_steps_gets_one_of_4_budgets_and_then_keeps_up():
+    federation = away()
+    for limit in (4 * 300, 300, 300):
+        server = federation.weights["w"]
+        [size] = downloaded(federation)
+        assert size <= limit
+        assert error(shared_model(federation.grid.context(1))["w"], server) < 0.002
+
+
+def test_a_node_with_a_replica_of_its_own_survives_a_lost_reply_and_a_lost_state():
+    federation = away()
+    federation.grid.tamper = lambda shard, _, reply: None if shard else reply
+    federation.round()
+    federation.grid.tamper = lambda shard, _, reply: reply
+    assert len(downloaded(federation)) == 1
+    federation.grid.context(1).state = RecordDict()
+    shared = checksum(federation.weights)
+    assert len(downloaded(federation)) == 2
+    assert checksum(shared_model(federation.grid.context(1))) == shared
+
+
+def test_beyond_the_limit_on_memory_a_node_gets_the_steps_that_it_missed(monkeypatch):
+    monkeypatch.setattr("thinwire_link.server.catching_up.MAX_BYTES", 0)
+    federation = away()
+    shared = checksum(federation.weights)
+    assert downloaded(federation)[0] > 12 * 300
+    assert checksum(shared_model(federation.grid.context(1))) == shared
 
 
 @pytest.mark.parametrize(("feedback", "share"), [("auto", 0.6), ("on", 0)])

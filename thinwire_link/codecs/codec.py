@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import Field
 
+from thinwire_link.codecs import ties
 from thinwire_link.codecs.context import CodecContext
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.common.records import check_finite
@@ -18,7 +19,9 @@ from thinwire_link.entropy.rates import Rates
 from thinwire_link.entropy.wire import Reader, raw
 
 PAYLOAD_FORMAT = 2
-"""The latest format. Every earlier one is read too. A link has taken 3: see `encode_whole`."""
+"""The format of most codecs. Format 1 is read too."""
+WITHOUT_FROZEN, LISTS_ROWS, TIED, COARSE_STATISTICS = 3, 4, 5, 6
+"""The other formats: see `encode_whole`, the low-rank codecs, `ties`, and `statistics`."""
 _CRC_BYTES = 4
 
 # The types of the options that several codecs take.
@@ -58,10 +61,10 @@ def check_size(payload: bytes, like: Iterable[NDArray]) -> None:
         raise PayloadError(f"the payload has {len(payload)} bytes; the limit is {limit}")
 
 
-def saturate(values: NDArray, dtype: np.dtype) -> NDArray:
+def saturate(values: NDArray, dtype: np.dtype, *, copy: bool = True) -> NDArray:
     """Cast to a float type, holding at its largest value instead of overflowing."""
     with np.errstate(over="ignore"):
-        cast = np.array(values, dtype)
+        cast = np.array(values, dtype, copy=copy or None)
     largest = np.finfo(dtype).max
     return np.clip(cast, -largest, largest, out=cast)
 
@@ -76,6 +79,8 @@ class FloatCodec(ABC):
     flat: ClassVar[bool] = True
     """Whether `write` and `read` get the arrays as vectors, or in their shapes."""
     payload_format: ClassVar[int] = PAYLOAD_FORMAT
+    sends_ties_once: ClassVar[bool] = True
+    """Whether, on a link, `write` gets zeros for a matrix that repeats an earlier one."""
     context: ClassVar[CodecContext] = CodecContext()
 
     def given(self, context: CodecContext) -> Self:
@@ -113,9 +118,15 @@ class FloatCodec(ABC):
             if array.dtype.kind not in "biuf":
                 raise PayloadError(f"array {position} has dtype {array.dtype}, which is not real")
             check_finite(position, array)
-        parts = [bytes([self.payload_format]), *(raw(a) for a in arrays if not _is_coded(a))]
+        codec, parts = self.with_overhead(arrays), []
+        if self.context.on_link and self.sends_ties_once and (copies := ties.copies_in(arrays)):
+            parts = [bytes([TIED]) + ties.write(copies)]
+            arrays = [np.zeros_like(a) if n in copies else a for n, a in enumerate(arrays)]
+            overhead = codec.context.overhead + len(parts[0])
+            codec = codec.given(replace(codec.context, overhead=overhead))
+        parts += [bytes([self.payload_format]), *(raw(a) for a in arrays if not _is_coded(a))]
         if floats := self.floats(arrays):
-            parts.append(self.with_overhead(arrays).write(floats, seed))
+            parts.append(codec.write(floats, seed))
         body = b"".join(parts)
         return body + zlib.crc32(body).to_bytes(_CRC_BYTES, "little")
 
@@ -159,7 +170,7 @@ class FloatCodec(ABC):
         """Check a payload and return its arrays, with `read` for the floats."""
         like = [np.asarray(array) for array in like]
         check_size(payload, like)
-        reader = _checked_reader(memoryview(payload))
+        reader, copies = _checked_reader(memoryview(payload), like)
         exact = iter(
             [reader.raw(array.size, array.dtype) for array in like if not _is_coded(array)]
         )
@@ -169,18 +180,21 @@ class FloatCodec(ABC):
         arrays = [next(coded if _is_coded(array) else exact).reshape(array.shape) for array in like]
         for position, array in enumerate(arrays):
             check_finite(position, array)
-        return arrays
+        return [arrays[copies[n]].copy() if n in copies else a for n, a in enumerate(arrays)]
 
 
 def _is_coded(array: NDArray) -> bool:
     return array.dtype.kind == "f" and array.size > 0
 
 
-def _checked_reader(payload: memoryview) -> Reader:
+def _checked_reader(payload: memoryview, like: list[NDArray]) -> tuple[Reader, dict[int, int]]:
+    """Return a reader that is past the formats, and the arrays that repeat earlier ones."""
     body = payload[:-_CRC_BYTES]
     reader = Reader(body)
-    if not 1 <= (found := reader.take(1)[0]) <= PAYLOAD_FORMAT:
-        raise PayloadError(f"the payload has format {found}; the latest known is {PAYLOAD_FORMAT}")
+    copies = ties.read(reader, like) if (found := reader.take(1)[0]) == TIED else {}
+    reader.format = found = reader.take(1)[0] if found == TIED else found
+    if found not in (1, PAYLOAD_FORMAT, LISTS_ROWS):
+        raise PayloadError(f"the payload has format {found}, which no codec of this version reads")
     if zlib.crc32(body) != int.from_bytes(payload[-_CRC_BYTES:], "little"):
         raise PayloadError("the payload is cut or altered: its checksum does not match")
-    return reader
+    return reader, copies

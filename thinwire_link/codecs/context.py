@@ -28,6 +28,10 @@ class CodecContext:
     """The sender: the raw size of the model without frozen arrays, or 0 if the arrays are all."""
     on_link: bool = False
     """The sender: whether the arrays are a change of a model in training."""
+    base: Sequence[NDArray] = ()
+    """The sender, on a link: the model that the arrays are a change of."""
+    change: Sequence[NDArray] = ()
+    """The sender, on a link: this round's change, to which the arrays add the residual."""
     assisted: bool = False
     """The sender: whether the receiver expects to have `side`."""
     curvature: Sequence[NDArray] | None = None
@@ -60,6 +64,20 @@ class Bounded(Protocol):
 
     def check_fits(self, like: Sequence[NDArray]) -> None:
         """Raise `InputError`, with the setting that would work, if no payload can be made."""
+
+
+@runtime_checkable
+class Budgeted(Protocol):
+    """A codec that fills a number of bytes, which a link may share out or enlarge.
+
+    What it decodes does not depend on that number, or on the seed.
+    """
+
+    def spare_bytes(self, like: Sequence[NDArray]) -> int:
+        """Return by how much its budget exceeds the least that it needs."""
+
+    def enlarged(self, factor: float) -> Self:
+        """Return the codec with `factor` times the bytes."""
 
 
 @runtime_checkable

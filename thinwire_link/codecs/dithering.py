@@ -3,6 +3,7 @@
 import math
 import zlib
 
+from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 from pydantic.dataclasses import dataclass
@@ -107,6 +108,9 @@ class Nested(Dithered):
     def modulus(self) -> int:
         """The ratio ρ of the coarse step to the fine one."""
         return self.levels // self.coarse
+
+    sends_ties_once: ClassVar[bool] = False
+    """Zeros would be far from the side information."""
 
     def unassisted_senders(self, senders: int) -> int:
         """Return how many senders code as `dithered` does."""

@@ -1,7 +1,9 @@
 """The keys of the records in thinwire's messages, and checked conversions to and from NumPy."""
 
 import io
+import math
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -40,6 +42,11 @@ UNANSWERED = (
 )
 """The codes of error replies that stand for silence."""
 
+NUMPY = "numpy.ndarray"
+"""Flower's name for an array in the .npy format."""
+
+_MAX_NPY_HEADER = 2048
+_SILENCE = "no reply"
 _Record = TypeVar("_Record", ArrayRecord, MetricRecord)
 _NPY_HEADER_READERS = {
     (1, 0): np.lib.format.read_array_header_1_0,
@@ -48,13 +55,32 @@ _NPY_HEADER_READERS = {
 
 
 def to_record(weights: Mapping[str, NDArray]) -> ArrayRecord:
-    """Wrap arrays for a message or for a node's state."""
-    return ArrayRecord({name: Array(np.asarray(array)) for name, array in weights.items()})
+    """Wrap arrays for a message or for a node's state, as Flower does but with one copy of each."""
+    return ArrayRecord({name: _wrapped(np.asarray(array)) for name, array in weights.items()})
+
+
+def _wrapped(array: NDArray) -> Array:
+    if array.dtype.kind not in "biuf":
+        return Array(array)
+    dtype, header = _npy_header(array.dtype, array.shape)
+    return Array(dtype, array.shape, NUMPY, b"".join([header, array.ravel().data]))
+
+
+@lru_cache(maxsize=4096)
+def _npy_header(dtype: np.dtype, shape: tuple[int, ...]) -> tuple[str, bytes]:
+    stream, fields = io.BytesIO(), {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(stream, fields)
+    return str(dtype), stream.getvalue()
 
 
 def from_record(record: ArrayRecord) -> Weights:
     """Unwrap arrays that this process, or its own saved state, wrapped."""
-    return {name: array.numpy() for name, array in record.items()}
+    return {name: array.copy() for name, array in views(record).items()}
+
+
+def views(record: ArrayRecord) -> Weights:
+    """Unwrap untrusted arrays of any shapes and dtypes, read-only and without a copy."""
+    return {name: _view(name, array.data) for name, array in record.items()}
 
 
 def to_bytes(content: RecordDict) -> bytes:
@@ -82,25 +108,52 @@ def part(content: RecordDict, key: str, kind: type[_Record]) -> _Record:
 
 def screened(record: ArrayRecord | None, like: Weights) -> Weights:
     """Unwrap untrusted arrays, which must be finite and match `like` in name, shape and dtype."""
-    if record is None or set(record) != set(like):
-        found = 0 if record is None else len(record)
-        raise PayloadError(f"its {found} arrays are not the model's {len(like)}")
-    return {name: _read(name, record[name].data, expected) for name, expected in like.items()}
+    return checked(None if record is None else views(record), like)
 
 
-def _read(name: str, data: bytes, like: NDArray) -> NDArray:
+def checked(model: Weights | None, like: Weights) -> Weights:
+    """Return finite arrays that match `like` in name, shape and dtype, in its order."""
+    if model is None or set(model) != set(like):
+        raise PayloadError(f"its {len(model or ())} arrays are not the model's {len(like)}")
+    for name, expected in like.items():
+        check_layout(name, model[name].shape, model[name].dtype, expected)
+        check_finite(name, model[name])
+    return {name: model[name] for name in like}
+
+
+def _view(name: str, data: bytes) -> NDArray:
     # `np.load` would allocate whatever shape the header claims.
-    stream = io.BytesIO(data)
+    width = 2 if data[6:7] == b"\x01" else 4
+    start = 8 + width + int.from_bytes(data[8 : 8 + width], "little")
+    if start > _MAX_NPY_HEADER or not (found := _npy_layout(data[:start])):
+        raise PayloadError(f"array {name} is not a NumPy array")
+    shape, fortran, dtype = found
+    if len(data) - start != math.prod(shape) * dtype.itemsize:
+        raise PayloadError(f"array {name} has the wrong number of bytes")
+    return np.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if fortran else "C")
+
+
+@lru_cache(maxsize=4096)
+def _npy_layout(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype] | None:
+    stream = io.BytesIO(header)
     try:
         shape, fortran, dtype = _NPY_HEADER_READERS[np.lib.format.read_magic(stream)](stream)
+        np.broadcast_to(np.zeros((), np.uint8), shape)
     except Exception:
-        raise PayloadError(f"array {name} is not a NumPy array") from None
-    check_layout(name, shape, dtype, like)
-    if len(data) - stream.tell() != like.nbytes:
-        raise PayloadError(f"array {name} has the wrong number of bytes")
-    array = np.frombuffer(data, dtype, offset=stream.tell())
-    check_finite(name, array)
-    return array.reshape(shape, order="F" if fortran else "C")
+        return None
+    return None if dtype.hasobject or dtype.shape or not dtype.itemsize else (shape, fortran, dtype)
+
+
+def layout(model: Weights) -> list[tuple]:
+    """Return each array's name, dtype and shape."""
+    return [(name, array.dtype, array.shape) for name, array in model.items()]
+
+
+def cast(array: NDArray, dtype: np.dtype | str) -> NDArray:
+    """Undo a change of dtype: Flower's strategies turn integers into floats, and widen floats."""
+    whole = array.dtype.kind == "f" and np.dtype(dtype).kind != "f"
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.asarray(np.rint(array) if whole else array, dtype)
 
 
 def check_layout(name: object, shape: tuple[int, ...], dtype: np.dtype, like: NDArray) -> None:
@@ -129,7 +182,12 @@ def failure(reason: str, reply_to: Message) -> Message:
 
 def no_reply(reply_to: Message) -> Message:
     """Return the reply that stands in for one that never came."""
-    return Message(Error(ErrorCode.REPLY_MESSAGE_UNAVAILABLE, "no reply"), reply_to=reply_to)
+    return Message(Error(ErrorCode.REPLY_MESSAGE_UNAVAILABLE, _SILENCE), reply_to=reply_to)
+
+
+def stands_for_silence(reply: Message) -> bool:
+    """Whether `no_reply` made this reply."""
+    return reply.has_error() and reply.error.reason == _SILENCE and reply.error.code in UNANSWERED
 
 
 def paired(

@@ -18,7 +18,8 @@ _TOP = 8 * (_WINDOW_BYTES - 1)
 _MASK = (1 << 8 * _WINDOW_BYTES) - 1
 PRIOR_COUNT, _INCREMENT = 2, 5
 """A context starts as if it had seen each bit 0.4 times."""
-_MAX_WEIGHT = 1 << 22
+_WEIGHT_BITS = 22
+_MAX_WEIGHT = 1 << _WEIGHT_BITS
 
 
 def start_writing(capacity: int) -> tuple[Coder, NDArray[np.uint8]]:
@@ -52,6 +53,12 @@ def _closing_byte(coder: Coder) -> int:
 
 
 @inlined
+def is_reading(coder: Coder) -> bool:
+    """Whether the coder reads, or writes."""
+    return bool(coder[_READING])
+
+
+@inlined
 def exhausted(coder: Coder, buffer: NDArray[np.uint8]) -> bool:
     """Whether the coder has run past the end of its buffer."""
     return bool(coder[_PLACE] >= buffer.size)
@@ -61,7 +68,8 @@ def exhausted(coder: Coder, buffer: NDArray[np.uint8]) -> bool:
 def code_weighted(coder: Coder, buffer: NDArray[np.uint8], zeros: int, ones: int, bit: int) -> int:
     """Code a bit whose odds of 0 to 1 are `zeros` to `ones`: both above 0, and below 2²³ in sum."""
     low, high, value, place = coder[_LOW], coder[_HIGH], coder[_VALUE], coder[_PLACE]
-    middle = low + (high - low) * zeros // (zeros + ones)
+    share, total = (high - low) * zeros, zeros + ones
+    middle = low + (share >> _WEIGHT_BITS if total == _MAX_WEIGHT else share // total)
     if coder[_READING]:
         bit = 1 if value > middle else 0
     if bit:

@@ -20,9 +20,9 @@ _SOURCES = sorted([*_PACKAGE.glob("codecs/**/*.py"), *_PACKAGE.glob("entropy/*.p
 _HASH = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:16]
 
 
-def compiled(function: _Function, inline: str = "never") -> _Function:
+def compiled(function: _Function, inline: str = "never", *, fastmath: bool = False) -> _Function:
     """Compile a function of `codecs/` or `entropy/` at its first call."""
-    jit = partial(numba.njit, nogil=True, error_model="numpy", inline=inline)
+    jit = partial(numba.njit, nogil=True, error_model="numpy", inline=inline, fastmath=fastmath)
     try:
         copy = _cached_copy(Path(function.__code__.co_filename))
         function.__code__ = function.__code__.replace(co_filename=str(copy))
@@ -34,6 +34,11 @@ def compiled(function: _Function, inline: str = "never") -> _Function:
 def inlined(function: _Function) -> _Function:
     """Compile a small function into its callers, as a call counts references to each array."""
     return compiled(function, "always")
+
+
+def reordered(function: _Function) -> _Function:
+    """Compile a loop whose sums may be taken in any order. Only a sender may use its result."""
+    return compiled(function, fastmath=True)
 
 
 def _cached_copy(source: Path) -> Path:

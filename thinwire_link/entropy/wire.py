@@ -51,6 +51,8 @@ class Reader:
 
     def __init__(self, data: bytes | memoryview) -> None:
         self._rest = memoryview(data)
+        self.format = 0
+        """The format of the payload that is being read."""
         self.rates: Rates | None = None
         """If set, all symbols and floats that are read are counted in it."""
 

@@ -1,7 +1,7 @@
 """One direction of a link: a model as bytes, relative to a model that both ends hold."""
 
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -9,24 +9,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from thinwire_link.codecs.codec import Codec, FloatCodec, check_size, saturate
-from thinwire_link.codecs.context import Bounded, CodecContext, ContextAware, Remembering
+from thinwire_link.codecs.codec import COARSE_STATISTICS, WITHOUT_FROZEN, Codec, FloatCodec, check_size, saturate
+from thinwire_link.codecs.context import Bounded, Budgeted, CodecContext, ContextAware, Remembering
 from thinwire_link.codecs.floats import Uncompressed
 from thinwire_link.common.errors import PayloadError, describe
 from thinwire_link.common.records import Weights, check_finite, check_layout
 from thinwire_link.entropy.rates import Rates
 from thinwire_link.entropy.wire import Reader, raw, sized
+from thinwire_link.protocol import statistics
+from thinwire_link.protocol.damping import dot
 from thinwire_link.protocol.feedback import ErrorFeedback, FeedbackMode, distortion
+from thinwire_link.protocol.statistics import Pairs
 
-_WITHOUT_FROZEN = b"\x03"
+_WITHOUT_FROZEN = bytes([WITHOUT_FROZEN])
 """Payload format 3: this byte, and a `none` payload of the arrays that are not frozen."""
+_STATISTICS_SHARE = 0.2
+"""The most that batch-norm statistics take of a budget."""
 
 
 def checksum(model: Weights) -> int:
     """Return the CRC-32 of a model's values."""
     crc = 0
     for array in model.values():
-        crc = zlib.crc32(raw(array), crc)
+        crc = zlib.crc32(array.astype(array.dtype.newbyteorder("<"), copy=False).ravel().data, crc)
     return crc
 
 
@@ -91,7 +96,8 @@ class Channel:
     Integer arrays, and those named in `exact`, bypass the codec: they travel as they are, and only
     when they differ from the base. With the codec `none` the whole model travels instead, since
     subtracting and adding the base would round it. The `frozen` arrays are left out of that, and
-    are no part of the model's size, to which a codec's `ratio` refers.
+    are no part of the model's size, to which a codec's `ratio` refers. The `statistics` are among
+    the `exact` arrays, but are quantized where they would take over a fifth of a budget.
     """
 
     codec: Codec
@@ -99,6 +105,7 @@ class Channel:
     exact: frozenset[str] = frozenset()
     context: CodecContext = field(default_factory=CodecContext)
     frozen: frozenset[str] = frozenset()
+    statistics: Pairs = ()
 
     @property
     def is_identity(self) -> bool:
@@ -115,15 +122,25 @@ class Channel:
         return replace(self, context=replace(self.context, **fields))
 
     def check_fits(self, model: Weights) -> None:
-        """Raise `InputError` if the codec cannot carry a change of all but the `frozen` arrays."""
+        """Raise `InputError` if the codec cannot carry a change of all that training moves."""
         coded, exact = self._split(model)
-        head = _exact_part(model, exact, [name for name in exact if name not in self.frozen])
+        moving = [n for n in exact if n in self.exact or model[n].size <= statistics.MAX_COUNTER]
+        head = self._head(model, model, [name for name in moving if name not in self.frozen], 0)
         if isinstance(codec := self._with_overhead(head, model)._codec, Bounded):
             codec.check_fits([_widened(model[name]) for name in coded])
 
     def difference(self, model: Weights, base: Weights) -> list[NDArray]:
         """Return `model` − `base`, of the arrays that go through the codec."""
-        return [np.asarray(_widened(model[name]) - base[name]) for name in self._split(base)[0]]
+        return [np.asarray(_widened(model[name]) - base[name]) for name in self.coded(base)]
+
+    def coded(self, model: Weights) -> list[str]:
+        """Return the names of the arrays that go through the codec."""
+        return self._split(model)[0]
+
+    def rebased(self, model: Weights, old: Weights, new: Weights) -> Weights:
+        """Return `new` + (`model` − `old`), and `model` itself where it bypasses the codec."""
+        moved = self.moved(new, (_widened(model[name]) - old[name] for name in self.coded(old)))
+        return model | {name: moved[name] for name in self.coded(old)}
 
     def with_lookahead(self, base: Weights, residual: list[NDArray]) -> Weights:
         """Return `base` plus the share of the residual that the codec's `lookahead` names.
@@ -134,7 +151,7 @@ class Channel:
         share = getattr(self.codec, "head_start", getattr(self.codec, "lookahead", 0))
         if not (share and residual and self.feedback_mode == "auto"):
             return base
-        return self.moved(base, [share * array for array in residual])
+        return self.moved(base, (share * array for array in residual))
 
     def send(
         self, model: Weights, base: Weights, feedback: ErrorFeedback, seed: int
@@ -152,17 +169,24 @@ class Channel:
         *,
         measure: bool = False,
         follow: bool = False,
+        bound: float | None = None,
     ) -> Sent:
-        """Encode `model` − `base`. With `measure`, find the distortion; with `follow`, decode."""
+        """Encode `model` − `base`. With `measure`, find the distortion; with `follow`, decode.
+
+        With `bound`, neither the change nor what is encoded has a larger norm.
+        """
         if self.is_identity:
             error = 0.0 if measure else None
             return Sent(encode_whole(model, self.frozen), feedback, None, error, Received(model))
-        exact = self._split(base)[1]
-        head = _exact_part(model, exact, [n for n in exact if raw(model[n]) != raw(base[n])])
-        change = wanted = self.difference(model, base)
+        changed = [name for name in self._split(base)[1] if raw(model[name]) != raw(base[name])]
+        head = self._head(model, base, changed, _STATISTICS_SHARE)
+        change = wanted = clipped(self.difference(model, base), bound)
+        del model  # A node has no further use for it.
         if self.feedback_mode == "auto":
             feedback, change = feedback.damped(wanted)
-        channel, z, error = self._with_overhead(head, base), feedback.compensated(change), None
+        z, error = clipped(feedback.compensated(change), bound), None
+        like = [base[name] for name in self.coded(base)]
+        channel = self._with_overhead(head, base).given(base=like, change=change)
         if self.uses_curvature and self.context.curvature is None:
             feedback = feedback.with_curvature(change)
             channel = channel.given(curvature=feedback.curvature)
@@ -173,13 +197,12 @@ class Channel:
             decode = partial(channel._codec.decode, plain, change, seed)
             sent = received.change if received else _checked(decode, change)
             error = distortion(z, sent) if measure else None
-            if feeds_back:
-                feedback = feedback.after(change, z, sent, self.feedback_mode)
-                feedback = replace(feedback, damper=feedback.damper.after_sending(wanted, sent))
-        if self.context.assisted:
-            assisted = channel._codec.encode(z, seed)
-            return Sent(head + assisted, feedback, head + plain, error, received)
-        return Sent(head + plain, feedback, None, error, received)
+        payload = channel._codec.encode(z, seed) if self.context.assisted else plain
+        if feeds_back:
+            damper = feedback.damper.after_sending(wanted, sent)
+            feedback = replace(feedback.after(change, z, sent, self.feedback_mode), damper=damper)
+        unassisted = head + plain if self.context.assisted else None
+        return Sent(head + payload, feedback, unassisted, error, received)
 
     def receive(self, payload: bytes, base: Weights, seed: int) -> Weights:
         """Return only the model of `decode`."""
@@ -225,6 +248,23 @@ class Channel:
         overhead = self.context.overhead + len(head)
         return self.given(overhead=overhead, model_bytes=size, on_link=True)
 
+    def _head(self, model: Weights, base: Weights, changed: list[str], share: float) -> bytes:
+        """Return the part of a payload with the `changed` arrays that bypass the codec."""
+        coded, exact = self._split(base)
+        if not exact:
+            return b""
+        flags = np.packbits([name in changed for name in exact], bitorder="little").tobytes()
+        arrays = {name: model[name] for name in changed}
+        values = encode_whole(arrays) if arrays else b""
+        if arrays and self.statistics and isinstance(self.codec, Budgeted):
+            least = statistics.encode(arrays, base, self.statistics, 0)
+            codec = self._with_overhead(flags + sized(least) + b"..", base)._codec
+            assert isinstance(codec, Budgeted)
+            room = int(share * codec.spare_bytes([_widened(base[name]) for name in coded]))
+            if len(values) > len(least) + max(room, 0):
+                values = statistics.encode(arrays, base, self.statistics, room)
+        return flags + sized(values)
+
     def _split(self, model: Weights) -> tuple[list[str], list[str]]:
         """Return the names that go through the codec, and those that do not."""
         floats = {name for name, array in model.items() if array.dtype.kind == "f"} - self.exact
@@ -236,24 +276,26 @@ class Channel:
         if exact:
             flags = np.unpackbits(np.asarray(reader.take((len(exact) + 7) // 8)), bitorder="little")
             changed = {name: base[name] for name, flag in zip(exact, flags, strict=False) if flag}
-            if (values := bytes(reader.sized())) or changed:
+            if (values := bytes(reader.sized()))[:1] == bytes([COARSE_STATISTICS]):
+                arrays = statistics.decode(values, base, list(changed), self.statistics)
+            elif values or changed:
                 arrays = decode_whole(values, changed)
         return arrays, bytes(reader.rest()), [_widened(base[name]) for name in coded]
 
-    def moved(self, base: Weights, change: list[NDArray]) -> Weights:
+    def moved(self, base: Weights, change: Iterable[NDArray]) -> Weights:
         """Return `base` with a change added to the arrays that go through the codec."""
         with np.errstate(over="ignore"):
             return base | {
-                name: saturate(_widened(base[name]) + step, base[name].dtype)
-                for name, step in zip(self._split(base)[0], change, strict=True)
+                name: saturate(_widened(base[name]) + step, base[name].dtype, copy=False)
+                for name, step in zip(self.coded(base), change, strict=True)
             }
 
 
-def _exact_part(model: Weights, exact: list[str], changed: list[str]) -> bytes:
-    if not exact:
-        return b""
-    flags = np.packbits([name in changed for name in exact], bitorder="little").tobytes()
-    return flags + sized(encode_whole({name: model[name] for name in changed}) if changed else b"")
+def clipped(arrays: list[NDArray], bound: float | None) -> list[NDArray]:
+    """Return the arrays, scaled down if their norm is over `bound`."""
+    if bound is None or (norm := dot(arrays, arrays) ** 0.5) <= bound:
+        return arrays
+    return [np.asarray(array * (bound / norm)) for array in arrays]
 
 
 def _checked(decode: Callable[[], list[NDArray]], like: list[NDArray]) -> list[NDArray]:

@@ -58,15 +58,22 @@ class ErrorFeedback:
     def after(
         self, change: list[NDArray], z: list[NDArray], sent: list[NDArray], mode: FeedbackMode
     ) -> "ErrorFeedback":
-        """Return the feedback once `z` has gone out as ẑ = `sent`, in any `mode` but off."""
-        residual = [np.asarray(g - x) for g, x in zip(change, sent, strict=True)]
-        for new, old in zip(residual, self.residual, strict=False):
-            new += old
+        """Return the feedback once `z` has gone out as ẑ = `sent`, in any `mode` but off.
+
+        The new residual takes the memory of `z`, unless that is the `change` itself.
+        """
         if mode == "auto":
             energy = dot(sent, sent)
-            fit = dot(z, sent) / energy if 0 < energy < np.inf else 1.0
-            return replace(self, residual=residual, weight=min(max(fit, 0.0), 1.0))
-        return replace(self, residual=residual, weight=1.0 if mode == "on" else float(mode))
+            weight = min(max(dot(z, sent) / energy if 0 < energy < np.inf else 1.0, 0.0), 1.0)
+        else:
+            weight = 1.0 if mode == "on" else float(mode)
+        residual = [
+            np.asarray(np.subtract(g, x, out=None if room is g or room is x else room))
+            for g, x, room in zip(change, sent, z, strict=True)
+        ]
+        for new, old in zip(residual, self.residual, strict=False):
+            new += old
+        return replace(self, residual=residual, weight=weight)
 
 
 def distortion(z: list[NDArray], sent: list[NDArray]) -> float:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntFlag
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
@@ -17,6 +17,8 @@ FRAME_FORMAT = 1
 EXTRAS_FORMAT = 2
 PRIVATE_FORMAT = 3
 """The format of a frame that was made for one node alone."""
+START_FORMAT = 4
+"""The format of a frame that asks for, or has, parts of the first model."""
 MAX_HEADER = 16
 """The most bytes beside the payload, in a regular frame of the first two million rounds."""
 OUT_OF_STEP = 101
@@ -25,11 +27,15 @@ NEEDS_HANDSHAKE = 102
 """The code of the error reply of a node that lacks the link's settings or the model's layout."""
 
 LINK = "link"
-_LARGE = "link-data"
+LARGE = "link-data"
 _FRAME = "f"
 SECONDS = "s"
 DISTORTION = "d"
 REPLY_KEY = "k"
+BOUND = "b"
+"""The norm that an update may have."""
+UNLIKE = "u"
+"""The reply was closer to zero than to the model that the node had received."""
 # Bytes in a ConfigRecord have the least overhead, but Flower cuts only arrays into chunks.
 _INLINE_LIMIT = 1 << 20
 _Value = TypeVar("_Value")
@@ -42,6 +48,8 @@ class _Extra(IntFlag):
     MEMORY = 8
     KEEP = 16
     ECHO = 32
+    PROBE = 64
+    FIRST = 128
 
 
 @savable("DownFrame", introduction="handshake", again="resend")
@@ -67,18 +75,24 @@ class DownFrame:
     """The node is to keep its update for an `echo`."""
     echo: float = 0.0
     """The weight with which the node first adds its own last update, as decoded, to its model."""
+    probe: bool = False
+    """The node is not to train, but to send the checksums of the first model that it has."""
+    first: bytes = b""
+    """The node is to start again from this `first_model`, and then take the `steps`."""
 
     def to_bytes(self) -> bytes:
         """Return the frame as it is sent."""
         given = (self.assisted, self.resend, self.handshake, self.memory, self.keep, self.echo)
-        extras = sum(extra for extra, value in zip(_Extra, given, strict=True) if value)
+        flags = zip(_Extra, (*given, self.probe, self.first), strict=True)
+        extras = sum(extra for extra, value in flags if value)
         head = [EXTRAS_FORMAT, extras] if extras else [FRAME_FORMAT]
-        if self.private:
-            head = [PRIVATE_FORMAT, extras]
+        if self.private or self.probe or self.first:
+            head = [PRIVATE_FORMAT if self.private else START_FORMAT, extras]
         start = b"".join(map(varint, [*head, self.server_round, self.version]))
         start += self.checksum.to_bytes(4, "little")
         start += b"".join(sized(part) for part in (self.handshake, self.memory) if part)
         start += float64(self.echo) if self.echo else b""
+        start += sized(self.first) if self.first else b""
         if self.whole is not None:
             return start + varint(0) + self.whole
         return b"".join([start, varint(len(self.steps) + 1), *map(sized, self.steps)])
@@ -87,8 +101,9 @@ class DownFrame:
     def from_bytes(cls, data: bytes) -> "DownFrame":
         """Read an untrusted frame."""
         reader = Reader(data)
-        found = read_format(reader, "frame", PRIVATE_FORMAT)
-        limit = sum(_Extra) if found == PRIVATE_FORMAT else _Extra.KEEP - 1
+        found = read_format(reader, "frame", START_FORMAT)
+        limits = {PRIVATE_FORMAT: _Extra.PROBE - 1, START_FORMAT: sum(_Extra)}
+        limit = limits.get(found, _Extra.KEEP - 1)
         extras = _Extra(reader.varint(limit) if found != FRAME_FORMAT else 0)
         server_round, version = reader.varint(), reader.varint()
         checksum = int.from_bytes(reader.take(4), "little")
@@ -97,6 +112,7 @@ class DownFrame:
             for extra in (_Extra.HANDSHAKE, _Extra.MEMORY)
         )
         echo = reader.float64() if _Extra.ECHO in extras else 0.0
+        first = bytes(reader.sized()) if _Extra.FIRST in extras else b""
         kind = reader.varint(version + 1)
         whole = None if kind else bytes(reader.rest())
         steps = tuple(bytes(reader.sized()) for _ in range(kind - 1))
@@ -114,6 +130,8 @@ class DownFrame:
             private=found == PRIVATE_FORMAT,
             keep=_Extra.KEEP in extras,
             echo=echo,
+            probe=_Extra.PROBE in extras,
+            first=first,
         )
 
 
@@ -153,19 +171,19 @@ def with_frame(
     if len(frame) <= _INLINE_LIMIT:
         link[_FRAME] = frame
     else:
-        packed[_LARGE] = ArrayRecord({_FRAME: Array("uint8", (len(frame),), "bytes", frame)})
+        packed[LARGE] = ArrayRecord({_FRAME: Array("uint8", (len(frame),), "bytes", frame)})
     return packed
 
 
 def with_model(content: RecordDict, model: ArrayRecord, *, key: str = ARRAYS) -> RecordDict:
     """Return `content` with a model in place of its frame."""
-    rest = {name: record for name, record in content.items() if name not in (LINK, _LARGE)}
+    rest = {name: record for name, record in content.items() if name not in (LINK, LARGE)}
     return RecordDict({**rest, key: model})
 
 
 def frame_of(content: RecordDict) -> bytes:
     """Return the frame in `content`."""
-    if (array := content.array_records.get(_LARGE, ArrayRecord()).get(_FRAME)) is not None:
+    if (array := content.array_records.get(LARGE, ArrayRecord()).get(_FRAME)) is not None:
         return array.data
     if (frame := stated(content, _FRAME, bytes)) is None:
         raise PayloadError("the message carries no payload")
@@ -178,6 +196,12 @@ def frame_size(content: RecordDict) -> int:
         return len(frame_of(content))
     except PayloadError:
         return 0
+
+
+def state(content: RecordDict, key: str, value: float | str | None) -> None:
+    """Put a value beside the frame in `content`, unless it is None."""
+    if value is not None:
+        cast(ConfigRecord, content[LINK])[key] = value
 
 
 def stated(content: RecordDict, key: str, kind: type[_Value]) -> _Value | None:

@@ -1,6 +1,7 @@
 """What a server tells a node once, so that the node's mod needs no settings of its own."""
 
 import math
+import zlib
 from typing import Annotated, Literal
 
 import numpy as np
@@ -8,10 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from thinwire_link.codecs.catalog import parse_built_in, spell
 from thinwire_link.codecs.codec import Codec
+from thinwire_link.codecs.context import MAX_MEMORY
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError, PayloadError, one_line
 from thinwire_link.common.records import Weights
-from thinwire_link.link import Link
+from thinwire_link.link import Link, Replies
 
 MAX_VALUES = 2**40
 _Whole = Annotated[int, Field(ge=0, le=MAX_VALUES)]
@@ -36,9 +38,13 @@ class Handshake(BaseModel):
     record_rates: bool
     key: str
     layout: dict[str, tuple[_Dtype, Annotated[tuple[_Whole, ...], Field(max_length=32)]]]
+    statistics: tuple[tuple[str, str], ...] = ()
+    replies: Replies = "models"
+    app_dtypes: dict[str, _Dtype] | None = None
+    """For an app of the user's, whose replies are cast: the dtypes that it sees. See `app_arrays`."""
 
     @classmethod
-    def of(cls, link: Link, model: Weights, key: str) -> "Handshake":
+    def of(cls, link: Link, model: Weights, key: str, app_dtypes: dict[str, str] | None = None) -> "Handshake":
         """Return the handshake for a link, and for a model under `key`."""
         return cls(
             uplink=spell(link.uplink),
@@ -50,24 +56,36 @@ class Handshake(BaseModel):
             rounds=link.rounds,
             record_rates=link.record_rates,
             key=key,
+            statistics=link.statistics,
+            replies=link.replies,
+            app_dtypes=app_dtypes,
             layout={name: (array.dtype.name, array.shape) for name, array in model.items()},
         )
 
     def to_bytes(self) -> bytes:
-        """Return it as JSON."""
-        return self.model_dump_json().encode()
+        """Return it as JSON, compressed by zlib."""
+        return zlib.compress(self.model_dump_json(exclude_defaults=True).encode(), 9)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Handshake":
-        """Read untrusted JSON."""
+        """Read untrusted JSON, compressed or not."""
         try:
-            found = cls.model_validate_json(data)
+            text = data if data[:1] == b"{" else zlib.decompressobj().decompress(data, MAX_MEMORY)
+            found = cls.model_validate_json(text)
+        except zlib.error:
+            raise PayloadError("the link's settings are unusable: they are damaged") from None
         except ValidationError as error:
             problem = one_line(notation.complaints(error)[0], 200)
             raise PayloadError(f"the link's settings are unusable: {problem}") from None
         sizes = (math.prod(n or 1 for n in shape) for _, shape in found.layout.values())
         if sum(sizes) > MAX_VALUES:
             raise PayloadError(f"the model has over {MAX_VALUES} values")
+        kinds = [[found.layout.get(name, ("", ())) for name in pair] for pair in found.statistics]
+        if any(a[1] != b[1] or "float" not in a[0] or "float" not in b[0] for a, b in kinds):
+            raise PayloadError("the link's settings are unusable: the statistics are no pairs")
+        for name, dtype in (found.app_dtypes or {}).items():
+            if name not in found.layout or np.dtype(dtype).itemsize != np.dtype(found.layout[name][0]).itemsize:
+                raise PayloadError("the link's settings are unusable: a dtype has the wrong size")
         return found
 
     def like(self) -> Weights:
@@ -86,6 +104,8 @@ class Handshake(BaseModel):
             seed=self.seed,
             rounds=self.rounds,
             record_rates=self.record_rates,
+            statistics=self.statistics,
+            replies=self.replies,
         )
 
 

@@ -35,7 +35,7 @@ def replica(state: RecordDict) -> Replica | None:
     """Return the node's replica of the shared model, if it has one."""
     if SHARED_MODEL not in state:
         return None
-    model = records.from_record(records.part(state, SHARED_MODEL, ArrayRecord))
+    model = records.views(records.part(state, SHARED_MODEL, ArrayRecord))
     return Replica(model, int(_numbers(state)["version"]), data(state, "memory"))
 
 
@@ -49,7 +49,7 @@ def keep_replica(state: RecordDict, new: Replica) -> None:
 def feedback(state: RecordDict) -> ErrorFeedback:
     """Return the uplink's error feedback."""
     residual, curvature, last = (
-        records.part(state, key, ArrayRecord).to_numpy_ndarrays() for key in _ARRAYS
+        list(records.views(records.part(state, key, ArrayRecord)).values()) for key in _ARRAYS
     )
     numbers = _numbers(state)
     damper = Damper(**{key: numbers[key] for key in _DAMPER if key in numbers}, last=last)
@@ -60,7 +60,7 @@ def keep_feedback(state: RecordDict, new: ErrorFeedback) -> None:
     """Replace the uplink's error feedback."""
     for key, arrays in zip(_ARRAYS, (new.residual, new.curvature, new.damper.last), strict=True):
         if arrays:
-            state[key] = ArrayRecord(arrays)
+            state[key] = records.to_record({str(n): array for n, array in enumerate(arrays)})
         else:
             state.pop(key, None)
     numbers = {key: getattr(new.damper, key) for key in _DAMPER} | {"weight": new.weight}

@@ -1,7 +1,7 @@
 """The server's messages to the nodes in one synchronous round, and their replies."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from flwr.app import ArrayRecord, Message, RecordDict
@@ -11,30 +11,45 @@ from numpy.typing import NDArray
 from thinwire_link.codecs.context import Assisted, WrongDecodeError
 from thinwire_link.common import records
 from thinwire_link.common.errors import PayloadError
+from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import Traffic
 from thinwire_link.link import Link
 from thinwire_link.protocol import frames
+from thinwire_link.protocol.channel import Received
 from thinwire_link.protocol.handshake import Handshake
-from thinwire_link.replica import Replica
-from thinwire_link.server.updates import UpdateReader, unpacked
+from thinwire_link.replica import ANY_VERSION, Replica
+from thinwire_link.server.catching_up import CatchUp
+from thinwire_link.server.updates import UpdateReader, with_record
 
 
 @dataclass(frozen=True)
 class _Need:
-    """What a node's frame must hold. Nodes with the same need share one frame."""
+    """What a node's frame must hold. Nodes with the same need and replica share one frame."""
 
     held: int | None
     handshake: bool = False
     assisted: bool = False
     resend: bool = False
+    first: bool = False
+
+
+@dataclass(frozen=True)
+class Introduction:
+    """What a node that is new to the server is sent."""
+
+    handshake: bool = False
+    """It gets the handshake without having to ask."""
+    first: bytes = b""
+    """The arrays of the first model that nodes lack, from `first_model.pack`."""
+    app_dtypes: dict[str, str] | None = None
 
 
 @dataclass(kw_only=True)
 class Exchange:
     """Packs a strategy's messages, repairs nodes that are out of step, and decodes replies.
 
-    `held` is the version of the `replica` that each node id is known to hold, and is kept up to
-    date. With `send_handshake`, a node that is not in it gets the handshake without having to ask.
+    `held` is the version that each node id is known to hold, and is kept up to date. `whole` is the
+    shared `replica` with what the downlink owes.
     """
 
     number: int
@@ -42,13 +57,20 @@ class Exchange:
     timeout: float
     link: Link
     replica: Replica
+    whole: Weights
     held: dict[int, int]
-    send_handshake: bool
+    catch_up: CatchUp
+    introduction: Introduction = Introduction()
+    present: Callable[[Message, Message, Weights, Received], ArrayRecord] | None = None
+    """Makes the strategy's arrays from a message, its reply, what the node held, and its update."""
+    bound: Callable[[Message], float | None] = lambda message: None
+    """Returns the norm that the update for a message may have."""
     traffic: dict[int, Traffic] = field(default_factory=lambda: defaultdict(Traffic))
     _messages: list[Message] = field(default_factory=list)
     _keys: dict[int, str] = field(default_factory=dict)
     _needs: dict[int, _Need] = field(default_factory=dict)
-    _frames: dict[tuple[_Need, str], bytes] = field(default_factory=dict)
+    _replicas: dict[int, Replica] = field(default_factory=dict)
+    _frames: dict[tuple[_Need, str, int | None], bytes] = field(default_factory=dict)
     _side: list[NDArray] | None = None
     _decoded: int = 0
 
@@ -65,31 +87,35 @@ class Exchange:
             if key is None:
                 packed.append(message)
                 continue
-            self._keys[node], held = key, self.held.get(node, 0)
-            uncompressed = self.replica.uncompressed_size(self.number, held, self.link.frozen)
+            self._keys[node], held, new = key, self.held.get(node, 0), node not in self.held
+            self._replicas[node] = self.catch_up.replica_for(
+                node, held, self.replica, self.link, self.whole, self.number
+            )
+            since = self.replica.version if self._replicas[node].version == held else ANY_VERSION
+            uncompressed = self.replica.uncompressed_size(self.number, since, self.link.frozen)
             self.traffic[node].bytes_uncompressed += uncompressed
-            new = node not in self.held and (self.send_handshake or key != records.ARRAYS)
-            packed.append(self._packed(message, _Need(held, new, assisted=place >= plain)))
+            handshake = new and (self.introduction.handshake or key != records.ARRAYS)
+            need = _Need(held, handshake, assisted=place >= plain, first=new)
+            packed.append(self._packed(message, need))
         return packed
 
     def _packed(self, message: Message, need: _Need) -> Message:
-        metadata = message.metadata
-        key, self._needs[metadata.dst_node_id] = self._keys[metadata.dst_node_id], need
-        if (need, key) not in self._frames:
-            frame = self.replica.frame(self.number, need.held, frozen=self.link.frozen)
-            frame = replace(frame, assisted=need.assisted, resend=need.resend)
+        metadata, node = message.metadata, message.metadata.dst_node_id
+        key, replica, self._needs[node] = self._keys[node], self._replicas[node], need
+        if (kind := (need, key, None if replica is self.replica else node)) not in self._frames:
+            frame = replica.frame(self.number, need.held, frozen=self.link.frozen)
+            first = self.introduction.first if need.first and frame.whole is None else b""
+            frame = replace(frame, assisted=need.assisted, resend=need.resend, first=first)
             if need.handshake:
-                handshake = Handshake.of(self.link, self.replica.model, key)
+                handshake = Handshake.of(self.link, replica.model, key, self.introduction.app_dtypes)
                 frame = replace(frame, handshake=handshake.to_bytes())
-            self._frames[need, key] = frame.to_bytes()
-        self.traffic[metadata.dst_node_id].bytes_down += len(self._frames[need, key])
+            self._frames[kind] = frame.to_bytes()
+        self.traffic[node].bytes_down += len(self._frames[kind])
         content = RecordDict() if need.resend else message.content
+        content = frames.with_frame(content, self._frames[kind], key=key)
+        frames.state(content, frames.BOUND, self.bound(message))
         return Message(
-            frames.with_frame(content, self._frames[need, key], key=key),
-            metadata.dst_node_id,
-            metadata.message_type,
-            ttl=metadata.ttl,
-            group_id=metadata.group_id,
+            content, node, metadata.message_type, ttl=metadata.ttl, group_id=metadata.group_id
         )
 
     def _ask(self, messages: list[Message]) -> dict[int, Message]:
@@ -110,8 +136,12 @@ class Exchange:
         return pairs
 
     def _repair(self, node: int, code: int) -> _Need:
+        if code == frames.NEEDS_HANDSHAKE and node not in self.held:
+            return replace(self._needs[node], handshake=True)
+        self.catch_up.rejoin(self.held, node)
+        self._replicas[node] = self.replica
         if code == frames.NEEDS_HANDSHAKE:
-            return replace(self._needs[node], held=0, handshake=True)
+            return replace(self._needs[node], held=0, handshake=True, first=True)
         self.traffic[node].resent = True
         # Uncompressed, a frame after the first needs a second try only for the frozen arrays.
         lacks_frozen = self.link.frozen and (node not in self.held or self.link.down.is_identity)
@@ -120,12 +150,16 @@ class Exchange:
             self.traffic[node].bytes_uncompressed += size
         return replace(self._needs[node], held=None, handshake=False)
 
+    def _confirm(self, node: int) -> None:
+        self.held[node] = self._replicas[node].version
+        self.catch_up.confirm(node)
+
     def evaluations(self, replies: Iterable[Message]) -> list[Message]:
         """Return the replies to messages that asked for no update."""
         pairs = self._repaired(replies)
         for message, reply in pairs:
             if message.metadata.dst_node_id in self._needs and not reply.has_error():
-                self.held[message.metadata.dst_node_id] = self.replica.version
+                self._confirm(message.metadata.dst_node_id)
         return [reply for _, reply in pairs]
 
     def updates(self, replies: Iterable[Message]) -> Iterator[Message]:
@@ -140,18 +174,19 @@ class Exchange:
             return records.rejection(error, message)
 
     def _unpacked(self, message: Message, reply: Message) -> Message:
-        node, content, version = message.metadata.dst_node_id, reply.content, self.replica.version
+        node, content = message.metadata.dst_node_id, reply.content
         if records.NO_UPDATE in content:
-            self.held[node] = version
+            self._confirm(node)
             return reply
-        reader = UpdateReader(self.link, self.number, self.replica, self.traffic[node])
+        held = self._replicas[node]
+        reader = UpdateReader(self.link, self.number, held, self.traffic[node])
         frame = reader.frame(content)
-        self.held[node] = version
+        self._confirm(node)
         try:
             received = reader.decode(frame, content, self._side)
         except WrongDecodeError as error:
             self.traffic[node].resent = True
-            second = self._ask([self._packed(message, _Need(version, resend=True))])[node]
+            second = self._ask([self._packed(message, _Need(held.version, resend=True))])[node]
             if second.has_error():
                 return records.rejection(f"{error}; then: {second.error.reason}", message)
             received = reader.decode(reader.frame(second.content, resent=True), content, self._side)
@@ -161,4 +196,9 @@ class Exchange:
             pairs = zip(self._side or received.change, received.change, strict=True)
             self._side = [(1 - share) * mean + share * change for mean, change in pairs]
         key = frames.stated(content, frames.REPLY_KEY, str) or self._keys[node]
-        return unpacked(reply, received.model, key)
+        if self.present:
+            return with_record(reply, self.present(message, reply, held.model, received), key)
+        model = received.model
+        if held is not self.replica and records.EXACT not in content:
+            model = self.link.down.rebased(model, held.model, self.replica.model)
+        return with_record(reply, records.to_record(model), key)

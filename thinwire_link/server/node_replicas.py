@@ -23,7 +23,7 @@ from thinwire_link.protocol.damping import Damper
 from thinwire_link.protocol.feedback import ErrorFeedback
 from thinwire_link.replica import Replica
 from thinwire_link.server.replica_store import ReplicaStore
-from thinwire_link.server.updates import UpdateReader, unpacked
+from thinwire_link.server.updates import UpdateReader, with_record
 
 
 class NodeReplicas(Saved):
@@ -142,7 +142,8 @@ class NodeReplicas(Saved):
             return records.rejection(error, message), held.model
         if (down := self.link.down).uses_curvature:
             self._feedback = self._feedback.with_curvature(down.difference(model, held.model))
-        return unpacked(reply, model | {n: held.model[n] for n in self.link.frozen}), held.model
+        model |= {name: held.model[name] for name in self.link.frozen}
+        return with_record(reply, records.to_record(model)), held.model
 
 
 class _ModelDamper(Saved):

@@ -3,13 +3,12 @@
 import time
 from dataclasses import dataclass
 
-from flwr.app import Message, RecordDict
+from flwr.app import ArrayRecord, Message, RecordDict
 from numpy.typing import NDArray
 
 from thinwire_link.common import records
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.common.flower_internals import make_message
-from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import Traffic
 from thinwire_link.link import Link
 from thinwire_link.protocol import frames
@@ -56,7 +55,6 @@ class UpdateReader:
         return received
 
 
-def unpacked(reply: Message, model: Weights, key: str = records.ARRAYS) -> Message:
+def with_record(reply: Message, model: ArrayRecord, key: str = records.ARRAYS) -> Message:
     """Return a reply with a model in place of its frame."""
-    content = frames.with_model(reply.content, records.to_record(model), key=key)
-    return make_message(reply.metadata, content)
+    return make_message(reply.metadata, frames.with_model(reply.content, model, key=key))

@@ -8,27 +8,20 @@ first.
 import heapq
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from thinwire_link.codecs.lowrank.approximation import Approximation
-from thinwire_link.codecs.lowrank.fitting import (
-    LAMBDA,
-    MIN_STEP,
-    Fitter,
-    Refinement,
-    largest_only,
-    nearest_log_step,
-)
+from thinwire_link.codecs.lowrank.fitting import Fitter, Refinement
+from thinwire_link.codecs.lowrank.quantizers import LAMBDA, MIN_STEP, Quantizer, nearest_log_step
 
 Allocation = list[Approximation]
 """An approximation for each block."""
 _MAX_TRIALS = 7
-_FULL_SHARE = 0.97
-_NEAR = 1.15
+_FULL_SHARE = 0.96
+_NEAR = 1.2
 """A trial will do if what it had to leave out is not worth its bits at a step this much coarser."""
 _FIRST_GUESS = 0.68
 """Real factors take fewer bits than Gaussian ones, so the step can be this much finer."""
@@ -46,12 +39,13 @@ def _gain(allocation: Allocation) -> float:
     return sum(approximation.gain for approximation in allocation)
 
 
-def allocate(fitters: list[Fitter], empty: Allocation, budget: float) -> Allocation:
+def allocate(fitters: list[Fitter], budget: float) -> Allocation:
     """Return an approximation for each block, of at most `budget` bits together."""
+    empty = [fitter.blank for fitter in fitters]
     best, step = empty, max(_FIRST_GUESS * math.exp(_gaussian_step(fitters, budget)), MIN_STEP)
     tried: list[tuple[float, float]] = []
+    start = [blank._replace(base_log_step=nearest_log_step(step)) for blank in empty]
     for _ in range(_MAX_TRIALS):
-        start = [replace(blank, base_log_step=nearest_log_step(step)) for blank in empty]
         refinements, complete = _refine_greedily(fitters, start, step, budget)
         bits = sum(refinement.bits for own in refinements for refinement in own)
         allocation, cut = _trim(fitters, start, refinements, step, budget)
@@ -59,9 +53,9 @@ def allocate(fitters: list[Fitter], empty: Allocation, budget: float) -> Allocat
         full = bits >= _FULL_SHARE * budget or step <= MIN_STEP
         if cut <= _NEAR * step if cut else full:
             return best
-        tried.append((math.log(step), bits if complete else 3 * budget))
-        aim = (0.985 if _mostly_corrections(refinements, budget) else 1.3) * budget
-        step = _next_step(fitters, tried, aim, None if complete or not cut else cut / 1.1)
+        tried.append((math.log(step), bits if complete or not cut else bits * (cut / step) ** 0.5))
+        aim = (0.985 if _mostly_corrections(refinements, budget) else 1.1) * budget
+        step = _next_step(fitters, tried, aim, None if complete or not cut else math.sqrt(cut * step))
     return _fill_up(fitters, best, budget)
 
 
@@ -94,7 +88,7 @@ def _gaussian_step(fitters: list[Fitter], bits: float) -> float:
     energies: list[ArrayLike] = []
     for fitter in fitters:
         rest = max(fitter.energy - fitter.spectrum.sum(), 0)
-        counts += [np.repeat(fitter.matrix.shape, fitter.rank), [fitter.matrix.size]]
+        counts += [np.repeat(fitter.shape, fitter.rank), [fitter.size]]
         energies.append(fitter.weight * np.array([*fitter.spectrum, *fitter.spectrum, rest]))
     count, energy = np.concatenate(counts), np.concatenate(energies)
     low, high = math.log(MIN_STEP), math.log(2 * math.sqrt(energy.max()) + 1)
@@ -158,7 +152,7 @@ def _fill_up(fitters: list[Fitter], allocation: Allocation, budget: float) -> Al
     """Spend what is left on a few large values, so that even the smallest budget makes progress."""
     if not _gain(allocation):
         log_step = nearest_log_step(max(fitter.peak for fitter in fitters))
-        allocation = [replace(blank, base_log_step=log_step) for blank in allocation]
+        allocation = [blank._replace(base_log_step=log_step) for blank in allocation]
     while (spare := budget - _bits(allocation)) > _MAX_UNUSED_SHARE * budget:
         errors = [f.weight * f.energy - a.gain for f, a in zip(fitters, allocation, strict=True)]
         worst = sorted(range(len(allocation)), key=errors.__getitem__, reverse=True)
@@ -176,11 +170,11 @@ def _fill_up(fitters: list[Fitter], allocation: Allocation, budget: float) -> Al
 def _refine_sparsely(fitter: Fitter, before: Approximation, bits: float) -> Iterator[Approximation]:
     """Yield `before` with the largest sparse correction of at most `bits`, and with such a term."""
     ways = [partial(fitter.add_correction, before)]
-    if len(before.terms) < fitter.rank:
-        ways.append(partial(fitter.add_rank_one_term, before, len(before.terms)))
+    if before.count < fitter.rank:
+        ways.append(partial(fitter.add_rank_one_term, before, before.count))
     for way in ways:
-        count = max(1, int(min(bits / 8, fitter.matrix.size)))
-        while count and (after := way(partial(largest_only, count))):
+        count = max(1, int(min(bits / 8, fitter.size)))
+        while count and (after := way(Quantizer(penalty=1e-3, largest=count))):
             if (wanted := after.bits - before.bits) <= bits:
                 yield after
                 break

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from thinwire_link.codecs.scaling import from_unit, shifted
 
 MAX_RANK = 128
+_MIN_TABLE_ROWS = 1024
+_UNCHANGED = 1e-4
+"""A row with less than this share of the largest row's energy has at most decayed."""
 
 
 @dataclass(frozen=True)
@@ -31,24 +34,56 @@ class Block:
         """The most rank-one terms that a payload may hold for this block."""
         return min(*self.shape, MAX_RANK) if min(self.shape) > 1 else 0
 
-    def gather(self, arrays: list[NDArray], exponent: int) -> NDArray[np.float32]:
-        """Return the matrix, divided by 2^`exponent`."""
+    @property
+    def max_listed_rows(self) -> int:
+        """The most rows to which a payload may confine this block, as suits an embedding table."""
+        return self.shape[0] // 4 if self.shape[0] >= _MIN_TABLE_ROWS and not self.transposed else 0
+
+    def changed_rows(self, arrays: list[NDArray], limit: int) -> NDArray[np.int64] | None:
+        """If few rows have changed, return them, or the `limit` that have changed most."""
+        if not self.max_listed_rows:
+            return None
+        parts = [arrays[place].reshape(-1, self.shape[1]) for place in self.places]
+        energy = np.concatenate([np.einsum("ij,ij->i", part, part) for part in parts])
+        count = np.count_nonzero(energy > _UNCHANGED * energy.max())
+        if not 0 < count <= self.max_listed_rows:
+            return None
+        return np.sort(np.argsort(-energy, kind="stable")[: max(min(count, limit), 1)])
+
+    def gather(
+        self, arrays: list[NDArray], exponent: int, rows: NDArray | None = None
+    ) -> NDArray[np.float32]:
+        """Return a copy of the matrix, or of some `rows` of it, divided by 2^`exponent`."""
         parts = [arrays[place] for place in self.places]
         if self.transposed:
             parts[0] = parts[0].reshape(self.shape[1], -1).T
-        flat = np.concatenate([np.zeros(0, np.float32), *parts], axis=None)
-        return np.asarray(shifted(flat, -exponent), np.float32).reshape(self.shape)
+        elif rows is not None:
+            kernel = parts[0].reshape(-1, self.shape[1])
+            parts = [kernel[rows[rows < len(kernel)]], *parts[1 : 1 + (rows[-1] == len(kernel))]]
+        if self.max_rank:
+            matrix = np.concatenate([part.reshape(-1, self.shape[1]) for part in parts])
+        else:
+            matrix = np.concatenate(parts, axis=None).reshape(self.shape)
+        wide = matrix.astype(np.promote_types(matrix.dtype, np.float32), copy=False)
+        return np.asarray(shifted(wide, -exponent), np.float32)
 
-    def scatter(self, matrix: NDArray, exponent: int, like: list[NDArray]) -> dict[int, NDArray]:
+    def scatter(
+        self, matrix: NDArray, exponent: int, like: list[NDArray], rows: NDArray | None = None
+    ) -> dict[int, NDArray]:
         """Return the arrays of `matrix` · 2^`exponent` by their places. This overwrites it."""
-        ends = np.cumsum([like[place].size for place in self.places])
-        parts = np.split(matrix.reshape(-1), ends[:-1])
-        if self.transposed:
-            parts[0] = parts[0].reshape(-1, self.shape[1]).T
-        return {
-            place: from_unit(part, exponent, like[place].dtype).reshape(like[place].shape)
-            for place, part in zip(self.places, parts, strict=True)
-        }
+        if rows is not None:
+            dtype = np.result_type(*(like[place] for place in self.places))
+            listed, matrix = from_unit(matrix, exponent, dtype), np.zeros(self.shape, dtype)
+            matrix[rows], exponent = listed, 0
+        flat, arrays = matrix.reshape(-1), {}
+        for place in self.places:
+            part, flat = flat[: like[place].size], flat[like[place].size :]
+            if rows is None or part.dtype != like[place].dtype:
+                part = from_unit(part, exponent, like[place].dtype)
+            if self.transposed and not arrays:
+                part = part.reshape(-1, self.shape[1]).T
+            arrays[place] = part.reshape(like[place].shape)
+        return arrays
 
 
 def blocks_of(like: list[NDArray]) -> tuple[Block, ...]:

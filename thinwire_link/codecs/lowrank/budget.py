@@ -3,23 +3,23 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache, partial
-from typing import Annotated, Any, ClassVar
+from functools import partial
+from typing import Annotated, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
-from thinwire_link.codecs.codec import Count, FloatCodec, Positive
-from thinwire_link.codecs.lowrank import approximation
+from thinwire_link.codecs.codec import LISTS_ROWS, Count, FloatCodec, Positive
+from thinwire_link.codecs.lowrank import approximation, importance, threads
 from thinwire_link.codecs.lowrank.allocation import Allocation, allocate
 from thinwire_link.codecs.lowrank.approximation import EMPTY_BLOCK_BITS, Approximation
 from thinwire_link.codecs.lowrank.blocks import MAX_RANK, Block, blocks_of
-from thinwire_link.codecs.lowrank.fitting import Fitter, relative_step
+from thinwire_link.codecs.lowrank.fitting import Fitter
 from thinwire_link.codecs.lowrank.memory import Memory, read_memory, write_memory
 from thinwire_link.codecs.lowrank.portable import PER_OCTAVE
+from thinwire_link.codecs.lowrank.quantizers import Quantizer
 from thinwire_link.codecs.scaling import exponent_of
 from thinwire_link.common.errors import InputError
 from thinwire_link.entropy.wire import Reader, raw, signed_varint
@@ -33,32 +33,25 @@ _HEADER_BYTES = 3
 _ONE_VALUE_BITS = 24
 """What a single value costs beside its position."""
 _SPARE_DIRECTIONS = 24
-_WEIGHTS_FROM, _WEIGHTS_FULL = 0.08, 0.25
-"""The bits for each value at which layers begin to be weighted, and are so in full."""
-_MAX_WEIGHT = 32.0
-
-
-@cache
-def _thread_pools() -> Any:
-    from threadpoolctl import ThreadpoolController  # Late, as its import sets a variable of OpenMP.
-
-    return ThreadpoolController()
+_BYTES_A_ROW = 8
+"""A payload lists at most one row of a table for so many of its bytes."""
 
 
 class _LowRankCodec(FloatCodec):
     """A payload is the base step, and one arithmetic-coded stream of all blocks' approximations."""
 
     flat: ClassVar[bool] = False
-    lookahead: ClassVar[float] = 0.6
+    payload_format: ClassVar[int] = LISTS_ROWS
+    lookahead: ClassVar[float] = float(__import__("os").environ.get("LA", 0.6))
     """A node trains from the shared model plus this share of its residual. Above ½, the residual
     cannot grow to twice the distance to the node's optimum."""
 
     @abstractmethod
-    def _rank(self, block: Block) -> int:
+    def _rank(self, shape: tuple[int, int]) -> int:
         """Return how many singular directions the sender needs."""
 
     @abstractmethod
-    def _fit(self, fitters: list[Fitter], empty: Allocation, exponent: int) -> Payload:
+    def _fit(self, fitters: list[Fitter], exponent: int) -> Payload:
         """Return the payload for matrices that were divided by 2^`exponent`."""
 
     def _memory(self, blocks: tuple[Block, ...]) -> Memory:
@@ -67,19 +60,27 @@ class _LowRankCodec(FloatCodec):
     def _weights(self, blocks: tuple[Block, ...]) -> list[float]:
         return [1.0] * len(blocks)
 
+    def _most_rows(self, block: Block) -> int:
+        return block.max_listed_rows
+
     def write(self, vectors: list[NDArray], seed: int) -> Payload:
         blocks, exponent = blocks_of(vectors), exponent_of(vectors)
-        empty = [Approximation(*pair, 0) for pair in zip(blocks, self._memory(blocks), strict=True)]
+        memory = self._memory(blocks)
         if exponent is None:
-            return _payload(empty, 0, 1 + len(empty)) or b""
-        rng = np.random.default_rng(seed % 2**64)
-        # On one thread, as BLAS may add in another order on more.
-        with _thread_pools().limit(limits=1, user_api="blas"):
-            fitters = []
-            for block, weight in zip(blocks, self._weights(blocks), strict=True):
-                rank = min(self._rank(block), block.max_rank)
-                fitters.append(Fitter(block.gather(vectors, exponent), rank, weight, rng))
-            return self._fit(fitters, empty, exponent)
+            return _payload(list(map(Approximation.empty, blocks, memory)), 0, 1 + len(blocks)) or b""
+        weights = self._weights(blocks)
+
+        def fitter(place: int) -> Fitter:
+            block = blocks[place]
+            rows = block.changed_rows(vectors, self._most_rows(block))
+            blank = Approximation.empty(block, memory[place], rows)
+            rank = self._rank((blank.terms.spaces[0].size, block.shape[1]))
+            fetch = partial(block.gather, vectors, exponent, rows)
+            rank, draw = min(rank, block.max_rank), [seed % 2**64, place]
+            return Fitter(blank, fetch, rank, weights[place], draw)
+
+        with threads.over_blocks(sum(block.size for block in blocks)) as each:
+            return self._fit(list(each(fitter, range(len(blocks)))), exponent)
 
     def read(self, reader: Reader, like: list[NDArray], seed: int) -> list[NDArray]:
         return self._read([], reader, like)
@@ -91,15 +92,25 @@ class _LowRankCodec(FloatCodec):
             return [reader.raw(array.size, array.dtype) for array in like]
         exponent, base = divmod(header - (header > _UNCOMPRESSED), PER_OCTAVE)
         blocks, stream = blocks_of(like), reader.rest()
-        found += approximation.read_approximations(stream, blocks, self._memory(blocks), base)
-        arrays: dict[int, NDArray] = {}
-        with _thread_pools().limit(limits=1, user_api="blas"):
-            for each in found:
-                arrays |= each.block.scatter(each.matrix(), exponent, like)
+        found += approximation.read_approximations(
+            stream, blocks, self._memory(blocks), base, lists_rows=reader.format == LISTS_ROWS
+        )
+
+        def scattered(part: Approximation) -> dict[int, NDArray]:
+            if not (part.count or part.correction):
+                return {n: np.zeros(like[n].shape, like[n].dtype) for n in part.block.places}
+            return part.block.scatter(part.matrix(), exponent, like, part.rows)
+
+        with threads.over_blocks(sum(block.size for block in blocks)) as each:
+            arrays = {n: array for some in each(scattered, found) for n, array in some.items()}
         return [arrays[place] for place in range(len(like))]
 
     def ideal_rates(self, payload: Payload, like: Sequence[NDArray], seed: int) -> None:
         """Return nothing: these symbols have no fixed alphabet, and no histogram of their own."""
+
+
+def _empty_bits(blocks: Sequence[Block]) -> int:
+    return sum(EMPTY_BLOCK_BITS + bool(block.max_listed_rows) for block in blocks)
 
 
 def _payload(allocation: Allocation, exponent: int, capacity: int) -> Payload | None:
@@ -122,13 +133,13 @@ class LowRank(_LowRankCodec):
     rank: Annotated[int, Field(ge=1, le=MAX_RANK, strict=True)] = 2
     step: Annotated[Positive, Field(ge=1e-4, le=1.5)] = 1.0
 
-    def _rank(self, block: Block) -> int:
+    def _rank(self, shape: tuple[int, int]) -> int:
         return self.rank + 8
 
-    def _fit(self, fitters: list[Fitter], empty: Allocation, exponent: int) -> Payload:
-        allocation, quantizer = [], partial(relative_step, self.step)
-        for fitter, blank in zip(fitters, empty, strict=True):
-            fitted = replace(blank, base_log_step=-4 * PER_OCTAVE)
+    def _fit(self, fitters: list[Fitter], exponent: int) -> Payload:
+        allocation, quantizer = [], Quantizer(share=float(self.step))
+        for fitter in fitters:
+            fitted = fitter.blank._replace(base_log_step=-4 * PER_OCTAVE)
             for direction in range(min(self.rank, fitter.rank)):
                 fitted = fitter.add_rank_one_term(fitted, direction, quantizer) or fitted
             if not fitter.rank:
@@ -173,11 +184,25 @@ class Budget(_LowRankCodec):
         """Refuse a budget that leaves no room for one value."""
         self.with_overhead(like)._check(self.floats(like))
 
+    def spare_bytes(self, like: Sequence[NDArray]) -> int:
+        """Return the bytes beyond those that one value needs."""
+        codec = self.with_overhead(like)
+        return codec._limit - codec._least(self.floats(like))
+
+    def enlarged(self, factor: float) -> "Budget":
+        """Return a budget of `factor` times the bytes."""
+        if self.bytes:
+            return Budget(bytes=int(factor * self.bytes))
+        return Budget(ratio=max((self.ratio or 1) / factor, 1.0))
+
+    def _least(self, floats: list[NDArray]) -> int:
+        if not (blocks := blocks_of(floats)):
+            return self.context.overhead
+        value_bits = max(block.size for block in blocks).bit_length() + _ONE_VALUE_BITS
+        return self.context.overhead + _HEADER_BYTES + 2 + (_empty_bits(blocks) + value_bits) // 8
+
     def _check(self, floats: list[NDArray]) -> None:
-        least, size = self.context.overhead, self.context.model_bytes
-        if blocks := blocks_of(floats):
-            value_bits = max(block.size for block in blocks).bit_length() + _ONE_VALUE_BITS
-            least += _HEADER_BYTES + 2 + (EMPTY_BLOCK_BITS * len(blocks) + value_bits) // 8
+        least, size = self._least(floats), self.context.model_bytes
         if self._limit < least:
             ratio = math.floor(100 * size / least) / 100
             other = f", or budget(ratio={ratio:.10g})" if ratio >= 1 else ""
@@ -193,29 +218,22 @@ class Budget(_LowRankCodec):
             return b"".join([header, *map(raw, vectors)])
         return super().write(vectors, seed)
 
-    def _rank(self, block: Block) -> int:
-        return _SPARE_DIRECTIONS + 8 * self._available // sum(block.shape)
+    def _rank(self, shape: tuple[int, int]) -> int:
+        return _SPARE_DIRECTIONS + 8 * self._available // sum(shape)
+
+    def _most_rows(self, block: Block) -> int:
+        return self._available // _BYTES_A_ROW
 
     def _memory(self, blocks: tuple[Block, ...]) -> Memory:
         return read_memory(self.context.memory, blocks)
 
     def _weights(self, blocks: tuple[Block, ...]) -> list[float]:
-        """Favour the narrow layers, on a link that has the bytes for it.
+        return importance.of_blocks(blocks, self.context.base, self.context.change)
 
-        An error harms a layer by its share of the layer's norm, and the usual initializers give
-        n × m weights a squared norm in proportion to nm/(n + m). Adam moves all weights alike, so
-        by squared error alone a wide layer's noise would take the bytes of the narrow ones.
-        """
-        bits = 8 * self._available / sum(block.size for block in blocks)
-        span = _WEIGHTS_FULL / _WEIGHTS_FROM
-        power = math.log(bits / _WEIGHTS_FROM, span) if self.context.on_link else 0
-        widths = [block.size / sum(block.shape) for block in blocks]
-        return [min(max(widths) / w, _MAX_WEIGHT) ** min(max(power, 0), 1) for w in widths]
-
-    def _fit(self, fitters: list[Fitter], empty: Allocation, exponent: int) -> Payload:
-        bits = 8.0 * (self._available - 2) - EMPTY_BLOCK_BITS * len(empty)
+    def _fit(self, fitters: list[Fitter], exponent: int) -> Payload:
+        bits = 8.0 * (self._available - 2) - _empty_bits([fitter.blank.block for fitter in fitters])
         while True:
-            payload = _payload(allocate(fitters, empty, bits), exponent, self._available)
+            payload = _payload(allocate(fitters, bits), exponent, self._available)
             if payload and len(payload) <= self._available:
                 return payload
             bits -= 8 + bits / 256
@@ -231,8 +249,8 @@ class Budget(_LowRankCodec):
         blocks = tuple(each.block for each in found)
         memory = tuple(
             (
-                left.after_message([term.left.values for term in each.terms]),
-                right.after_message([term.right.values for term in each.terms]),
+                left.after_message(each.terms.left.values) if each.rows is None else left,
+                right.after_message(each.terms.right.values),
             )
             for each, (left, right) in zip(found, self._memory(blocks), strict=True)
         )

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,6 @@ _MAX_NEW_FACTORS = 24
 _DECAY = 0.95
 _MIN_NORM = 1e-3
 """A direction is dropped when it is this much shorter than the first."""
-_PRIOR_FLOOR = 0.2
 _PAST_WEIGHT = 4.0
 """The energy of the past counts as this many factors of the message at hand."""
 _STORED = np.dtype(np.float32)
@@ -44,30 +43,20 @@ class FactorSpace:
         """The length of a factor."""
         return self.energy.size
 
-    @cached_property
-    def priors(self) -> tuple[NDArray, NDArray]:
-        """The expected magnitudes of a factor's coefficients, and of the rest of it."""
-        priors = self.norms.copy(), np.sqrt(self.energy)
-        for prior in priors:
-            _to_prior(prior)
-        return priors
+    @classmethod
+    def unknown(cls, size: int) -> "FactorSpace":
+        """Return the space of factors of which none has been seen."""
+        return cls(np.zeros((0, size)), np.zeros(0), np.ones(size))
 
-    def after_factor(self, factor: NDArray) -> "FactorSpace":
-        """Return the space for the next factor of the same message."""
-        known, energy = self.weight or 1.0, np.empty(self.size)
-        _average_energy(factor, self.energy, known, energy)
-        return FactorSpace(self.basis, self.norms, energy, known + 1)
-
-    def after_message(self, factors: list[NDArray]) -> "FactorSpace":
-        """Return the space for the next message, given all factors of this one."""
-        if not factors:
+    def after_message(self, factors: NDArray) -> "FactorSpace":
+        """Return the space for the next message, given the factors of this one as rows."""
+        if not len(factors):
             return self
         past = self.basis * (_DECAY * self.norms)[:, None]
-        rows, norms = principal_rows(np.vstack([past, *factors[:_MAX_NEW_FACTORS]]))
+        rows, norms = principal_rows(np.vstack([past, factors[:_MAX_NEW_FACTORS]]))
         count = min(_MAX_DIRECTIONS, self.size, np.count_nonzero(norms > _MIN_NORM * norms[0]))
-        energy = self.energy
-        for factor in factors[:_MAX_NEW_FACTORS]:
-            energy = 0.97 * energy + factor * factor * (0.03 * self.size / dot(factor, factor))
+        energy = self.energy.copy()
+        _average_energy(factors[:_MAX_NEW_FACTORS], energy)
         return FactorSpace(rows[:count] / norms[:count, None], norms[:count], energy, _PAST_WEIGHT)
 
 
@@ -76,21 +65,12 @@ Memory = tuple[tuple[FactorSpace, FactorSpace], ...]
 
 
 @compiled
-def _average_energy(factor: NDArray, energy: NDArray, known: float, out: NDArray) -> None:
-    scale = factor.size / dot(factor, factor)
-    for place in range(factor.size):
-        share = factor[place] * factor[place] * scale
-        out[place] = (energy[place] * known + share) / (known + 1)
-
-
-@compiled
-def _to_prior(magnitudes: NDArray) -> None:
-    total = 0.0
-    for place in range(magnitudes.size):
-        total += magnitudes[place]
-    for place in range(magnitudes.size):
-        share = magnitudes[place] * (magnitudes.size / total) if total else 1.0
-        magnitudes[place] = (share + _PRIOR_FLOOR) / (1 + _PRIOR_FLOOR)
+def _average_energy(factors: NDArray, energy: NDArray) -> None:
+    for row in range(len(factors)):
+        factor = factors[row]
+        scale = 0.03 * factor.size / dot(factor, factor)
+        for place in range(factor.size):
+            energy[place] = 0.97 * energy[place] + factor[place] * factor[place] * scale
 
 
 def _stored_blocks(blocks: tuple[Block, ...]) -> list[bool]:
@@ -115,14 +95,14 @@ def write_memory(memory: Memory, blocks: tuple[Block, ...]) -> bytes:
     return b"".join(parts)
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=1)
 def read_memory(data: bytes, blocks: tuple[Block, ...]) -> Memory:
     """Read an untrusted memory. At a link's start it is empty."""
     reader = Reader(data)
 
     def space(size: int, stored: bool) -> FactorSpace:
         if not (stored and (count := reader.varint(_MAX_DIRECTIONS))):
-            return FactorSpace(np.zeros((0, size)), np.zeros(0), np.ones(size))
+            return FactorSpace.unknown(size)
         basis = _bounded(reader, (count, size), -1, 1)
         norms, energy = (_bounded(reader, (n,), 0, _LARGEST) for n in (count, size))
         return FactorSpace(basis, norms, energy, _PAST_WEIGHT)

@@ -13,18 +13,15 @@ from thinwire_link.codecs.scaling import shifted
 from thinwire_link.entropy.compiler import compiled
 
 PER_OCTAVE = 8
-_EIGHTHS = [math.prod([math.sqrt(math.sqrt(math.sqrt(2)))] * k, start=1.0) for k in range(8)]
+_EIGHTHS = tuple(math.prod([math.sqrt(math.sqrt(math.sqrt(2)))] * k, start=1.0) for k in range(8))
 _FACTOR_BITS = 22
 _SWEEPS = 4
 
 
+@compiled
 def power_of_two(eighths: int) -> float:
-    """Return 2^(`eighths`/8).
-
-    >>> power_of_two(-16), round(power_of_two(4), 6)
-    (0.25, 1.414214)
-    """
-    return math.ldexp(_EIGHTHS[eighths % PER_OCTAVE], eighths // PER_OCTAVE)
+    """Return 2^(`eighths`/8)."""
+    return math.ldexp(_EIGHTHS[eighths % PER_OCTAVE], int(eighths // PER_OCTAVE))
 
 
 def sum_of_products(left: NDArray, right: NDArray) -> NDArray:
@@ -45,9 +42,8 @@ def principal_rows(rows: NDArray) -> tuple[NDArray, NDArray]:
     gram, rotation, rotated = np.zeros((count, count)), np.eye(count), np.zeros_like(rows)
     _inner_products(np.ascontiguousarray(rows.T), gram)
     _diagonalize(gram, rotation)
-    for weights, row in zip(rotation, rotated, strict=True):
-        add_rows(weights, rows, row)
-    norms = np.sqrt([dot(row, row) for row in rotated])
+    norms = np.empty(count)
+    _rotate(rotation, rows, rotated, norms)
     order = np.argsort(-norms, kind="stable")
     return rotated[order], norms[order]
 
@@ -69,6 +65,13 @@ def add_rows(weights: NDArray, rows: NDArray, out: NDArray) -> None:
         if weight:
             for place in range(out.size):
                 out[place] += weight * rows[row, place]
+
+
+@compiled
+def _rotate(rotation: NDArray, rows: NDArray, rotated: NDArray, norms: NDArray) -> None:
+    for row in range(len(rows)):
+        add_rows(rotation[row], rows, rotated[row])
+        norms[row] = math.sqrt(dot(rotated[row], rotated[row]))
 
 
 @compiled

@@ -6,15 +6,13 @@ basic operations, in a fixed order, so both ends reach the same probabilities.
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from thinwire_link.codecs.lowrank.portable import power_of_two
 from thinwire_link.common.errors import PayloadError
-from thinwire_link.entropy import arithmetic
-from thinwire_link.entropy.arithmetic import Coder, code_weighted, exhausted
+from thinwire_link.entropy.arithmetic import Coder, code_weighted, exhausted, is_reading
 from thinwire_link.entropy.compiler import compiled
 
 _MAX_MAGNITUDE = 1 << 26
@@ -26,85 +24,89 @@ _ESCAPE_BITS = 27
 _TAIL, _TAIL_FLOOR = 0.55, 0.03
 _NEAR_DECAY, _NEAR_PRIOR = 0.8, 3.0
 _FAR_DECAY, _FAR_PRIOR = 0.99, 6.0
-_NO_CODER = arithmetic.start_writing(1)
-_NO_VALUES = np.zeros(0, np.float32)
+_LONG = 4096
+"""The model of a longer vector adapts to a `log_norm` that is a little off, at next to no cost."""
 
 
-@dataclass(frozen=True)
-class Quantized:
-    """A vector of integers with an L1 norm of about 2^((`log_norm` − 1)/2), or of zeros at 0."""
+@compiled
+def quantize(
+    values: NDArray[np.float32], step: float, prior: NDArray, penalty: float, symbols: NDArray
+) -> tuple[int, float, float]:
+    """Fill `symbols` for the least squared error plus `penalty` a bit, both in squared steps.
 
-    symbols: NDArray[np.int32]
-    log_norm: int = 0
-    bits: float = 0.0
-    gain: float = 0.0
-    """The squared error that they remove, in squared steps."""
-
-    @classmethod
-    def zeros(cls, size: int) -> "Quantized":
-        return cls(np.zeros(size, np.int32))
-
-
-def quantize(values: NDArray, step: float, prior: NDArray, penalty: float) -> Quantized:
-    """Quantize for the least squared error plus `penalty` for each bit, both in squared steps.
-
-    `prior` has a mean of 1, and repeats if it is shorter than the vector.
+    Return their `log_norm`, their bits, and the squared error that they remove. Their L1 norm is
+    about 2^((`log_norm` − 1)/2), and 0 stands for all zeros. `prior` has a mean of 1, and repeats
+    if it is shorter than the vector.
     """
-    values = np.ascontiguousarray(values, np.float32)
-    symbols = np.zeros(values.size, np.int32)
     log_norm = _log_norm(_likely_total(values, step, penalty))
-    for last in (False, False, False, True):
+    coder, buffer = np.empty(0, np.int64), np.empty(0, np.uint8)
+    for trial in range(4):
         if not log_norm:
             break
-        mean = _mean(log_norm, values.size)
+        mean, mode = _mean(log_norm, values.size), np.int64(_QUANTIZE)
         bits, gain, total = _scan(
-            *_NO_CODER, _QUANTIZE, symbols, prior, mean, values, 1 / step, penalty
+            coder, buffer, mode, symbols, prior, mean, values, 1 / step, penalty
         )
-        if total and (last or abs(_log_norm(total) - log_norm) <= (total < 32)):
+        slack = total < 32 or values.size > _LONG
+        if total and (trial == 3 or abs(_log_norm(total) - log_norm) <= slack):
             if gain > penalty * bits:
-                return Quantized(symbols, log_norm, bits, gain)
+                return log_norm, bits, gain
             break
         log_norm = _log_norm(total)
-    return Quantized.zeros(values.size)
+    symbols[:] = 0
+    return 0, 0.0, 0.0
 
 
-def write(coder: Coder, buffer: NDArray[np.uint8], vector: Quantized, prior: NDArray) -> None:
-    """Write a vector's symbols, but not its `log_norm`."""
-    if vector.log_norm:
-        mean = _mean(vector.log_norm, vector.symbols.size)
-        _scan(coder, buffer, _WRITE, vector.symbols, prior, mean, _NO_VALUES, 0.0, 0.0)
-
-
-def read(
-    coder: Coder, buffer: NDArray[np.uint8], log_norm: int, size: int, prior: NDArray
-) -> Quantized:
-    """Read a vector's symbols, given its untrusted `log_norm`."""
+@compiled
+def code_vector(
+    coder: Coder, buffer: NDArray[np.uint8], symbols: NDArray, log_norm: int, prior: NDArray
+) -> None:
+    """Write a vector's symbols, or read them into zeros, given its untrusted `log_norm`."""
     if not 0 <= log_norm <= _MAX_LOG_NORM:
         raise PayloadError("the payload holds a norm outside its range")
-    symbols = np.zeros(size, np.int32)
     if log_norm:
-        _scan(coder, buffer, _READ, symbols, prior, _mean(log_norm, size), _NO_VALUES, 0.0, 0.0)
-    if exhausted(coder, buffer):
+        mode, mean = _READ if is_reading(coder) else _WRITE, _mean(log_norm, symbols.size)
+        _scan(coder, buffer, mode, symbols, prior, mean, np.empty(0, np.float32), 0.0, 0.0)
+    if is_reading(coder) and exhausted(coder, buffer):
         raise PayloadError("the payload is cut short")
-    return Quantized(symbols, log_norm)
 
 
+@compiled
+def code_positions(coder: Coder, buffer: NDArray[np.uint8], positions: NDArray, size: int) -> int:
+    """Write rising positions below `size`, or read at most as many as fit. Return their number."""
+    count = 1 + _code_magnitude(coder, buffer, positions.size - 1, 256.0)
+    if count > positions.size:
+        raise PayloadError("the payload lists too many rows")
+    last, mean = -1, size / count
+    for place in range(count):
+        gap = _code_magnitude(coder, buffer, max(positions[place] - last - 1, 0), mean)
+        positions[place] = last = last + 1 + gap
+        mean = 0.875 * mean + 0.125 * (gap + 0.1)
+    if last >= size:
+        raise PayloadError("the payload lists a row that the array lacks")
+    return count
+
+
+@compiled
 def code_number(coder: Coder, buffer: NDArray[np.uint8], number: int, mean: float) -> int:
     """Write or read one integer whose magnitude is expected to be `mean`."""
     magnitude = _code_magnitude(coder, buffer, abs(number), mean)
     return -magnitude if magnitude and code_flag(coder, buffer, number < 0) else magnitude
 
 
+@compiled
 def number_bits(number: int, mean: float) -> float:
     """Return what `code_number` spends."""
-    return _magnitude_bits(abs(number), mean) + bool(number)
+    return (number != 0) - math.log2(_chance(abs(number), *_odds(mean)))
 
 
+@compiled
 def code_flag(coder: Coder, buffer: NDArray[np.uint8], flag: bool) -> bool:
     """Write or read one bit."""
-    return bool(code_weighted(coder, buffer, 1, 1, int(flag)))
+    return bool(code_weighted(coder, buffer, np.int64(1), np.int64(1), np.int64(flag)))
 
 
+@compiled
 def _likely_total(values: NDArray, step: float, penalty: float) -> int:
     """Estimate the L1 norm. The rarer a symbol is, the more it costs, and the more must it gain."""
     total = values.size
@@ -116,10 +118,12 @@ def _likely_total(values: NDArray, step: float, penalty: float) -> int:
     return total
 
 
-def _log_norm(total: float) -> int:
+@compiled
+def _log_norm(total: int) -> int:
     return round(2 * math.log2(total)) + 1 if total else 0
 
 
+@compiled
 def _mean(log_norm: int, size: int) -> float:
     return power_of_two(4 * (log_norm - 1)) / size
 
@@ -167,28 +171,30 @@ def _code_magnitude(coder: Coder, buffer: NDArray[np.uint8], magnitude: int, mea
 
 
 @compiled
-def _magnitude_bits(magnitude: int, mean: float) -> float:
-    shift, some, more = _odds(mean)
-    high = magnitude >> shift
+def _chance(magnitude: int, shift: int, some: int, more: int) -> float:
+    """Return the probability that `_code_magnitude` gives a magnitude, under these `_odds`."""
+    high, chance = magnitude >> shift, some / _TOTAL_WEIGHT
     if not high:
-        return shift - math.log2(1 - some / _TOTAL_WEIGHT)
-    chance = some / _TOTAL_WEIGHT
+        chance = 1 - chance
     for _ in range(min(high, _UNARY) - 1):
         chance *= more / _TOTAL_WEIGHT
-    if high < _UNARY:
-        return shift - math.log2(chance * (1 - more / _TOTAL_WEIGHT))
-    return shift - math.log2(chance) + 2 * int(math.log2(high - _UNARY + 1)) + 1
+    if high >= _UNARY:
+        chance *= 0.5 ** (2 * int(math.log2(high - _UNARY + 1)) + 1)
+    elif high:
+        chance *= 1 - more / _TOTAL_WEIGHT
+    return chance / (1 << shift) if shift else chance
 
 
 @compiled
-def _best_magnitude(y: float, mean: float, sign_bits: float, penalty: float) -> tuple[int, float]:
-    """Return the best of 0 and the magnitudes on either side of y, and its bits."""
-    best, spent = 0, _magnitude_bits(0, mean)
+def _best_magnitude(y: float, mean: float, sign: float, penalty: float) -> tuple[int, float]:
+    """Return the best of 0 and the magnitudes on either side of y, and its probability."""
+    shift, some, more = _odds(mean)
+    best, chance = 0, _chance(np.int64(0), shift, some, more)
     for trial in range(max(int(y), 1), int(y + 0.5) + 1):
-        bits = _magnitude_bits(trial, mean) + sign_bits
-        if (y - trial) ** 2 + penalty * bits < (y - best) ** 2 + penalty * spent:
-            best, spent = trial, bits
-    return best, spent
+        other = _chance(trial, shift, some, more) * sign
+        if (y - best) ** 2 - (y - trial) ** 2 > penalty * math.log2(chance / other):
+            best, chance = trial, other
+    return best, chance
 
 
 @compiled
@@ -228,14 +234,14 @@ def _scan(
             magnitude = 0
             if y <= 0.5 and expected < 0.5:
                 chance *= 1 - expected / (1 + _TAIL * expected)
-                if chance < 1e-200:
-                    bits, chance = bits - math.log2(chance), 1.0
             else:
-                sign_bits = math.log2((up + down) / (down if negative else up))
-                magnitude, spent = _best_magnitude(y, expected, sign_bits, penalty)
-                bits += spent
+                sign = (down if negative else up) / (up + down)
+                magnitude, likely = _best_magnitude(y, expected, sign, penalty)
+                chance *= likely
                 gain += magnitude * (2 * y - magnitude)
                 total += magnitude
+            if chance < 1e-150:
+                bits, chance = bits - math.log2(chance), 1.0
         symbol = -magnitude if negative else magnitude
         if mode != _WRITE:
             symbols[place] = symbol
