@@ -27,7 +27,9 @@ class CountingGrid:
     def get_node_ids(self) -> list[int]:
         return list(self._nodes)
 
-    def send_and_receive(self, messages: Iterable[Message], *, timeout: Any = None) -> list[Message]:
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: Any = None
+    ) -> list[Message]:
         replies = []
         for message in sorted(messages, key=lambda m: m.metadata.dst_node_id):
             copy = make_message(message.metadata, RecordDict(dict(message.content)))

@@ -22,7 +22,7 @@ PRETRAINED = os.environ.get("PRETRAINED", "timm/resnet18.a1_in1k")
 
 
 def resnet18(input_shape: tuple[int, ...], num_classes: int) -> keras.Model:
-    """Return timm's ResNet-18 with a new head, for pixels from 0 to 255, which it takes at 64 px."""
+    """Return timm's ResNet-18 with a new head. It takes pixels from 0 to 255, at 64 px."""
     from huggingface_hub import hf_hub_download
 
     own = Path(PRETRAINED, "model.safetensors")

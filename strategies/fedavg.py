@@ -14,13 +14,13 @@ from strategies.base import NamedStrategy, OptimizingStrategy, RunParts, Schedul
 from strategies.registry import NodeRegistry
 from strategies.updates import MAX_EXAMPLES, Update, read_update
 from thinwire_link import Link
-from thinwire_link.server.rounds import CompressedRounds
 from thinwire_link import parse as parse_codec
 from thinwire_link.common import records
 from thinwire_link.common.errors import InputError
 from thinwire_link.common.reports import Outcome, RoundMetrics, Status
 from thinwire_link.common.saving import State
 from thinwire_link.protocol import statistics as batch_norm
+from thinwire_link.server.rounds import CompressedRounds
 
 __all__ = ["MAX_EXAMPLES", "Delay", "DelayedFedAvg", "FedAvg", "QuantizedFedAvg"]
 

@@ -13,11 +13,11 @@ from strategies.fedavg import Delay, DelayedFedAvg, QuantizedFedAvg
 from strategies.registry import NodeRegistry
 from strategies.updates import Update
 from thinwire_link import Link
-from thinwire_link.server.rounds import CompressedRounds
 from thinwire_link.common import records
 from thinwire_link.common.errors import InputError
 from thinwire_link.common.reports import RoundMetrics
 from thinwire_link.common.stepping import stepped
+from thinwire_link.server.rounds import CompressedRounds
 
 __all__ = ["Delay", "ParameterServer", "SynchronousServer"]
 

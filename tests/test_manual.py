@@ -136,8 +136,8 @@ def test_the_examples_for_other_flower_apps_train_one():
     for text in (code for kind, code in BLOCK.findall(OTHER_APPS.read_text()) if kind == "python"):
         trained.clear()
         scope["grid"] = LocalGrid(scope["app"] if "Consensus(" in text else app, len(goals))
-        exec(text.replace('"norm.running_mean", "norm.running_var"', ""), scope)
-        if "Compressed(" in text:
+        exec(text.replace('("norm.running_mean", "norm.running_var"),', ""), scope)
+        if "strategy = Compressed(" in text:
             scope["strategy"].strategy.fraction_evaluate = 0
             scope["strategy"].start(scope["grid"], ArrayRecord(weights), 3)
             assert 0 < scope["strategy"].bytes_up < 3 * goals.nbytes / 10

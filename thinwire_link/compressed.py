@@ -2,20 +2,18 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
-import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.server.strategy import Strategy as OlderStrategy
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
-from numpy.typing import NDArray
 
 from thinwire_link.apps import opening
 from thinwire_link.apps.bookkeeping import Bookkeeper
+from thinwire_link.apps.forwarding import Forwarding
 from thinwire_link.apps.older_api import OlderCompressed
 from thinwire_link.apps.replies import Replies, clipping_bound
 from thinwire_link.codecs.catalog import parse
@@ -33,7 +31,11 @@ from thinwire_link.server.exchange import Exchange, Introduction
 from thinwire_link.server.rounds import CompressedRounds
 
 _log = logging.getLogger("flwr")
-_ROUND_METHODS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
+_MUCH_OWED = 0.5
+_OWED = (
+    "Compressed: the downlink has yet to send %.0f%% of what the strategy changed, by its norm. "
+    "If the accuracy is lower than without compression, lower the ratio or run more rounds."
+)
 _NOT_MODELS = (
     "the nodes' replies hold next to nothing of the model that they were sent, and the strategy "
     'does not average them. Tell Compressed what they are: replies="changes" for the trained model '
@@ -41,7 +43,7 @@ _NOT_MODELS = (
 )
 
 
-class Compressed(CompressedRounds):
+class Compressed(Forwarding, CompressedRounds):
     """Wraps a Flower strategy so that models travel compressed. Nodes need `CompressionMod`.
 
     The strategy sees plain arrays: its own last model, and each node's update added to that. What
@@ -97,18 +99,8 @@ class Compressed(CompressedRounds):
         self._known: Weights = {}
         """The model of which the caller's next one is a change."""
         self._uncompressed = 0
-        self._shadows: dict[str, Callable] = {}
-        self._is_built = True
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "strategy"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        own = "_is_built" not in vars(self) or name in vars(self) or hasattr(type(self), name)
-        if own or not hasattr(self.strategy, name):
-            super().__setattr__(name, value)
-        else:
-            setattr(self.strategy, name, value)
+        self._first: Weights = {}
+        self._forward_from_now_on()
 
     def start(self, *args: Any, **kwargs: Any) -> Result:
         """Run the strategy's own `start`, with its rounds compressed, and log the bytes."""
@@ -123,11 +115,15 @@ class Compressed(CompressedRounds):
             self.broadcast = None
         before = self.bytes_down
         _log.info("Up: %s. Down: %s.", self.link.uplink, self.link.downlink)
-        with self._shadowing({name: getattr(self, name) for name in _ROUND_METHODS}):
+        with self._in_its_place():
             result: Result = self.strategy.start(*args, **kwargs)
         if self.bytes_down == before:
             _log.warning("Compressed: nothing was compressed, as configure_train made no message.")
         _log.info(self.report())
+        if self.broadcast and self._first and (owed := self.feedback.residual):
+            change = self.link.down.difference(self._whole(), self._first)
+            if dot(owed, owed) > _MUCH_OWED**2 * (total := dot(change, change)):
+                _log.warning(_OWED, 100 * min(dot(owed, owed) / (total or 1), 1) ** 0.5)
         return result
 
     def report(self) -> str:
@@ -136,28 +132,6 @@ class Compressed(CompressedRounds):
         text = f"Compressed: {self.bytes_up} bytes up, {self.bytes_down} bytes down"
         text += f", of which {plain} in plain arrays" if plain and not self._lossless else ""
         return text + f": {(self._uncompressed + plain) / max(sent, 1):.1f} times fewer."
-
-    @contextmanager
-    def _shadowing(self, methods: dict[str, Callable]) -> Iterator[None]:
-        """Have the strategy's calls of its own methods come here instead, or with none, not."""
-        attributes, before = vars(self.strategy), self._shadows
-
-        def put(new: dict[str, Callable]) -> None:
-            for name in self._shadows:
-                attributes.pop(name, None)
-            attributes.update(new)
-            self._shadows = new
-
-        put(methods)
-        try:
-            yield
-        finally:
-            put(before)
-
-    def _inner(self, method: str, *args: Any) -> Any:
-        with self._shadowing({}):
-            result = getattr(self.strategy, method)(*args)
-            return list(result) if method.startswith("configure") else result
 
     def restore(self, state: State) -> None:
         """Load a state. A round must then get the shared model of that state."""
@@ -206,7 +180,7 @@ class Compressed(CompressedRounds):
             self.bytes_down += start.bytes_down
             if start.payload and not self._exact_start:
                 opening.replace_copies(self.strategy, arrays, app_arrays.for_app(model, dtypes))
-        self._known = model
+        self._first = self._known = model
 
     def _is_published(self, arrays: ArrayRecord) -> bool:
         old = self._published
@@ -219,12 +193,16 @@ class Compressed(CompressedRounds):
         if self.broadcast and self._is_published(arrays):
             return
         if self.broadcast and not self.link.down.is_identity:
-            if self._replies and self._replies.seem_changes and self._doubts_replies and self.link.replies == "models":
+            doubted = self._doubts_replies and self.link.replies == "models"
+            if doubted and self._replies and self._replies.seem_changes:
                 raise InputError(_NOT_MODELS)
             model = app_arrays.for_link(records.views(arrays), self._dtypes, self._known)
             if records.layout(model) == records.layout(self._known):
                 down = self.link.down
-                change, new = down.difference(model, self._known), [model[n] for n in down.coded(model)]
+                change, new = (
+                    down.difference(model, self._known),
+                    [model[n] for n in down.coded(model)],
+                )
                 if 4 * dot(change, change) < dot(new, new):
                     self._step(down.rebased(model, self._known, self.broadcast.model), server_round)
                     self._published, self._known = arrays, model
@@ -236,7 +214,9 @@ class Compressed(CompressedRounds):
         exchange.introduction = self._introduction
         return exchange
 
-    def _packed(self, exchange: Exchange, messages: list[Message], model: ArrayRecord, *, train: bool) -> list[Message]:
+    def _packed(
+        self, exchange: Exchange, messages: list[Message], model: ArrayRecord, *, train: bool
+    ) -> list[Message]:
         packed = exchange.pack(messages, model, train=train)
         size = sum(len(array.data) for array in model.values())
         self._uncompressed += (1 + train) * size * len(exchange.traffic)
@@ -251,7 +231,10 @@ class Compressed(CompressedRounds):
             exchange = self._open(server_round, grid)
             exchange.bound = clipping_bound(self.strategy)
             self._replies = Replies(self.link, exchange.whole, self._dtypes, exchange.bound)
-            exchange.present, arrays = self._replies.present, app_arrays.for_app(exchange.whole, self._dtypes)
+            exchange.present, arrays = (
+                self._replies.present,
+                app_arrays.for_app(exchange.whole, self._dtypes),
+            )
         messages: list[Message] = self._inner("configure_train", server_round, arrays, config, grid)
         if self.broadcast:
             messages = self._packed(exchange, messages, arrays, train=True)
@@ -289,14 +272,19 @@ class Compressed(CompressedRounds):
             found = app_arrays.for_link(records.views(arrays), self._dtypes, whole)
             model = records.checked(found, whole)
         except PayloadError as error:
-            raise PayloadError(f"the strategy's model of round {exchange.number}: {error}") from None
+            raise PayloadError(
+                f"the strategy's model of round {exchange.number}: {error}"
+            ) from None
         if self.link.replies != "models":
             if replies.were_averaged(model):  # It is a change, which the caller will apply.
                 return arrays
         elif self._doubts_replies and replies.seem_changes and not replies.were_averaged(model):
             raise InputError(_NOT_MODELS)
         if not (down.is_identity or exact):
-            model = {name: _unless_rounding(array, whole[name], self._dtypes.get(name)) for name, array in model.items()}
+            model = {
+                name: app_arrays.unless_rounding(array, whole[name], self._dtypes.get(name))
+                for name, array in model.items()
+            }
             model = down.rebased(model, whole, exchange.replica.model)
         self._known = self._step(model, exchange.number, exact=exact)
         self._published = app_arrays.for_app(self._known, self._dtypes)
@@ -306,13 +294,17 @@ class Compressed(CompressedRounds):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Pack the strategy's messages as for training, if they hold the shared model."""
-        messages: list[Message] = self._inner("configure_evaluate", server_round, arrays, config, grid)
+        messages: list[Message] = self._inner(
+            "configure_evaluate", server_round, arrays, config, grid
+        )
         self._exchange = None
         if messages and self._evaluation:
             if not self.broadcast or self.link.replies != "models":
                 self._follow(arrays, server_round, grid)
             if self.broadcast and self._is_published(arrays):
-                messages = self._packed(self._open(server_round, grid), messages, arrays, train=False)
+                messages = self._packed(
+                    self._open(server_round, grid), messages, arrays, train=False
+                )
         self.bytes_down += self._books.count(messages)
         return messages
 
@@ -323,18 +315,10 @@ class Compressed(CompressedRounds):
         replies = list(replies)
         if self._exchange:
             exchange = self._close()
-            replies = [r for r in exchange.evaluations(replies) if not records.stands_for_silence(r)]
+            replies = [
+                r for r in exchange.evaluations(replies) if not records.stands_for_silence(r)
+            ]
             self._count(exchange)
         self.bytes_up += self._books.count(replies)
         metrics: MetricRecord | None = self._inner("aggregate_evaluate", server_round, replies)
         return metrics
-
-
-def _unless_rounding(new: NDArray, old: NDArray, dtype: str | None) -> NDArray:
-    """Return `old` if `new` differs only as the mean of equal values does, so it is never sent."""
-    a, b = (array.view(dtype or array.dtype).reshape(-1) for array in (new, old))
-    if a.dtype.kind != "f":
-        return new
-    tolerance = 8 * float(np.finfo(np.promote_types(a.dtype, np.float32)).eps)
-    close = (np.allclose(a[part], b[part], tolerance, 0, True) for part in (np.s_[::97], np.s_[:]))
-    return old if all(close) else new

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -16,11 +16,11 @@ from thinwire_link.common.flower_internals import make_message
 from thinwire_link.common.records import Weights
 from thinwire_link.link import Link
 from thinwire_link.protocol import app_arrays, first_model, frames, legacy, node_state
-from thinwire_link.protocol.damping import dot
 from thinwire_link.protocol.feedback import ErrorFeedback
 from thinwire_link.protocol.frames import DownFrame, UpFrame
 from thinwire_link.protocol.handshake import Handshake
 from thinwire_link.protocol.node_state import RESIDUAL, SHARED_MODEL
+from thinwire_link.protocol.node_update import NodeSettings, pack, shard_of
 from thinwire_link.replica import Replica
 
 __all__ = ["RESIDUAL", "SHARED_MODEL", "CompressionMod", "shared_model"]
@@ -29,24 +29,6 @@ Arrays = ArrayRecord | Mapping[str, Any] | Sequence[Any]
 """A model as a record, as arrays or tensors by name, or as a list of them."""
 
 _handshake = lru_cache(maxsize=1)(Handshake.from_bytes)
-
-
-@dataclass(frozen=True)
-class _Settings:
-    """The link, the model's key in a message, and the model's layout."""
-
-    link: Link
-    key: str
-    like: Weights
-    app_dtypes: dict[str, str] | None = None
-
-    def for_app(self, model: Weights) -> ArrayRecord:
-        return app_arrays.for_app(model, self.app_dtypes or {})
-
-    def from_app(self, model: Weights | None) -> Weights:
-        if model is not None and self.app_dtypes is not None:
-            model = app_arrays.for_link(model, self.app_dtypes, self.like)
-        return records.checked(model, self.like)
 
 
 class CompressionMod:
@@ -80,7 +62,9 @@ class CompressionMod:
 
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
         if kind := legacy.kind_of(message.content):
-            return legacy.answer(kind, message, lambda m, key: self._answer(m, context, call_next, key))
+            return legacy.answer(
+                kind, message, lambda m, key: self._answer(m, context, call_next, key)
+            )
         if frames.LINK not in message.content:
             return call_next(message, context)
         return self._answer(message, context, call_next)
@@ -126,10 +110,14 @@ class CompressionMod:
         start = time.perf_counter()
         try:
             measured = measured and settings.from_app(measured)
-            kept = {n: measured[n].copy() for pair in link.statistics for n in pair} if measured else {}
+            kept = (
+                {n: measured[n].copy() for pair in link.statistics for n in pair}
+                if measured
+                else {}
+            )
             del measured
             bound = frames.stated(message.content, frames.BOUND, float)
-            _pack(reply, settings, frame, start_of_training(), kept, bound, context)
+            pack(reply, settings, frame, start_of_training, kept, bound, context)
         except (PayloadError, InputError) as error:
             return records.rejection(error, message)
         frames.state(reply.content, frames.SECONDS, seconds + time.perf_counter() - start)
@@ -139,17 +127,17 @@ class CompressionMod:
         found = self.initial(context) if callable(self.initial) else self.initial
         return {} if found is None else _weights(found)
 
-    def _settings(self, frame: DownFrame, context: Context) -> _Settings | None:
+    def _settings(self, frame: DownFrame, context: Context) -> NodeSettings | None:
         if text := frame.handshake or node_state.data(context.state, "introduction"):
             handshake = _handshake(text)
             link = handshake.link(self.link)
             node_state.keep_data(context.state, introduction=text)
-            return _Settings(link, handshake.key, handshake.like(), handshake.app_dtypes)
+            return NodeSettings(link, handshake.key, handshake.like(), handshake.app_dtypes)
         if self.link is None or not (own := self._own(context)):
             return None
-        return _Settings(self.link, records.ARRAYS, own)
+        return NodeSettings(self.link, records.ARRAYS, own)
 
-    def _catch_up(self, settings: _Settings, frame: DownFrame, context: Context) -> Weights:
+    def _catch_up(self, settings: NodeSettings, frame: DownFrame, context: Context) -> Weights:
         """Bring the node's replica to the frame's version, and return its model."""
         link, like, state = settings.link, settings.like, context.state
         held = node_state.replica(state)
@@ -167,7 +155,7 @@ class CompressionMod:
             seed = link.up_seed(kept.server_round, kept.shard)
             own = link.up_for(held.memory).receive(kept.payload, held.model, seed)
             held = replace(held, model=link.echoed(held.model, own, frame.echo))
-        node_state.keep_replica(state, held.follow(link, frame, _shard(context)))
+        node_state.keep_replica(state, held.follow(link, frame, shard_of(context)))
         return records.views(records.part(state, SHARED_MODEL, ArrayRecord))
 
 
@@ -194,60 +182,8 @@ def _weights(model: Arrays) -> Weights:
         return records.views(model)
     named = model.items() if isinstance(model, Mapping) else enumerate(model)
     return {
-        str(name): np.array(array.detach().cpu().numpy()) if hasattr(array, "detach") else np.asarray(array)
+        str(name): np.array(array.detach().cpu().numpy())
+        if hasattr(array, "detach")
+        else np.asarray(array)
         for name, array in named
     }
-
-
-def _pack(
-    reply: Message,
-    settings: _Settings,
-    frame: DownFrame,
-    base: Weights,
-    measured: Weights,
-    bound: float | None,
-    context: Context,
-) -> None:
-    """Put a frame in place of the reply's model, which was trained from `base`."""
-    link, state, content = settings.link, context.state, reply.content
-    number, shard, exact = frame.server_round, _shard(context), records.EXACT in content
-    keys = [name for name, record in content.items() if isinstance(record, ArrayRecord)]
-    fitting = [name for name in keys if set(content[name]) == set(base)]
-    key = settings.key if settings.key in keys else next(iter(fitting or keys), settings.key)
-    model = settings.from_app(records.views(records.part(content, key, ArrayRecord)))
-    head = UpFrame(number, shard).to_bytes()
-    up = link.up_for(node_state.data(state, "memory"), exact=exact)
-    unlike = None
-    if link.replies != "models" and not up.is_identity:
-        model = {name: np.asarray(array + model[name]) for name, array in base.items()}
-    elif settings.app_dtypes is not None:
-        old, new = ([m[name] for name in up.coded(base)] for m in (base, model))
-        unlike = True if 2 * dot(old, new) < dot(old, old) else None
-        del old, new
-    # From here on, the trained model is freed as soon as its change is known.
-    reply.content = content = RecordDict({name: r for name, r in content.items() if name != key})
-    models, model = [model if exact else model | measured], {}
-    sent = up.given(server_round=number, overhead=len(head), assisted=frame.assisted).encode(
-        models.pop(),
-        base,
-        node_state.feedback(state),
-        link.up_seed(number, shard),
-        measure=link.record_rates,
-        bound=bound,
-    )
-    node_state.keep_data(
-        state,
-        unassisted=head + sent.unassisted if sent.unassisted else b"",
-        update=head + sent.payload if frame.keep else b"",
-    )
-    node_state.keep_feedback(state, sent.feedback)
-    reply.content = packed = frames.with_frame(content, head + sent.payload, key=key)
-    frames.state(packed, frames.DISTORTION, sent.distortion)
-    frames.state(packed, frames.REPLY_KEY, None if key == settings.key else key)
-    frames.state(packed, frames.UNLIKE, unlike)
-
-
-def _shard(context: Context) -> int:
-    """Return a number that sets this node's rounding noise apart from the others'."""
-    given = str(context.node_config.get("partition-id"))
-    return (int(given) if given.isdecimal() else context.node_id) % 2**62

@@ -272,7 +272,10 @@ def non_trainable(model: keras.Model) -> frozenset[str]:
 def statistics(model: keras.Model) -> tuple[tuple[str, str], ...]:
     """Return the names of each trained batch-norm layer's running mean and variance."""
     names = {id(weight): str(n) for n, weight in enumerate(model.weights)}
-    return tuple((names[id(n.moving_mean)], names[id(n.moving_variance)]) for n in inspection.batch_norms(model))
+    return tuple(
+        (names[id(n.moving_mean)], names[id(n.moving_variance)])
+        for n in inspection.batch_norms(model)
+    )
 
 
 def frozen(model: keras.Model) -> frozenset[str]:

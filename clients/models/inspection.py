@@ -113,4 +113,6 @@ def check_trainable(network: keras.Model) -> None:
 def batch_norms(model: keras.Model) -> list[keras.layers.BatchNormalization]:
     """Return the batch-norm layers whose statistics training moves."""
     layers, kind = model._flatten_layers(), keras.layers.BatchNormalization
-    return [layer for layer in layers if isinstance(layer, kind) and layer.trainable and layer.built]
+    return [
+        layer for layer in layers if isinstance(layer, kind) and layer.trainable and layer.built
+    ]

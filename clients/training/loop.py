@@ -109,13 +109,17 @@ class Trainer:
         ]
 
     def take_statistics(self, batches: Sequence[NDArray]) -> None:
-        """Set the batch-norm statistics to their mean over batches of samples, and train nothing."""
+        """Set the batch-norm statistics to their mean over some batches, and train nothing."""
         found = [self._compiled_statistics(np.asarray(batch, np.float32)) for batch in batches]
         means = [np.mean(values, axis=0) for values in zip(*found, strict=True)]
         assign(self._statistics_variables(), means)
 
     def _statistics_variables(self) -> list[keras.Variable]:
-        return [v for n in inspection.batch_norms(self.model) for v in (n.moving_mean, n.moving_variance)]
+        return [
+            v
+            for n in inspection.batch_norms(self.model)
+            for v in (n.moving_mean, n.moving_variance)
+        ]
 
     def _statistics(self, x: tf.Tensor) -> list[tf.Tensor]:
         usual = [(layer, layer.momentum) for layer in inspection.batch_norms(self.model)]

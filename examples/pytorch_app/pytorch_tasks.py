@@ -94,7 +94,9 @@ class Task(ABC):
         """Yield a round's batches."""
         rows = np.random.default_rng([self.seed, seed]).permutation(shard)
         for step in range(self.steps or len(rows) // self.batch_size):
-            yield rows.take(range(step * self.batch_size, (step + 1) * self.batch_size), mode="wrap")
+            yield rows.take(
+                range(step * self.batch_size, (step + 1) * self.batch_size), mode="wrap"
+            )
 
     def train(self, shard: NDArray, seed: int) -> None:
         """Train the model for one round."""
@@ -200,7 +202,9 @@ class Text(Task):
 
         self.pretrained = self.pretrained or "sentence-transformers/all-MiniLM-L6-v2"
         self.tokenizer = AutoTokenizer.from_pretrained(self.pretrained)
-        train, test = (pd.read_csv(path / f"{n}.csv", dtype=str).to_numpy() for n in ("train", "test"))
+        train, test = (
+            pd.read_csv(path / f"{n}.csv", dtype=str).to_numpy() for n in ("train", "test")
+        )
         labels = np.unique(np.concatenate([train[:, 1], test[:, 1]]), return_inverse=True)[1]
         self.x_train, self.x_test = train[:, 0], test[:, 0]
         self.y_train, self.y_test = np.split(labels, [len(train)])

@@ -95,7 +95,8 @@ def run_older(strategy, mods, *, rounds=8, nodes=7, step=trained):
             return first()
 
         def fit(self, parameters, config):
-            return step(parameters, self.own), 1, {"own": len(config)}
+            bit = {"dpfedavg_norm_bit": True} if "dpfedavg_adaptive_clip_enabled" in config else {}
+            return step(parameters, self.own), 1, {"own": len(config)} | bit
 
         def evaluate(self, parameters, config):
             return float(len(parameters)), 1, {}

@@ -92,9 +92,9 @@ def test_a_link_favours_small_layers_where_all_weights_move_alike(on_link, rng):
     assert (error(codec.decode(payload, arrays, 0)[1], arrays[1]) < 0.1) == on_link
 
 
-def test_a_layers_importance_is_the_inverse_of_its_changes_norm_up_to_a_cap():
-    arrays = [np.full((2, 2), value) for value in (8.0, 1.0, 1e-9, 0.0)]
-    assert importance.of_blocks(blocks_of(arrays), arrays) == [1, 8, 256, 256]
+def test_a_layers_importance_falls_with_its_changes_norm_up_to_a_cap():
+    arrays = [np.full((2, 2), value) for value in (16.0, 1.0, 1e-9, 0.0)]
+    assert importance.of_blocks(blocks_of(arrays), arrays) == [1, 32, 256, 256]
 
 
 @pytest.mark.parametrize("biased", [False, True])
@@ -103,7 +103,7 @@ def test_an_embedding_table_costs_only_the_rows_that_changed(biased, rng):
     for height in (2_000, 50_000):
         table = np.zeros((height, 32), np.float32)
         table[places := np.sort(rng.choice(height, 40, replace=False))] = rows
-        sent = through("budget(bytes=600)", table, *[rows[0]] * biased)[0]
+        sent = parse("budget(bytes=600)").round_trip(table, *[rows[0]] * biased)[0]
         assert not np.delete(sent, places, axis=0).any()
         errors.append(error(sent[places], rows))
     assert max(errors) < 2 * error(through("budget(bytes=500)", rows), rows) < 0.02

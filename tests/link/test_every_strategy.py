@@ -1,15 +1,19 @@
 """Every strategy that the installed Flower ships, in both APIs, under the two lines."""
 
 import inspect
+import json
 
 import numpy as np
 import pytest
+from flwr.app import ArrayRecord, Error, Message, MetricRecord, RecordDict
+from flwr.client import Client, ClientApp
 from flwr.client import mod as older_mods
 from flwr.clientapp import mod as mods
-from flwr.common import ndarrays_to_parameters
+from flwr.common import Code, FitRes, Parameters, Status, ndarrays_to_parameters
 from flwr.server import strategy as older
 from flwr.serverapp import strategy as newer
 
+from benchmarks.app_grid import CountingGrid, older_server
 from tests.link import digits
 from thinwire_link import Compressed
 from thinwire_link.common.errors import InputError
@@ -28,6 +32,11 @@ OPTIONS = {
     "DifferentialPrivacyServerSideFixedClipping": FIXED,
     "DifferentialPrivacyClientSideAdaptiveClipping": ADAPTIVE,
     "DifferentialPrivacyServerSideAdaptiveClipping": ADAPTIVE,
+    "DPFedAvgAdaptive": {
+        "num_sampled_clients": NODES,
+        "noise_multiplier": 0,
+        "clip_count_stddev": 0,
+    },
     "DPFedAvgFixed": {"num_sampled_clients": NODES, "clip_norm": 0.25, "noise_multiplier": 0.0},
 }
 OWN_OPTIONS = {
@@ -37,14 +46,14 @@ OWN_OPTIONS = {
     (older, "Bulyan"): {"num_malicious_clients": 1, "to_keep": 0},
 }
 NOT_ARRAYS = ("FedXgb", "FedAvgAndroid")
-ABSTRACT = ("Strategy", "FedOpt", "DPFedAvgAdaptive")
-"""The last is deprecated, and needs Flower's wrapper for clients, whose result is not seeded."""
+LEFT_OUT = ("Strategy", "FedOpt", "FedXgbNnAvg")
+"""Two are abstract, and the last fails alone on the results that Flower's server gives it."""
 
 
 def shipped():
     for api in (newer, older):
         for name, kind in sorted(vars(api).items()):
-            if inspect.isclass(kind) and issubclass(kind, api.Strategy) and name not in ABSTRACT:
+            if inspect.isclass(kind) and issubclass(kind, api.Strategy) and name not in LEFT_OUT:
                 yield pytest.param(api, name, id=f"{api.__name__.split('.')[1]}-{name}")
 
 
@@ -53,7 +62,9 @@ def results_in_order(monkeypatch):
     """The older server hands over results in any order, on which some strategies depend."""
 
     def fit_clients(client_instructions, timeout, group_id, max_workers):
-        return [(proxy, proxy.fit(ins, timeout, group_id)) for proxy, ins in client_instructions], []
+        return [
+            (proxy, proxy.fit(ins, timeout, group_id)) for proxy, ins in client_instructions
+        ], []
 
     monkeypatch.setattr("flwr.server.server.fit_clients", fit_clients)
 
@@ -75,17 +86,74 @@ def run(api, name, codec):
         own = [(mods if api is newer else older_mods).adaptiveclipping_mod]
     if codec:
         strategy, own = Compressed(strategy, codec), digits.compressing(*own)
-    return (digits.run if api is newer else digits.run_older)(strategy, own, nodes=7 if "Bulyan" in name or "Krum" in name else NODES, rounds=6)
+    return (digits.run if api is newer else digits.run_older)(
+        strategy, own, nodes=7 if "Bulyan" in name or "Krum" in name else NODES, rounds=6
+    )
 
 
-@pytest.mark.parametrize(("api", "name"), [p for p in shipped() if not p.values[1].startswith(NOT_ARRAYS)])
+@pytest.mark.parametrize(
+    ("api", "name"), [p for p in shipped() if not p.values[1].startswith(NOT_ARRAYS)]
+)
 def test_it_gives_what_it_gives_alone_and_trains_under_a_budget(api, name):
     alone, plain = run(api, name, None)
     for expected, found in zip(alone, run(api, name, "none")[0], strict=True):
         np.testing.assert_allclose(found, expected, atol=2e-3)
     model, grid = run(api, name, "budget(ratio=20)")
     gained = digits.loss(digits.first()) - digits.loss(alone)
-    print("RES", api.__name__, name, gained, digits.loss(model) - digits.loss(alone), digits.accuracy(alone), digits.accuracy(model))
     assert gained > 0.2
     assert digits.loss(model) < digits.loss(alone) + 0.1 * gained
     assert grid.bytes < plain.bytes / 15
+
+
+TREE = json.dumps(
+    {
+        "learner": {
+            "gradient_booster": {
+                "model": {
+                    "gbtree_model_param": {"num_trees": "1", "num_parallel_tree": "1"},
+                    "iteration_indptr": [0, 1],
+                    "trees": [{"id": 0}],
+                    "tree_info": [0],
+                }
+            }
+        }
+    }
+).encode()
+
+
+def run_on_bytes(api, name, codec):
+    """Return the model of a round whose nodes reply with a boosted tree, or with raw floats."""
+    data, own = TREE if "Xgb" in name else bytes(8), digits.compressing() if codec else []
+    strategy = getattr(api, name)(fraction_evaluate=0)
+    strategy = Compressed(strategy, codec) if codec else strategy
+    digits.seed()
+    if api is older:
+
+        class Node(Client):
+            def fit(self, ins):
+                return FitRes(Status(Code.OK, ""), Parameters([data], ""), 1, {})
+
+        server = older_server(CountingGrid(ClientApp(lambda context: Node(), own), 2, {}), strategy)
+        server.parameters = Parameters([], "")
+        return server.fit_round(1, None)[0]
+    app = ClientApp(mods=own)
+
+    @app.train()
+    def train(message, context):
+        arrays = ArrayRecord([np.frombuffer(data, np.uint8)])
+        content = {"arrays": arrays, "metrics": MetricRecord({"num-examples": 1})}
+        return Message(RecordDict(content), reply_to=message)
+
+    app.evaluate()(lambda message, context: Message(Error(0, "no scores"), reply_to=message))
+    return strategy.start(CountingGrid(app, 2, {}), ArrayRecord([np.zeros(0, np.uint8)]), 1).arrays
+
+
+@pytest.mark.parametrize(
+    ("api", "name"), [p for p in shipped() if p.values[1].startswith(NOT_ARRAYS)]
+)
+def test_a_model_of_bytes_passes_uncompressed_and_is_refused_under_a_budget(api, name):
+    alone = run_on_bytes(api, name, None)
+    assert alone
+    assert run_on_bytes(api, name, "none") == alone
+    with pytest.raises(InputError, match="must be NumPy arrays"):
+        run_on_bytes(api, name, "budget(ratio=20)")

@@ -45,7 +45,9 @@ def test_a_damaged_first_model_is_refused_or_has_the_layout(data):
 
 @pytest.mark.parametrize("draw", ["normal", "uniform"])
 def test_a_random_start_takes_about_three_bits_and_keeps_its_spread(draw, rng):
-    array = (rng.normal(0, 1, (300, 200)) if draw == "normal" else rng.uniform(-1, 1, (300, 200))).astype("f4")
+    array = (
+        rng.normal(0, 1, (300, 200)) if draw == "normal" else rng.uniform(-1, 1, (300, 200))
+    ).astype("f4")
     coarse = first_model.rounded(array)
     assert 8 * len(first_model.pack({"w": coarse}, ["w"])) / array.size < 3.3
     assert coarse.std() == pytest.approx(array.std(), rel=0.02)

@@ -85,8 +85,14 @@ def test_statistics_of_several_budgets_do_not_bound_the_ratio_and_converge(rng):
     def step(model):
         return learn(model) | {n: 0.5 * (model[n] + true[n]).astype("f4") for n in true}
 
-    first = {"kernel": 0 * GOAL, "n.running_mean": np.zeros(128, "f4"), "n.running_var": np.ones(128, "f4")}
-    model, _ = federate(first, step, Compressed(FedAvg(fraction_evaluate=0), "budget(bytes=300)"), 25)
+    first = {
+        "kernel": 0 * GOAL,
+        "n.running_mean": np.zeros(128, "f4"),
+        "n.running_var": np.ones(128, "f4"),
+    }
+    model, _ = federate(
+        first, step, Compressed(FedAvg(fraction_evaluate=0), "budget(bytes=300)"), 25
+    )
     assert distance(model["kernel"]) < 0.05
     np.testing.assert_allclose(model["n.running_var"], true["n.running_var"], rtol=0.2)
     np.testing.assert_allclose(model["n.running_mean"], true["n.running_mean"], atol=0.3)

@@ -258,7 +258,11 @@ def test_a_client_of_the_older_api_that_loses_its_state_is_repaired_within_the_r
 
 @pytest.mark.parametrize(
     "first",
-    [Parameters([b'{"trees": []}'], ""), Parameters([], ""), ndarrays_to_parameters([np.arange(3)])],
+    [
+        Parameters([b'{"trees": []}'], ""),
+        Parameters([], ""),
+        ndarrays_to_parameters([np.arange(3)]),
+    ],
 )
 def test_a_model_that_is_no_floats_is_refused_at_once(first):
     with pytest.raises(InputError, match="must be NumPy arrays"):

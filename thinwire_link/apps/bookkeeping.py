@@ -32,8 +32,8 @@ class Bookkeeper:
             if size and not self._quiet and key not in self._named and len(self._named) < 100:
                 self._named.add(key)
                 _log.warning(
-                    "Compressed: the record %r is not the shared model, so it travels uncompressed: "
-                    "%d bytes in one message. They are counted.",
+                    "Compressed: the record %r is not the shared model, so it travels "
+                    "uncompressed: %d bytes in one message. They are counted.",
                     *(one_line(key, 80), size),
                 )
         self.plain += total

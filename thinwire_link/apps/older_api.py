@@ -59,7 +59,10 @@ class _Proxies:
         if frames.LINK in content:
             parameters, scalars = legacy.to_fields(content)
         else:
-            parameters, scalars = _parameters(records.part(content, records.ARRAYS, ArrayRecord)), {}
+            parameters, scalars = (
+                _parameters(records.part(content, records.ARRAYS, ArrayRecord)),
+                {},
+            )
         kind = FitIns if message.metadata.message_type == MessageType.TRAIN else EvaluateIns
         config: Any = {**content.get(records.CONFIG, {}), **scalars}
         return self.proxies[message.metadata.dst_node_id], kind(parameters, config)
@@ -102,9 +105,12 @@ class _AsMessages:
         return self._messages(self.strategy.configure_fit, MessageType.TRAIN, number, arrays)
 
     def configure_evaluate(self, number: int, arrays: ArrayRecord, *_: Any) -> list[Message]:
-        return self._messages(self.strategy.configure_evaluate, MessageType.EVALUATE, number, arrays)
+        configure = self.strategy.configure_evaluate
+        return self._messages(configure, MessageType.EVALUATE, number, arrays)
 
-    def _messages(self, configure: Any, kind: str, number: int, arrays: ArrayRecord) -> list[Message]:
+    def _messages(
+        self, configure: Any, kind: str, number: int, arrays: ArrayRecord
+    ) -> list[Message]:
         given, messages = _parameters(arrays), []
         tensors = list(given.tensors)
         for proxy, ins in configure(number, given, self._clients.manager):
@@ -135,7 +141,7 @@ class _AsMessages:
 
 
 class OlderCompressed(Strategy):
-    """What `Compressed` returns for a strategy of the older API. It logs the bytes after each round."""
+    """What `Compressed` returns for a strategy of the older API. It logs each round's bytes."""
 
     def __init__(self, strategy: Strategy, compress: Callable[[Any], Any]) -> None:
         clients = _Proxies()
@@ -177,7 +183,9 @@ class OlderCompressed(Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
         """Replace the model in each instruction by what its client lacks."""
-        return self._configure(self._link.configure_evaluate, server_round, parameters, client_manager)
+        return self._configure(
+            self._link.configure_evaluate, server_round, parameters, client_manager
+        )
 
     def _configure(self, call: Any, number: int, parameters: Parameters, manager: Any) -> list[Any]:
         self._clients.manager, self._clients.server_round = manager, number
@@ -188,7 +196,7 @@ class OlderCompressed(Strategy):
         return [self._clients.instruction(message) for message in messages]
 
     def _replies(self, results: list[Any], failures: list[Any]) -> list[Message]:
-        """Flower does not say whose a failure is, so any stands for each client without a result."""
+        """Flower does not say whose a failure is, so one stands for each missing result."""
         self._adapter.failures, sent, replies = failures, dict(self._sent), []
         for proxy, result in results:
             replies.append(self._clients.reply(sent.pop(self._clients.node_of(proxy)), result))

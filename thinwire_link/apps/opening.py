@@ -1,4 +1,4 @@
-"""The start of an app's run: asks the nodes what they have of the first model, and packs the rest."""
+"""The start of an app's run: asks what nodes have of the first model, and packs the rest."""
 
 import logging
 import time
@@ -37,7 +37,9 @@ def open_run(model: Weights, grid: Grid, timeout: float, *, exact: bool) -> Open
         time.sleep(0.2)
     frame = frames.DownFrame(0, 0, 0, probe=True).to_bytes()
     probes = [Message(frames.with_frame(RecordDict(), frame), n, MessageType.TRAIN) for n in nodes]
-    contents = [r.content for r in grid.send_and_receive(probes, timeout=timeout) if r.has_content()]
+    contents = [
+        r.content for r in grid.send_and_receive(probes, timeout=timeout) if r.has_content()
+    ]
     answers = [frames.frame_of(c) if frames.frame_size(c) else b"" for c in contents] or [b""]
     limit = 64 * len(model)
     held = [{data[n : n + 4] for n in range(0, min(len(data), limit), 4)} for data in answers]
@@ -54,7 +56,11 @@ def open_run(model: Weights, grid: Grid, timeout: float, *, exact: bool) -> Open
         *(len(lacking), len(model), len(payload)),
     )
     if changed := [name for name in lacking if not np.array_equal(start[name], model[name])]:
-        error = max(np.linalg.norm((start[n] - model[n]).astype(float)) / np.linalg.norm(model[n].astype(float)) for n in changed)
+        error = max(
+            np.linalg.norm((start[n] - model[n]).astype(float))
+            / np.linalg.norm(model[n].astype(float))
+            for n in changed
+        )
         _log.warning(
             "Compressed: the run starts from the first model with %d matrices rounded, each by at "
             'most %.1f%% of its norm. To start from every bit, pass first_model="exact".',

@@ -23,7 +23,7 @@ _ROUNDING = 1 - 1e-5
 def clipping_bound(strategy: Any) -> Callable[[Message], float | None]:
     """Return a function that finds the norm to which the app clips the update for a message.
 
-    A norm that the server adapts to the updates that it gets is not passed on: it would only shrink.
+    A norm that the server adapts to the updates is not passed on, as it would then only shrink.
     """
 
     def bound(message: Message) -> float | None:
@@ -37,7 +37,7 @@ def clipping_bound(strategy: Any) -> Callable[[Message], float | None]:
 
 @dataclass
 class Replies:
-    """Makes each reply the strategy's model `whole` plus the node's update, or that update alone."""
+    """Makes each reply the strategy's model `whole` plus the node's update, or the update."""
 
     link: Link
     whole: Weights
@@ -48,7 +48,9 @@ class Replies:
     """How many were closer to zero than to the model that their nodes had received."""
     _sum: list[NDArray] = field(default_factory=list)
 
-    def present(self, message: Message, reply: Message, held: Weights, got: Received) -> ArrayRecord:
+    def present(
+        self, message: Message, reply: Message, held: Weights, got: Received
+    ) -> ArrayRecord:
         """Return the arrays for a reply."""
         up, model, self.count = self.link.up, got.model, self.count + 1
         if up.is_identity and (self.link.replies != "models" or self.link.down.is_identity):
@@ -62,14 +64,18 @@ class Replies:
             model = model | {name: np.asarray(held[name] + step) for name, step in rest}
         if self.link.replies != "models" or frames.stated(reply.content, frames.UNLIKE, bool):
             self.unlike += 1
-            self._sum = [a + b for a, b in zip(self._sum, change, strict=True)] if self._sum else change
+            self._sum = (
+                [a + b for a, b in zip(self._sum, change, strict=True)] if self._sum else change
+            )
         if self.link.replies == "models":
             moved = up.moved(self.whole, change)
             model = model | {name: moved[name] for name in up.coded(held)}
         else:
-            steps = dict(zip(up.coded(held), change, strict=True))
+            coded_steps = dict(zip(up.coded(held), change, strict=True))
             model = {
-                name: np.asarray(steps[name] if name in steps else _less(model[name], old), old.dtype)
+                name: np.asarray(
+                    coded_steps[name] if name in coded_steps else _less(model[name], old), old.dtype
+                )
                 for name, old in held.items()
             }
         return app_arrays.for_app(model, self.app_dtypes)
@@ -93,4 +99,4 @@ class Replies:
 
 
 def _less(array: NDArray, other: NDArray) -> NDArray:
-    return array ^ other if array.dtype.kind == "b" else array - other
+    return np.asarray(array ^ other if array.dtype.kind == "b" else array - other)

@@ -28,8 +28,6 @@ class CodecContext:
     """The sender: the raw size of the model without frozen arrays, or 0 if the arrays are all."""
     on_link: bool = False
     """The sender: whether the arrays are a change of a model in training."""
-    base: Sequence[NDArray] = ()
-    """The sender, on a link: the model that the arrays are a change of."""
     change: Sequence[NDArray] = ()
     """The sender, on a link: this round's change, to which the arrays add the residual."""
     assisted: bool = False

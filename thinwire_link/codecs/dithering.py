@@ -2,8 +2,8 @@
 
 import math
 import zlib
-
 from typing import ClassVar
+
 import numpy as np
 from numpy.typing import NDArray
 from pydantic.dataclasses import dataclass

@@ -42,7 +42,9 @@ def write(copies: dict[int, int]) -> bytes:
 def read(reader: Reader, like: Sequence[NDArray]) -> dict[int, int]:
     """Read untrusted pairs of places."""
     count, last = reader.varint(len(like)), len(like) - 1
-    copies = dict((reader.varint(last), reader.varint(last)) for _ in range(count))
-    if any((like[a].shape, like[a].dtype) != (like[b].shape, like[b].dtype) for a, b in copies.items()):
+    copies = {reader.varint(last): reader.varint(last) for _ in range(count)}
+    if any(
+        (like[a].shape, like[a].dtype) != (like[b].shape, like[b].dtype) for a, b in copies.items()
+    ):
         raise PayloadError("the payload ties arrays of different shapes")
     return copies

@@ -9,14 +9,25 @@ from flwr.app import Message, RecordDict
 from flwr.app.message.message import make_message
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
-from flwr.compat.common.recorddict_compat import arrayrecord_to_parameters, parameters_to_arrayrecord
+from flwr.compat.common.recorddict_compat import (
+    arrayrecord_to_parameters,
+    parameters_to_arrayrecord,
+)
 from flwr.proto.recorddict_pb2 import RecordDict as ProtoRecordDict
 from flwr.serverapp.strategy.fedtrimmedavg import trim_mean
 from flwr.supercore.exit import add_exit_handler
 from flwr.supercore.inflatable.inflatable_object import InflatableObject, no_object_id_recompute
 from flwr.supercore.task_identity import TaskIdentity
 
-__all__ = ["ErrorCode", "add_exit_handler", "arrayrecord_to_parameters", "make_message", "no_object_id_recompute", "parameters_to_arrayrecord", "trim_mean"]
+__all__ = [
+    "ErrorCode",
+    "add_exit_handler",
+    "arrayrecord_to_parameters",
+    "make_message",
+    "no_object_id_recompute",
+    "parameters_to_arrayrecord",
+    "trim_mean",
+]
 
 
 def serialized(content: RecordDict) -> bytes:

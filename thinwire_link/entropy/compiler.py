@@ -13,11 +13,15 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 import numba
+import numpy as np
 
 _Function = TypeVar("_Function", bound=Callable)
 _PACKAGE = Path(__file__).parents[1]
 _SOURCES = sorted([*_PACKAGE.glob("codecs/**/*.py"), *_PACKAGE.glob("entropy/*.py")])
 _HASH = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:16]
+
+variable = cast(Callable[[int], int], np.int64)
+"""Wraps a constant argument, for which Numba would compile the function that is called again."""
 
 
 def compiled(function: _Function, inline: str = "never", *, fastmath: bool = False) -> _Function:

@@ -39,3 +39,13 @@ def for_link(model: Weights, dtypes: dict[str, str], like: Weights | None = None
 def for_app(model: Weights, dtypes: dict[str, str]) -> ArrayRecord:
     """Return a link's arrays for the app."""
     return records.to_record(model | {name: model[name].view(dtypes[name]) for name in dtypes})
+
+
+def unless_rounding(new: NDArray, old: NDArray, dtype: str | None) -> NDArray:
+    """Return `old` if `new` differs only as the mean of equal values does, so it is never sent."""
+    a, b = (array.view(dtype or array.dtype).reshape(-1) for array in (new, old))
+    if a.dtype.kind != "f":
+        return new
+    tolerance = 8 * float(np.finfo(np.promote_types(a.dtype, np.float32)).eps)
+    close = (np.allclose(a[part], b[part], tolerance, 0, True) for part in (np.s_[::97], np.s_[:]))
+    return old if all(close) else new

@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from thinwire_link.codecs.codec import COARSE_STATISTICS, WITHOUT_FROZEN, Codec, FloatCodec, check_size, saturate
+from thinwire_link.codecs.codec import (
+    COARSE_STATISTICS,
+    WITHOUT_FROZEN,
+    Codec,
+    FloatCodec,
+    check_size,
+    saturate,
+)
 from thinwire_link.codecs.context import Bounded, Budgeted, CodecContext, ContextAware, Remembering
 from thinwire_link.codecs.floats import Uncompressed
 from thinwire_link.common.errors import PayloadError, describe
@@ -77,6 +84,15 @@ class Received:
 
 
 @dataclass(frozen=True)
+class Change:
+    """A model's difference from a base: the `head` of a payload, and the `arrays` for the codec."""
+
+    head: bytes
+    arrays: list[NDArray]
+    model_bytes: int
+
+
+@dataclass(frozen=True)
 class Sent:
     """A payload, and the sender's error feedback after it."""
 
@@ -126,7 +142,9 @@ class Channel:
         coded, exact = self._split(model)
         moving = [n for n in exact if n in self.exact or model[n].size <= statistics.MAX_COUNTER]
         head = self._head(model, model, [name for name in moving if name not in self.frozen], 0)
-        if isinstance(codec := self._with_overhead(head, model)._codec, Bounded):
+        if isinstance(
+            codec := self._with_overhead(head, _raw_size(model, self.frozen))._codec, Bounded
+        ):
             codec.check_fits([_widened(model[name]) for name in coded])
 
     def difference(self, model: Weights, base: Weights) -> list[NDArray]:
@@ -169,30 +187,50 @@ class Channel:
         *,
         measure: bool = False,
         follow: bool = False,
-        bound: float | None = None,
     ) -> Sent:
-        """Encode `model` − `base`. With `measure`, find the distortion; with `follow`, decode.
+        """Encode `model` − `base`. With `measure`, find the distortion; with `follow`, decode."""
+        change = self.change_of(model, base)
+        sent = self.encode_change(
+            change, feedback, seed, measure=measure, follow=base if follow else None
+        )
+        return replace(sent, received=Received(model)) if self.is_identity else sent
 
-        With `bound`, neither the change nor what is encoded has a larger norm.
-        """
+    def change_of(self, model: Weights, base: Weights) -> Change:
+        """Return all that `encode_change` needs of two models, which can then be freed."""
+        size = _raw_size(base, self.frozen)
         if self.is_identity:
-            error = 0.0 if measure else None
-            return Sent(encode_whole(model, self.frozen), feedback, None, error, Received(model))
+            return Change(encode_whole(model, self.frozen), [], size)
         changed = [name for name in self._split(base)[1] if raw(model[name]) != raw(base[name])]
         head = self._head(model, base, changed, _STATISTICS_SHARE)
-        change = wanted = clipped(self.difference(model, base), bound)
-        del model  # A node has no further use for it.
+        return Change(head, self.difference(model, base), size)
+
+    def encode_change(
+        self,
+        given: Change,
+        feedback: ErrorFeedback,
+        seed: int,
+        *,
+        measure: bool = False,
+        follow: Weights | None = None,
+        bound: float | None = None,
+    ) -> Sent:
+        """Encode a change. To `follow` its base, decode it too. No norm will be over `bound`."""
+        head, error = given.head, 0.0 if measure else None
+        if self.is_identity:
+            return Sent(head, feedback, None, error)
+        change = wanted = clipped(given.arrays, bound)
         if self.feedback_mode == "auto":
             feedback, change = feedback.damped(wanted)
-        z, error = clipped(feedback.compensated(change), bound), None
-        like = [base[name] for name in self.coded(base)]
-        channel = self._with_overhead(head, base).given(base=like, change=change)
+        z = clipped(feedback.compensated(change), bound)
+        channel = self._with_overhead(head, given.model_bytes).given(change=change)
         if self.uses_curvature and self.context.curvature is None:
             feedback = feedback.with_curvature(change)
             channel = channel.given(curvature=feedback.curvature)
         # The sender lacks the side information, but a right decode gives what a plain payload does.
         plain = bytes(channel.given(assisted=False)._codec.encode(z, seed))
-        received = self.decode(head + plain, base, seed, remember=True) if follow else None
+        received = (
+            None if follow is None else self.decode(head + plain, follow, seed, remember=True)
+        )
         if (feeds_back := self.feedback_mode not in ("off", 0)) or measure:
             decode = partial(channel._codec.decode, plain, change, seed)
             sent = received.change if received else _checked(decode, change)
@@ -243,8 +281,7 @@ class Channel:
             self.codec.given(self.context) if isinstance(self.codec, ContextAware) else self.codec
         )
 
-    def _with_overhead(self, head: bytes, model: Weights) -> "Channel":
-        size = _raw_size(model, self.frozen)
+    def _with_overhead(self, head: bytes, size: int) -> "Channel":
         overhead = self.context.overhead + len(head)
         return self.given(overhead=overhead, model_bytes=size, on_link=True)
 
@@ -258,7 +295,9 @@ class Channel:
         values = encode_whole(arrays) if arrays else b""
         if arrays and self.statistics and isinstance(self.codec, Budgeted):
             least = statistics.encode(arrays, base, self.statistics, 0)
-            codec = self._with_overhead(flags + sized(least) + b"..", base)._codec
+            codec = self._with_overhead(
+                flags + sized(least) + b"..", _raw_size(base, self.frozen)
+            )._codec
             assert isinstance(codec, Budgeted)
             room = int(share * codec.spare_bytes([_widened(base[name]) for name in coded]))
             if len(values) > len(least) + max(room, 0):

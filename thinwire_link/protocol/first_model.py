@@ -62,12 +62,12 @@ def is_random(array: NDArray) -> bool:
     matrix = array.reshape((outputs, -1) if outputs == array.shape[0] else (-1, outputs))
     if not 0 < (peak := float(np.abs(matrix).max())) < np.inf:
         return False
-    matrix = matrix / peak
+    matrix = np.asarray(matrix / peak)
     squares = np.square(matrix)
     variance = float(squares.mean())
     if np.square(squares).mean() > 3.6 * variance**2 or matrix.std() ** 2 < variance / 2:
         return False
-    vector = np.random.default_rng(0).standard_normal(matrix.shape[1]).astype(matrix.dtype)
+    vector = np.asarray(np.random.default_rng(0).standard_normal(matrix.shape[1]), matrix.dtype)
     for _ in range(20):
         vector = (matrix @ (vector / np.linalg.norm(vector))) @ matrix
     edge = sum(map(math.sqrt, matrix.shape)) ** 2 * variance
@@ -124,12 +124,16 @@ def unpack(payload: bytes, like: Weights, own: Weights) -> Weights:
 def _unpacked(reader: Reader, kind: int, like: NDArray) -> NDArray:
     if kind == _PLANES:
         planes = [_inflated(reader, like.size) for _ in range(like.itemsize)]
-        return Reader(np.stack(planes, axis=1).tobytes()).raw(like.size, like.dtype).reshape(like.shape)
+        return (
+            Reader(np.stack(planes, axis=1).tobytes())
+            .raw(like.size, like.dtype)
+            .reshape(like.shape)
+        )
     palette = reader.raw(reader.varint(256), like.dtype)
     indices = _inflated(reader, like.size)
     if (indices >= palette.size).any():
         raise PayloadError("the first model holds an index outside its palette")
-    return palette[indices].reshape(like.shape)
+    return np.reshape(palette[indices], like.shape)
 
 
 def _inflated(reader: Reader, size: int) -> NDArray:

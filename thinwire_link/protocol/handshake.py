@@ -41,10 +41,12 @@ class Handshake(BaseModel):
     statistics: tuple[tuple[str, str], ...] = ()
     replies: Replies = "models"
     app_dtypes: dict[str, _Dtype] | None = None
-    """For an app of the user's, whose replies are cast: the dtypes that it sees. See `app_arrays`."""
+    """Only for a user's app, whose replies are cast: the `dtypes` of `app_arrays`."""
 
     @classmethod
-    def of(cls, link: Link, model: Weights, key: str, app_dtypes: dict[str, str] | None = None) -> "Handshake":
+    def of(
+        cls, link: Link, model: Weights, key: str, app_dtypes: dict[str, str] | None = None
+    ) -> "Handshake":
         """Return the handshake for a link, and for a model under `key`."""
         return cls(
             uplink=spell(link.uplink),
@@ -84,7 +86,10 @@ class Handshake(BaseModel):
         if any(a[1] != b[1] or "float" not in a[0] or "float" not in b[0] for a, b in kinds):
             raise PayloadError("the link's settings are unusable: the statistics are no pairs")
         for name, dtype in (found.app_dtypes or {}).items():
-            if name not in found.layout or np.dtype(dtype).itemsize != np.dtype(found.layout[name][0]).itemsize:
+            if (
+                name not in found.layout
+                or np.dtype(dtype).itemsize != np.dtype(found.layout[name][0]).itemsize
+            ):
                 raise PayloadError("the link's settings are unusable: a dtype has the wrong size")
         return found
 

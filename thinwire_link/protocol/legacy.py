@@ -61,7 +61,11 @@ def kind_of(content: RecordDict) -> str | None:
 
 def answer(kind: str, message: Message, mod: Callable[[Message, str], Message]) -> Message:
     """Answer such a message by `mod`, which takes one of the Message API and the model's key."""
-    content, key, config = RecordDict(dict(message.content)), f"{kind}ins.parameters", f"{kind}ins.config"
+    content, key, config = (
+        RecordDict(dict(message.content)),
+        f"{kind}ins.parameters",
+        f"{kind}ins.config",
+    )
     parameters = arrayrecord_to_parameters(records.part(content, key, ArrayRecord), True)
     scalars = dict(content.config_records[config])
     del content[key]
@@ -75,14 +79,19 @@ def answer(kind: str, message: Message, mod: Callable[[Message, str], Message]) 
         found, (parameters, scalars) = reply.content, to_fields(reply.content)
     else:
         return reply
+    own: Any = found.get(f"{kind}res.metrics", {})
     result = RecordDict(
         {
             f"{kind}res.loss": MetricRecord({"loss": 0.0}),
             f"{kind}res.num_examples": MetricRecord({"num_examples": 0}),
             f"{kind}res.status": ConfigRecord({"code": 0, "message": ""}),
-            **{name: record for name, record in found.items() if name not in (frames.LINK, frames.LARGE)},
+            **{
+                name: record
+                for name, record in found.items()
+                if name not in (frames.LINK, frames.LARGE)
+            },
             f"{kind}res.parameters": parameters_to_arrayrecord(parameters, True),
-            f"{kind}res.metrics": ConfigRecord({**found.get(f"{kind}res.metrics", {}), **scalars}),
+            f"{kind}res.metrics": ConfigRecord({**own, **scalars}),
         }
     )
     if kind == "fit":

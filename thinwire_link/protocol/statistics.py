@@ -50,7 +50,9 @@ def find(model: Weights) -> Pairs:
     if found := tuple(pair for pair in named if pair[0] in model and _is_pair(model, *pair)):
         return found
     names = list(model)
-    return tuple((names[n - 1], names[n]) for n in range(1, len(names)) if _ends_pair(model, names, n))
+    return tuple(
+        (names[n - 1], names[n]) for n in range(1, len(names)) if _ends_pair(model, names, n)
+    )
 
 
 def doubtful(model: Weights) -> frozenset[str]:
@@ -94,7 +96,9 @@ def encode(changed: Weights, base: Weights, pairs: Pairs, room: int) -> bytes:
     """
     pairs, others = _split(changed, pairs)
     start = bytes([COARSE_STATISTICS]) + b"".join(_write(changed[n], base[n]) for n in others)
-    (means, variances), (old_means, old_variances) = (_joined(m, pairs) for m in (base | changed, base))
+    (means, variances), (old_means, old_variances) = (
+        _joined(m, pairs) for m in (base | changed, base)
+    )
     wanted = ((_bits(variances) - _bits(old_variances)) / _BITS_A_UNIT).astype(np.float32)
     first, second = np.zeros((2, means.size), np.int32)
     stream = _stream(0, (0, first), (0, second), 16) or b""
@@ -154,7 +158,7 @@ def _bits(variances: NDArray) -> NDArray:
 
 def _moved(variances: NDArray, symbols: NDArray, step: float) -> NDArray:
     bits = _bits(variances) + symbols * float(math.floor(step * _BITS_A_UNIT))
-    return bits.clip(_LEAST, _MOST).astype(np.int32).view(np.float32)
+    return np.asarray(bits.clip(_LEAST, _MOST), np.int32).view(np.float32)
 
 
 def _sigmas(variances: NDArray) -> NDArray:
@@ -171,19 +175,19 @@ def _stream(
     return arithmetic.finish_writing(coder, buffer)
 
 
-def is_counter(array: NDArray) -> bool:
+def _is_counter(array: NDArray) -> bool:
     """Whether an array is a few signed integers."""
     return array.dtype.kind == "i" and array.size <= MAX_COUNTER
 
 
 def _write(array: NDArray, base: NDArray) -> bytes:
-    if not is_counter(base):
+    if not _is_counter(base):
         return raw(array)
     return b"".join(map(signed_varint, (array.ravel() - base.ravel()).tolist()))
 
 
 def _read(reader: Reader, base: NDArray) -> NDArray:
-    if not is_counter(base):
+    if not _is_counter(base):
         return reader.raw(base.size, base.dtype).reshape(base.shape)
     steps = np.array([reader.signed_varint(2**63 - 1) for _ in range(base.size)], np.int64)
-    return (base.ravel() + steps.astype(base.dtype)).reshape(base.shape)
+    return np.reshape(base.ravel() + steps.astype(base.dtype), base.shape)

@@ -8,8 +8,7 @@ from thinwire_link.common.saving import Saved, savable
 from thinwire_link.link import Link
 from thinwire_link.replica import ANY_VERSION, Replica
 
-import os
-MIN_BEHIND = int(os.environ.get("MB", 3))
+MIN_BEHIND = 3
 """A node that lacks fewer steps gets those, and so keeps the shared model bit for bit."""
 MAX_BYTES = 1e9
 """The most memory that the replicas take. Further nodes get the steps that they have missed."""
@@ -64,7 +63,7 @@ class CatchUp(Saved):
             own = _Own(self._versions[held], held)
         if behind := shared.version - own.follows:
             assert isinstance(link.downlink, Budgeted)
-            wider = replace(link, downlink=link.downlink.enlarged(behind**float(os.environ.get("CP", 0.5))))
+            wider = replace(link, downlink=link.downlink.enlarged(behind**0.5))
             replica = own.replica if doubtful else replace(own.replica, steps=())
             own = _Own(replica.approach(wider, target, server_round - 1), shared.version)
             self._own[node] = own

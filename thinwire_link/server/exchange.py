@@ -107,7 +107,9 @@ class Exchange:
             first = self.introduction.first if need.first and frame.whole is None else b""
             frame = replace(frame, assisted=need.assisted, resend=need.resend, first=first)
             if need.handshake:
-                handshake = Handshake.of(self.link, replica.model, key, self.introduction.app_dtypes)
+                handshake = Handshake.of(
+                    self.link, replica.model, key, self.introduction.app_dtypes
+                )
                 frame = replace(frame, handshake=handshake.to_bytes())
             self._frames[kind] = frame.to_bytes()
         self.traffic[node].bytes_down += len(self._frames[kind])

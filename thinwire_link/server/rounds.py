@@ -116,7 +116,9 @@ class CompressedRounds(Strategy, Saved):
             self.broadcast, self.feedback = old.jump(target), ErrorFeedback()
             self._catch_up.rejoin(self._held)
         else:
-            self.broadcast, self.feedback = old.advance(self.link, target, server_round, self.feedback)
+            self.broadcast, self.feedback = old.advance(
+                self.link, target, server_round, self.feedback
+            )
             self._catch_up.retire(self.link, old, self._held)
         return self.broadcast.model
 

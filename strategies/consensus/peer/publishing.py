@@ -45,4 +45,4 @@ def publish_exactly(store: Store, model: Weights) -> Weights:
 
 def _without_pull(dropped: NDArray, pull: NDArray) -> NDArray:
     unsent = dot([dropped], [pull]) / (dot([pull], [pull]) or np.inf)
-    return np.asarray(float(__import__("os").environ.get("DEC",_DECAY)) * (dropped - min(max(unsent, 0), 1) * pull))
+    return np.asarray(_DECAY * (dropped - min(max(unsent, 0), 1) * pull))

@@ -23,9 +23,11 @@ _MAX_TRIALS = 7
 _FULL_SHARE = 0.96
 _NEAR = 1.2
 """A trial will do if what it had to leave out is not worth its bits at a step this much coarser."""
+_MAX_OVER = 1.06
+"""A trial of mostly corrections that is further over the budget is not worth trimming."""
 _FIRST_GUESS = 0.68
 """Real factors take fewer bits than Gaussian ones, so the step can be this much finer."""
-_MAX_UNUSED_SHARE = 0.06
+_UNUSED_SHARE, _MAX_UNUSED_SHARE = 0.02, 0.06
 _CANDIDATES = 3
 _MAX_REFITS = 4
 _MIN_USEFUL_BITS = 24
@@ -48,14 +50,20 @@ def allocate(fitters: list[Fitter], budget: float) -> Allocation:
     for _ in range(_MAX_TRIALS):
         refinements, complete = _refine_greedily(fitters, start, step, budget)
         bits = sum(refinement.bits for own in refinements for refinement in own)
-        allocation, cut = _trim(fitters, start, refinements, step, budget)
-        best = max(best, allocation, key=_gain)
-        full = bits >= _FULL_SHARE * budget or step <= MIN_STEP
-        if cut <= _NEAR * step if cut else full:
-            return best
+        dense = _mostly_corrections(refinements, budget)
+        if dense and bits > _MAX_OVER * budget and len(tried) < _MAX_TRIALS - 1:
+            cut = None
+        else:
+            allocation, cut = _trim(fitters, start, refinements, step, budget)
+            best = max(best, allocation, key=_gain)
+            full = bits >= _FULL_SHARE * budget or step <= MIN_STEP
+            if cut <= _NEAR * step if cut else full:
+                return best
         tried.append((math.log(step), bits if complete or not cut else bits * (cut / step) ** 0.5))
-        aim = (0.985 if _mostly_corrections(refinements, budget) else 1.1) * budget
-        step = _next_step(fitters, tried, aim, None if complete or not cut else math.sqrt(cut * step))
+        aim = (1.025 if dense else 1.1) * budget
+        step = _next_step(
+            fitters, tried, aim, None if complete or not cut else math.sqrt(cut * step)
+        )
     return _fill_up(fitters, best, budget)
 
 
@@ -137,15 +145,35 @@ def _trim(
         allocation[place] = dropped.before
     if dropped is None:
         return allocation, None
-    spare, wanted = budget - _bits(allocation), dropped.bits
-    for _ in range(_MAX_REFITS if spare >= _MIN_USEFUL_BITS else 0):
-        step *= 1.02 * (wanted / spare) ** 0.3
-        if (after := fitters[place].refit(dropped, step)) is None:
-            break
-        if (wanted := after.bits - dropped.before.bits) <= spare:
-            allocation[place] = max(dropped.before, after, key=lambda option: option.gain)
-            break
+    spare = budget - _bits(allocation)
+    if spare >= _MIN_USEFUL_BITS:
+        allocation[place] = _refit(fitters[place], dropped, step, spare, _UNUSED_SHARE * budget)
     return _fill_up(fitters, allocation, budget), dropped.break_even_step
+
+
+def _refit(
+    fitter: Fitter, dropped: Refinement, step: float, spare: float, slack: float
+) -> Approximation:
+    """Return the best coarser form of a refinement that takes `spare` bits, less up to `slack`."""
+    best, too_fine, too_coarse = dropped.before, (step, dropped.bits), None
+    for _ in range(_MAX_REFITS):
+        step, bits = too_fine
+        if too_coarse:
+            share = math.log(bits / (spare - slack / 2)) / math.log(bits / too_coarse[1])
+            step *= (too_coarse[0] / step) ** share
+        else:
+            step *= 1.02 * (bits / spare) ** 0.3
+        after = fitter.refit(dropped, step) or dropped.before
+        if (bits := after.bits - dropped.before.bits) > spare:
+            too_fine = step, bits
+            continue
+        best, too_coarse = (
+            max(best, after, key=lambda option: option.gain),
+            (step, max(bits, spare / 16)),
+        )
+        if spare - bits <= slack:
+            break
+    return best
 
 
 def _fill_up(fitters: list[Fitter], allocation: Allocation, budget: float) -> Allocation:

@@ -35,7 +35,12 @@ class Correction(NamedTuple):
 
     log_step: int
     log_norm: int
-    symbols: NDArray[np.int32]
+    symbols: NDArray
+
+    def narrowed(self) -> "Correction":
+        """Return it with a byte for each symbol, if they fit."""
+        fits = max(self.symbols.max(), -self.symbols.min()) < 128
+        return self._replace(symbols=self.symbols.astype(np.int8)) if fits else self
 
 
 class Approximation(NamedTuple):
@@ -153,5 +158,6 @@ def _code(coder: Coder, buffer: NDArray[np.uint8], given: Approximation) -> Appr
     log_step, log_norm, symbols = given.correction or (0, 0, np.zeros(size, np.int32))
     log_step = code_log_step(coder, buffer, log_step, found.last_log_step)
     log_norm = code_number(coder, buffer, log_norm, float(FIRST_NORM))
+    symbols = symbols.astype(np.int32, copy=False)
     code_vector(coder, buffer, symbols, log_norm, found.correction_prior)
-    return found._replace(correction=Correction(log_step, log_norm, symbols))
+    return found._replace(correction=Correction(log_step, log_norm, symbols).narrowed())

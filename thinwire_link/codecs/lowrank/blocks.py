@@ -75,7 +75,7 @@ class Block:
             dtype = np.result_type(*(like[place] for place in self.places))
             listed, matrix = from_unit(matrix, exponent, dtype), np.zeros(self.shape, dtype)
             matrix[rows], exponent = listed, 0
-        flat, arrays = matrix.reshape(-1), {}
+        flat, arrays = matrix.reshape(-1), dict[int, NDArray]()
         for place in self.places:
             part, flat = flat[: like[place].size], flat[like[place].size :]
             if rows is None or part.dtype != like[place].dtype:

@@ -42,7 +42,7 @@ class _LowRankCodec(FloatCodec):
 
     flat: ClassVar[bool] = False
     payload_format: ClassVar[int] = LISTS_ROWS
-    lookahead: ClassVar[float] = float(__import__("os").environ.get("LA", 0.6))
+    lookahead: ClassVar[float] = 0.6
     """A node trains from the shared model plus this share of its residual. Above ½, the residual
     cannot grow to twice the distance to the node's optimum."""
 
@@ -67,7 +67,9 @@ class _LowRankCodec(FloatCodec):
         blocks, exponent = blocks_of(vectors), exponent_of(vectors)
         memory = self._memory(blocks)
         if exponent is None:
-            return _payload(list(map(Approximation.empty, blocks, memory)), 0, 1 + len(blocks)) or b""
+            return (
+                _payload(list(map(Approximation.empty, blocks, memory)), 0, 1 + len(blocks)) or b""
+            )
         weights = self._weights(blocks)
 
         def fitter(place: int) -> Fitter:
@@ -228,7 +230,8 @@ class Budget(_LowRankCodec):
         return read_memory(self.context.memory, blocks)
 
     def _weights(self, blocks: tuple[Block, ...]) -> list[float]:
-        return importance.of_blocks(blocks, self.context.base, self.context.change)
+        change = self.floats(self.context.change)
+        return importance.of_blocks(blocks, change) if change else super()._weights(blocks)
 
     def _fit(self, fitters: list[Fitter], exponent: int) -> Payload:
         bits = 8.0 * (self._available - 2) - _empty_bits([fitter.blank.block for fitter in fitters])

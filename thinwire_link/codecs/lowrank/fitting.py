@@ -13,8 +13,7 @@ from thinwire_link.codecs.lowrank.approximation import Approximation, Correction
 from thinwire_link.codecs.lowrank.portable import power_of_two
 from thinwire_link.codecs.lowrank.quantizers import LAMBDA, Quantizer
 
-import os
-_POWER_ITERATIONS = int(os.environ.get("PI", 2))
+_POWER_ITERATIONS = 2
 _ABOVE_NOISE = 4
 _MIN_TERM_BITS = 24
 _PATIENCE = 2
@@ -103,6 +102,8 @@ class Fitter:
             left, right = (space.basis for space in blank.terms.spaces)
             self._svd = singular_directions(matrix, self.rank, (left, right), seed)
             self.spectrum = np.square(self._svd[0], dtype=np.float64).sum(axis=1)
+        self._too_coarse = 2 * self.peak * math.sqrt(weight)
+        """From this step on, no correction is worth its bits."""
         self._last_terms: dict[tuple[float, int], list[Refinement]] = {}
 
     @cached_property
@@ -145,10 +146,12 @@ class Fitter:
             left, right = (rows.astype(np.float32) for rows in before.terms.scaled(before.count))
             rest -= left.T @ right
         symbols, prior = np.empty(self.size, np.int32), before.correction_prior
-        log_step, log_norm, bits, gain = quantizers.apply(quantizer, rest.ravel("C"), prior, symbols)
+        log_step, log_norm, bits, gain = quantizers.apply(
+            quantizer, rest.ravel("C"), prior, symbols
+        )
         if not log_norm:
             return None
-        correction = Correction(log_step, log_norm, symbols)
+        correction = Correction(log_step, log_norm, symbols).narrowed()
         gain = before.gain + self.weight * gain * power_of_two(log_step) ** 2
         bits += before.bits + before.correction_bits(correction)
         return before._replace(correction=correction, bits=bits, gain=gain)
@@ -163,11 +166,13 @@ class Fitter:
             found.append(refinement)
             yield refinement
         self._last_terms, before = {key: found}, found[-1].after if found else before
-        if self.peak <= step / finer / 2:
+        if step >= self._too_coarse:
             return
         after = self.add_correction(before, _correction_quantizer(step / finer))
         if after and (last := Refinement(before, after, None)).break_even_step > step:
             yield last
+        else:
+            self._too_coarse = step
 
     def _terms(self, before: Approximation, step: float) -> Iterator[Refinement]:
         misses, price = 0, LAMBDA * step**2

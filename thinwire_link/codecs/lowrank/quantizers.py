@@ -20,9 +20,8 @@ from thinwire_link.entropy.compiler import compiled, reordered
 LAMBDA = 0.1
 """The Lagrange multiplier: the squared error, in squared steps, that a bit must remove."""
 MIN_STEP = 2.0**-24
-import os
-_FITS = int(os.environ.get("FITS", 4))
-"""How often a factor is fitted to the other one, in turn."""
+_FITS = 4
+"""Each factor is fitted to the other one twice, in turn."""
 
 
 class Quantizer(NamedTuple):
@@ -134,7 +133,7 @@ def fit_term(
     This is alternating least squares, from one singular `direction`. Return the term's bits and
     the squared error that it removes, or zeros if that is not over `price` for each bit.
     """
-    axis = (_FITS + (whole[0].shape[1] < whole[1].shape[1])) % 2  # The shorter factor comes last.
+    axis = int(whole[0].shape[1] < whole[1].shape[1])  # The shorter factor comes last.
     vector, bits = whole[1 - axis][direction].astype(np.float64), np.zeros(2)
     vector /= math.sqrt(_inner(vector, vector))
     wanted = vector

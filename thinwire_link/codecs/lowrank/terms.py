@@ -16,7 +16,7 @@ from thinwire_link.codecs.lowrank.portable import add_rows, dot, power_of_two
 from thinwire_link.codecs.lowrank.vectors import code_flag, code_number, code_vector, number_bits
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.entropy.arithmetic import Coder, is_reading
-from thinwire_link.entropy.compiler import compiled
+from thinwire_link.entropy.compiler import compiled, variable
 
 STEP_CHANGE, FIRST_NORM = 1.5, 8
 """The expected magnitudes of a change of `log_step`, and of a first `log_norm`."""
@@ -182,7 +182,7 @@ def code_terms(
 
     `last` is the `log_step` before the first. Return the number of terms.
     """
-    row = np.int64(0)
+    row = variable(0)
     while code_flag(coder, buffer, row < log_steps.size):
         if row == log_steps.size:
             raise PayloadError("the payload has more rank-one terms for an array than it may")
@@ -191,4 +191,4 @@ def code_terms(
         _code_factor(coder, buffer, left, row)
         _code_factor(coder, buffer, right, row)
         row += 1
-    return int(row)
+    return row

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from thinwire_link.codecs.lowrank.portable import power_of_two
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.entropy.arithmetic import Coder, code_weighted, exhausted, is_reading
-from thinwire_link.entropy.compiler import compiled
+from thinwire_link.entropy.compiler import compiled, reordered, variable
 
 _MAX_MAGNITUDE = 1 << 26
 _MAX_LOG_NORM = 128
@@ -24,6 +24,8 @@ _ESCAPE_BITS = 27
 _TAIL, _TAIL_FLOOR = 0.55, 0.03
 _NEAR_DECAY, _NEAR_PRIOR = 0.8, 3.0
 _FAR_DECAY, _FAR_PRIOR = 0.99, 6.0
+_HUGE, _NEGLIGIBLE = 100_000, 1e-4
+"""A longer vector is not scanned if its rare symbols would gain under so many bits a value."""
 _LONG = 4096
 """The model of a longer vector adapts to a `log_norm` that is a little off, at next to no cost."""
 
@@ -38,15 +40,21 @@ def quantize(
     about 2^((`log_norm` − 1)/2), and 0 stands for all zeros. `prior` has a mean of 1, and repeats
     if it is shorter than the vector.
     """
-    log_norm = _log_norm(_likely_total(values, step, penalty))
+    total = _likely_total(values, step, penalty)
+    if values.size > max(_HUGE, 200 * total) and total:
+        price = penalty * (math.log2(values.size / total) + 2)
+        total *= _surplus(values, 1 / step, price) > penalty * values.size * _NEGLIGIBLE
+    log_norm = _log_norm(total)
     coder, buffer = np.empty(0, np.int64), np.empty(0, np.uint8)
     for trial in range(4):
         if not log_norm:
             break
-        mean, mode = _mean(log_norm, values.size), np.int64(_QUANTIZE)
+        mean, mode = _mean(log_norm, values.size), variable(_QUANTIZE)
         bits, gain, total = _scan(
             coder, buffer, mode, symbols, prior, mean, values, 1 / step, penalty
         )
+        if values.size > _HUGE and gain <= penalty * bits:
+            break
         slack = total < 32 or values.size > _LONG
         if total and (trial == 3 or abs(_log_norm(total) - log_norm) <= slack):
             if gain > penalty * bits:
@@ -103,7 +111,7 @@ def number_bits(number: int, mean: float) -> float:
 @compiled
 def code_flag(coder: Coder, buffer: NDArray[np.uint8], flag: bool) -> bool:
     """Write or read one bit."""
-    return bool(code_weighted(coder, buffer, np.int64(1), np.int64(1), np.int64(flag)))
+    return bool(code_weighted(coder, buffer, variable(1), variable(1), variable(flag)))
 
 
 @compiled
@@ -126,6 +134,15 @@ def _log_norm(total: int) -> int:
 @compiled
 def _mean(log_norm: int, size: int) -> float:
     return power_of_two(4 * (log_norm - 1)) / size
+
+
+@reordered
+def _surplus(values: NDArray, scale: float, price: float) -> float:
+    """Return by how much the squares that are over `price` exceed it."""
+    total = 0.0
+    for place in range(values.size):
+        total += max((values[place] * scale) ** 2 - price, 0.0)
+    return total
 
 
 @compiled
@@ -189,7 +206,7 @@ def _chance(magnitude: int, shift: int, some: int, more: int) -> float:
 def _best_magnitude(y: float, mean: float, sign: float, penalty: float) -> tuple[int, float]:
     """Return the best of 0 and the magnitudes on either side of y, and its probability."""
     shift, some, more = _odds(mean)
-    best, chance = 0, _chance(np.int64(0), shift, some, more)
+    best, chance = 0, _chance(variable(0), shift, some, more)
     for trial in range(max(int(y), 1), int(y + 0.5) + 1):
         other = _chance(trial, shift, some, more) * sign
         if (y - best) ** 2 - (y - trial) ** 2 > penalty * math.log2(chance / other):
