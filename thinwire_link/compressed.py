@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
@@ -104,9 +104,7 @@ class Compressed(Forwarding, CompressedRounds):
 
     def start(self, *args: Any, **kwargs: Any) -> Result:
         """Run the strategy's own `start`, with its rounds compressed, and log the bytes."""
-        given = inspect.signature(self.strategy.start).bind(*args, **kwargs)
-        given.apply_defaults()
-        known = given.arguments | kwargs
+        known = _arguments(self.strategy.start, args, kwargs)
         self.link = replace(self.link, rounds=self.link.rounds or known.get("num_rounds") or 0)
         if self._own_timeout is None:
             self.timeout = known.get("timeout") or self.timeout
@@ -171,7 +169,7 @@ class Compressed(Forwarding, CompressedRounds):
         model = app_arrays.for_link(model, dtypes := app_arrays.not_finite(model))
         self._adopt(model, dtypes)
         self._reset(model)
-        self._published = arrays
+        self._published = arrays.copy()
         if self._from_text and isinstance(self.link.downlink, Budgeted):
             start = opening.open_run(model, grid, self.timeout, exact=self._exact_start)
             self._reset(model := start.model)
@@ -184,8 +182,8 @@ class Compressed(Forwarding, CompressedRounds):
 
     def _is_published(self, arrays: ArrayRecord) -> bool:
         old = self._published
-        if old is None or arrays is old:
-            return arrays is old
+        if old is None:
+            return False
         return list(arrays) == list(old) and all(old[n].data == arrays[n].data for n in old)
 
     def _follow(self, arrays: ArrayRecord, server_round: int, grid: Grid) -> None:
@@ -205,7 +203,7 @@ class Compressed(Forwarding, CompressedRounds):
                 )
                 if 4 * dot(change, change) < dot(new, new):
                     self._step(down.rebased(model, self._known, self.broadcast.model), server_round)
-                    self._published, self._known = arrays, model
+                    self._published, self._known = arrays.copy(), model
                     return
         self._start_from(arrays, grid)
 
@@ -235,7 +233,9 @@ class Compressed(Forwarding, CompressedRounds):
                 self._replies.present,
                 app_arrays.for_app(exchange.whole, self._dtypes),
             )
-        messages: list[Message] = self._inner("configure_train", server_round, arrays, config, grid)
+        messages: list[Message] = self._inner(
+            "configure_train", server_round, arrays.copy(), config, grid
+        )
         if self.broadcast:
             messages = self._packed(exchange, messages, arrays, train=True)
         self.bytes_down += self._books.count(messages)
@@ -288,14 +288,14 @@ class Compressed(Forwarding, CompressedRounds):
             model = down.rebased(model, whole, exchange.replica.model)
         self._known = self._step(model, exchange.number, exact=exact)
         self._published = app_arrays.for_app(self._known, self._dtypes)
-        return self._published
+        return self._published.copy()  # The caller may change it in place.
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Pack the strategy's messages as for training, if they hold the shared model."""
         messages: list[Message] = self._inner(
-            "configure_evaluate", server_round, arrays, config, grid
+            "configure_evaluate", server_round, arrays.copy(), config, grid
         )
         self._exchange = None
         if messages and self._evaluation:
@@ -322,3 +322,13 @@ class Compressed(Forwarding, CompressedRounds):
         self.bytes_up += self._books.count(replies)
         metrics: MetricRecord | None = self._inner("aggregate_evaluate", server_round, replies)
         return metrics
+
+
+def _arguments(start: Callable, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of a call of `start` by name, with its defaults."""
+    given = inspect.signature(start).bind(*args, **kwargs)
+    given.apply_defaults()
+    passed_on = (
+        ("grid", "initial_arrays", "num_rounds", "timeout") if "args" in given.arguments else ()
+    )
+    return dict(zip(passed_on, args, strict=False)) | given.arguments | kwargs

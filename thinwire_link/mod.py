@@ -143,6 +143,7 @@ class CompressionMod:
         held = node_state.replica(state)
         if held is None or frame.first or records.layout(held.model) != records.layout(like):
             own = app_arrays.for_link(self._own(context), settings.app_dtypes or {})
+            own = {name: own[name] for name in like if name in own}
             if frame.first:
                 own = first_model.unpack(frame.first, like, own)
             built = records.layout(own) == records.layout(like)

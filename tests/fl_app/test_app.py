@@ -96,7 +96,7 @@ def test_batch_norm_statistics_are_averaged_exactly_under_two_bits(tmp_path, mon
     grid = run_app(tmp_path, 3, model=model, uplink=codec, downlink=codec, num_server_rounds=10)
     saved = saved_model(tmp_path)
     variance = saved.get_weights()[5]
-    on_nodes = [weights["5"] for weights in seen[-6:-3]]  # The three shards are of equal size.
+    on_nodes = [weights["5"] for weights in seen[-3:]]  # The three shards are of equal size.
     np.testing.assert_allclose(variance, np.mean(on_nodes, axis=0), rtol=1e-6)
     assert 1e-5 < variance.min() < variance.max() < 1e-3
     assert np.isfinite(saved(data.load("digits").x_test)).all()

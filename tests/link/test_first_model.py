@@ -73,7 +73,7 @@ def test_every_node_starts_from_the_rounded_model_or_from_the_exact_one(exact, c
 @pytest.mark.parametrize("form", [dict, lambda m: lambda context: m])
 def test_only_the_arrays_that_a_node_lacks_are_sent(form, rng):
     base, seen = rng.normal(size=(300, 300)).astype("f4"), []
-    mod = CompressionMod(initial=form({"base": base, "kernel": NOISE}))
+    mod = CompressionMod(initial=form({"other": GOAL, "kernel": NOISE, "base": base}))
     step = lambda model: seen.append(model["base"]) or learn(model)  # noqa: E731
     model, grid = federate({"base": base, "kernel": 0 * GOAL}, step, strategy(), 3, [mod])
     assert all(np.array_equal(found, base) for found in (*seen, model["base"]))

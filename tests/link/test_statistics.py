@@ -37,6 +37,10 @@ def test_named_statistics_are_found_in_any_order(name, word):
     assert statistics.find(model) == ((name.format("mean"), name.format(word)),)
 
 
+def test_named_scales_are_no_statistics():
+    assert not statistics.find({f"norm{n}.weight": ONES for n in range(3)})
+
+
 def test_ones_that_may_be_a_variance_or_a_scale_are_doubtful():
     assert statistics.doubtful({"0": KERNEL, "1": ZEROS, "2": ONES, "3": KERNEL}) == {"2"}
     assert not statistics.doubtful({"0": KERNEL, "1": ZEROS, "2": ONES, "3": ZEROS})

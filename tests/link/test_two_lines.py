@@ -120,7 +120,7 @@ def test_a_loop_that_changes_the_model_between_rounds_stays_compressed():
             for number in range(1, num_rounds + 1):
                 messages = self.configure_train(number, arrays, ConfigRecord(), grid)
                 arrays, _ = self.aggregate_train(number, grid.send_and_receive(messages))
-                arrays = ArrayRecord({"kernel": Array(0.9 * arrays["kernel"].numpy())})
+                arrays["kernel"] = Array(0.9 * arrays["kernel"].numpy())
             return Result(arrays=arrays)
 
     alone, plain = federate({"kernel": 0 * GOAL}, learn, Decaying(), mods=[])

@@ -9,7 +9,7 @@ from flwr.app import ArrayRecord, Message
 from numpy.typing import NDArray
 
 from thinwire_link.apps.opening import wrapped
-from thinwire_link.common.records import Weights
+from thinwire_link.common.records import EXACT, Weights
 from thinwire_link.link import Link
 from thinwire_link.protocol import app_arrays, frames
 from thinwire_link.protocol.channel import Received, clipped
@@ -53,7 +53,8 @@ class Replies:
     ) -> ArrayRecord:
         """Return the arrays for a reply."""
         up, model, self.count = self.link.up, got.model, self.count + 1
-        if up.is_identity and (self.link.replies != "models" or self.link.down.is_identity):
+        plain = up.is_identity and (self.link.replies != "models" or self.link.down.is_identity)
+        if plain or EXACT in reply.content:
             return app_arrays.for_app(model, self.app_dtypes)
         change = got.change or up.difference(model, held)
         if bound := self.bound(message):

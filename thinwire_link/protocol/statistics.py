@@ -34,6 +34,7 @@ _LEAST, _MOST = np.array([2.0**-40, 2.0**120], np.float32).view(np.int32)
 _EPSILON = 1e-6
 _PENALTY = 0.05
 _FLAT = np.ones(1)
+_TRAINED = re.compile("weight|bias|gamma|beta|scale")
 _VARIANCE = re.compile(r"(?<![a-z])(variance|var)(?![a-z])")
 
 
@@ -75,7 +76,11 @@ def _is_pair(model: Weights, mean: str, variance: str) -> bool:
 
 def _ends_pair(model: Weights, names: list[str], place: int) -> bool:
     variance = model[names[place]]
-    if variance.ndim != 1 or not _is_pair(model, names[place - 1], names[place]):
+    if (
+        _TRAINED.search(names[place])
+        or variance.ndim != 1
+        or not _is_pair(model, names[place - 1], names[place])
+    ):
         return False
     before = [model[name] for name in names[max(place - 3, 0) : place]]
     after = model[names[place + 1]] if place + 1 < len(names) else np.zeros((0, 0))

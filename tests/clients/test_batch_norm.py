@@ -1,0 +1,31 @@
+"""Batch-norm statistics that are taken afresh on the shared model."""
+
+import numpy as np
+
+from clients.backend import keras
+from clients.models.building import statistics
+from tests.support import run_app, saved_model, table
+
+
+def normalized(shape, classes):
+    layers = [keras.layers.Flatten(), keras.layers.Dense(200), keras.layers.BatchNormalization()]
+    return keras.Sequential([keras.Input(shape), *layers, keras.layers.Dense(classes, "softmax")])
+
+
+def test_the_pairs_are_those_of_trained_layers():
+    model = normalized((4,), 2)
+    assert statistics(model) == (("4", "5"),)
+    model.layers[2].trainable = False
+    assert statistics(model) == ()
+
+
+def test_a_budget_below_the_statistics_size_trains_and_they_describe_the_shared_model(tmp_path):
+    codec = "budget(bytes=900)"  # The statistics alone have 1,600 bytes.
+    settings = {"model": f"{__name__}:normalized", "optimizer": "adam", "num_server_rounds": 8}
+    run_app(tmp_path, 2, uplink=codec, downlink=codec, node_evaluation="none", **settings)
+    rounds = table(tmp_path, "rounds")
+    assert rounds.accuracy.iloc[-1] > 0.85
+    assert rounds.bytes_up.max() <= 2 * 900
+    [layer] = [n for n in saved_model(tmp_path)._flatten_layers() if "batch_norm" in n.name]
+    # Training's own running variance would still be near its start of 1, with a momentum of 0.99.
+    assert 0 < np.median(layer.moving_variance) < 0.15
