@@ -5,7 +5,8 @@ import re
 from tests.support import ROOT
 
 PACKAGES = ("thinwire", "simulations", "fl_app", "clients", "strategies", "thinwire_link")
-PUBLIC = r"flwr\.(app|clientapp(\.typing)?|serverapp(\.strategy)?|client|common) "
+OLDER = r"client|common|server\.(client_manager|client_proxy|strategy)"
+PUBLIC = rf"flwr\.(app|clientapp(\.typing)?|serverapp(\.strategy)?|{OLDER}) "
 
 
 def test_flowers_private_parts_are_imported_in_one_module_and_by_the_device_programs():

@@ -1,9 +1,12 @@
 """Batch-norm statistics that are taken afresh on the shared model."""
 
 import numpy as np
+import pytest
 
+from clients import data
 from clients.backend import keras
 from clients.models.building import statistics
+from clients.models.inspection import batch_norms
 from tests.support import run_app, saved_model, table
 
 
@@ -26,6 +29,10 @@ def test_a_budget_below_the_statistics_size_trains_and_they_describe_the_shared_
     rounds = table(tmp_path, "rounds")
     assert rounds.accuracy.iloc[-1] > 0.85
     assert rounds.bytes_up.max() <= 2 * 900
-    [layer] = [n for n in saved_model(tmp_path)._flatten_layers() if "batch_norm" in n.name]
-    # Training's own running variance would still be near its start of 1, with a momentum of 0.99.
-    assert 0 < np.median(layer.moving_variance) < 0.15
+    model = saved_model(tmp_path)
+    [layer] = batch_norms(model)
+    kept, x = layer.moving_variance.numpy(), data.load("digits").x_train
+    layer.momentum = 0.0
+    model(x, training=True)
+    # Training's own running variance, with its momentum of 0.99, would lag far more.
+    assert np.median(kept / layer.moving_variance.numpy()) == pytest.approx(1, abs=0.25)

@@ -33,6 +33,11 @@ COMMON = {
 CODECS = {"uplink": "topk(k=50)", "downlink": "qsgd"}
 MODES = {
     "fedavg": {**CODECS, "fraction_train": 0.5, "patience": 5},
+    "catching up": {
+        "uplink": "budget(bytes=300)",
+        "downlink": "budget(bytes=300)",
+        "fraction_train": 0.25,
+    },
     "asynchronous": {
         **CODECS,
         "strategy": "parameter-server",

@@ -52,7 +52,8 @@ def claims_a_terabyte():
         ("metrics", "num-examples", 10**18, "num-examples"),
         ("arrays", "w", Array(np.zeros(3)), "dtype float64"),
         ("arrays", "w", Array("float32", (3,), "numpy.ndarray", b"junk"), "not a NumPy array"),
-        ("arrays", "w", claims_a_terabyte(), "has shape"),
+        ("arrays", "w", claims_a_terabyte(), "wrong number of bytes"),
+        ("arrays", "w", Array(np.zeros(4, np.float32)), "has shape"),
         ("arrays", "extra", Array(np.zeros(3)), "2 arrays are not the model's 1"),
     ],
 )

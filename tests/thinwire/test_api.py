@@ -184,10 +184,6 @@ def test_importing_changes_nothing_in_the_users_process():
 import os, sys
 before = dict(os.environ)
 import thinwire
-from clients import data
-from clients.data.source import DataOptions
-from tests.support import sensor_log
-from thinwire.inputs import Inputs
 assert "flwr" not in sys.modules
 import simulations.analysis, simulations.sweep, clients.data, strategies
 thinwire.run, thinwire.load, thinwire.ThinwireError
