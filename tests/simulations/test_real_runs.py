@@ -156,5 +156,6 @@ def test_a_separate_flower_app_is_compressed_by_two_lines_without_tensorflow(tmp
     assert found, log
     model, messages = 4 * (65 * 256 + 257 * 10), 2 * 12
     assert 0.8 < int(found[1]) / (messages * model / 100) <= 1
-    assert 2 * model < int(found[2]) < 2 * (model + 1000) + messages * (model / 100 + 8)
+    first = int(found[2]) - messages * model / 100  # About 3 of 32 bits, to each of two nodes.
+    assert 2 * model / 16 < first < 2 * model / 7
     assert float(found[3]) > 0.9
