@@ -1,4 +1,4 @@
-"""The README's plot, from the sweeps codecs, nncodec and fewer-rounds in one folder.
+"""The manual's plot of MNIST, from the sweeps codecs, nncodec and fewer-rounds in one folder.
 
 python -m benchmarks.headline runs/mnist --out docs/mnist.png
 """

@@ -18,8 +18,9 @@ COLOURS = ("#0b62a4", "#c4500b", "#3a8a4a", "#7a4ca0", "#8a6d1d", "#707070")
 def read(page: Path) -> pd.DataFrame:
     lines = page.read_text().partition("## Real models")[2].splitlines()
     rows = takewhile(bool, dropwhile(lambda line: not line.startswith("|"), lines))
-    text = "\n".join(row.strip("| ").replace("*", "").replace("−", "-") for row in rows)
+    text = "\n".join(row.strip("|").replace("*", "").replace("−", "-") for row in rows)
     table = pd.read_csv(io.StringIO(text), sep=r"\s*\|\s*", skiprows=[1], engine="python")
+    table.columns = table.columns.str.strip()
     ratios = table["fewer bytes"].str.replace(r"[,×]", "", regex=True).astype(float)
     return table.assign(task=table.task.ffill(), ratio=ratios).dropna(subset="ratio")
 
@@ -31,7 +32,9 @@ def plot(table: pd.DataFrame, path: Path) -> None:
     axes.axhspan(-1, 0, color="black", alpha=0.06, label="within 1 point")
     for (task, rows), colour in zip(table.groupby("task", sort=False), COLOURS, strict=False):
         ours = rows.method.str.startswith("`budget")
-        axes.plot(rows.ratio[ours], rows.points[ours], "o-", color=colour, label=task)
+        axes.plot(
+            rows.ratio[ours], rows.points[ours], "o-", color=colour, label=task.replace("`", "")
+        )
         axes.plot(rows.ratio[~ours], rows.points[~ours], "o", color=colour, fillstyle="none")
         for row in rows[~ours].itertuples():
             place = {"xytext": (6, -3), "textcoords": "offset points", "fontsize": 8}
