@@ -10,7 +10,7 @@ from flwr.clientapp.typing import ClientAppCallable
 import clients
 from clients.faults import drops_out
 from fl_app.client.worker import OPTIMIZER, identity, worker_for
-from fl_app.deployment import device_state
+from fl_app.deployment import device_state, latest_model
 from fl_app.deployment.folders import RESIDENT
 from fl_app.server import series
 from strategies.asynchronous.compensation import CompensationMod
@@ -58,6 +58,7 @@ def node_info(message: Message, context: Context) -> Message:
     worker = worker_for(context)
     if context.node_config.get(RESIDENT):
         _ = worker.parts
+        worker.link.check_fits(worker.initial)
     return worker.experiment.node_info(*identity(context)).reply_to(message)
 
 
@@ -123,6 +124,21 @@ def own_model(message: Message, context: Context) -> Message:
 
     node = PeerNode(worker_for(context), identity(context)[0], context)
     return Message(node.shown(message.metadata.message_type), reply_to=message)
+
+
+def on_a_copy(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    """Save the state, and then leave it as it is, so that a longer run can go on from it."""
+    device_state.save(context, regardless=True, model=False)
+    state = RecordDict(dict(context.state))
+    place = (context.run_id, context.node_id, context.node_config)
+    return call_next(message, Context(*place, state, context.run_config))
+
+
+@app.evaluate("final", mods=[on_a_copy, compression])
+def final_model(message: Message, context: Context) -> Message:
+    """Keep the model with which the run has ended, for the device's owner."""
+    latest_model.save(context, regardless=True)
+    return Message(RecordDict(), reply_to=message)
 
 
 @app.query("direct")

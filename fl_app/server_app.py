@@ -16,9 +16,9 @@ from fl_app import cluster, run_folder
 from fl_app.checkpoints import resumption
 from fl_app.checkpoints.checkpoint import Checkpoint, locked
 from fl_app.config import Config, absolute, load_config
+from fl_app.deployment.device_grid import DeviceGrid
 from fl_app.deployment.envelope import KEY_BYTES
 from fl_app.deployment.experiment import ServerExperiment, experiment_of
-from fl_app.deployment.fleet_grid import FleetGrid
 from fl_app.run_folder import RunFolder
 from fl_app.server import series
 from fl_app.server.control import Interrupted, LauncherChannel, stop_requests
@@ -107,18 +107,22 @@ def _run(
     from fl_app.server.run import ServerRun
 
     with ExitStack() as stack:
-        nodes = 0
+        nodes, removed = 0, []
         if isinstance(experiment, ServerExperiment):
-            nodes = experiment.nodes
+            nodes, removed = experiment.nodes, experiment.removed
             stack.enter_context(experiment.federation_held())
-        fleet = FleetGrid.around(grid, bytes.fromhex(key), config)
+        if fleet := DeviceGrid.of(grid):
+            fleet.begin(bytes.fromhex(key), config, nodes)
         _shared = cluster.share(experiment, grid, check_for_stop) if config.ray_address else None
         run_grid = RunGrid(fleet or grid, check_for_stop, simulated=not fleet)
         timeouts = {"timeout": config.round_timeout, "join_timeout": config.join_timeout}
         registry = NodeRegistry(nodes, check=experiment.admit, **timeouts)
         if fleet:
             registry.on_absence = partial(LauncherChannel(config.launcher_dir).tell, "awaited")
-        registry.wait(run_grid, enough=config.quorum if saved and fleet else 0)
+        registry.removed = removed
+        # Only a federation's server can do without a shard, and pooled samples cannot come later.
+        may_start = fleet and (saved or (nodes and not config.pools_samples))
+        registry.wait(run_grid, enough=config.quorum if may_start else 0)
         experiment.check(registry.nodes, deployed=fleet is not None)
         if not resumption.has_results(folder):
             checkpoint.update_start(nodes=registry.nodes)

@@ -12,9 +12,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from clients.tasks import TASKS
+from fl_app import atomic
 from fl_app.config import UNREPORTED, Config
 from fl_app.config.types import shown
-from fl_app.run_folder import atomic
 from simulations import plots
 from simulations.analysis import Runs, summarize
 from simulations.analysis.metrics import METRICS, has_classes

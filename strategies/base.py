@@ -22,6 +22,9 @@ from thinwire_link.common.records import NUM_EXAMPLES, Weights
 from thinwire_link.common.reports import Outcome, RoundMetrics, Status
 from thinwire_link.common.saving import Saved, State
 
+FINAL_MODEL = "evaluate.final"
+"""The type of the message that brings a device the model with which a run has ended."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunParts:
@@ -60,6 +63,9 @@ class RunHooks(Saved):
     def reported_scores(self, kind: str) -> dict[int, RecordDict] | None:
         """Return the scores that nodes have sent unasked, by shard, or None if they send none."""
         return None
+
+    def send_final_model(self, grid: Grid, server_round: int) -> None:
+        """Bring the nodes the shared model after the last round. No saved state changes."""
 
     def halt(self, grid: Grid, timeout: float) -> None:
         """Stop whatever the nodes do on their own, before the run ends."""

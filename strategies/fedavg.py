@@ -10,7 +10,13 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result
 
 from strategies.aggregation import Aggregation, parse
-from strategies.base import NamedStrategy, OptimizingStrategy, RunParts, ScheduledStrategy
+from strategies.base import (
+    FINAL_MODEL,
+    NamedStrategy,
+    OptimizingStrategy,
+    RunParts,
+    ScheduledStrategy,
+)
 from strategies.registry import NodeRegistry
 from strategies.updates import MAX_EXAMPLES, Update, read_update
 from thinwire_link import Link
@@ -206,6 +212,12 @@ class QuantizedFedAvg(NamedStrategy):
             self.bytes_up += node.bytes_up
             self.bytes_down += node.bytes_down
         return arrays, metrics
+
+    def send_final_model(self, grid: Grid, server_round: int) -> None:
+        """Send the last step, which in a longer run the next round would have brought."""
+        if isinstance(self._coded, CompressedRounds):
+            nodes = self.server.registry.node_ids.values()
+            self._coded.send_model(grid, server_round + 1, nodes, FINAL_MODEL)
 
     def _adjust_link(self, **known: Any) -> None:
         """Fill in what the link has left open."""

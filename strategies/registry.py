@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated
 
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
@@ -16,6 +16,8 @@ from thinwire_link.common.saving import Saved, savable
 MAX_NODES = 100_000
 _INFO = "hello"
 _POLL_SECONDS = 0.1
+LATECOMER_SECONDS = 30.0
+"""How long a run that has its quorum waits for one more node, before it starts without."""
 _log = logging.getLogger("flwr")
 
 
@@ -34,12 +36,15 @@ class NodeInfo(BaseModel, frozen=True, strict=True):
     """Its examples of each class, where the server cannot know them."""
     code: str = Field(default="", max_length=64)
     """A hash of a device's thinwire code."""
+    uplink: str = Field(default="", max_length=200)
+    """A device's own codec, in place of the run's."""
+    metered: bool = False
+    """Whether a device has a monthly allowance."""
 
     def reply_to(self, message: Message) -> Message:
         """Return this as the reply to the query."""
-        fields = self.model_dump(
-            exclude={key for key in ("labels", "code") if not getattr(self, key)}
-        )
+        optional = ("labels", "code", "uplink", "metered")
+        fields = self.model_dump(exclude={key for key in optional if not getattr(self, key)})
         return Message(RecordDict({_INFO: ConfigRecord(fields)}), reply_to=message)
 
 
@@ -69,6 +74,8 @@ class NodeRegistry(Saved):
         self._check = check
         self.on_absence: Callable[[list[int]], None] = lambda shards: None
         """Called with the shards that are awaited, whenever they change."""
+        self.removed: Collection[int] = ()
+        """The shards that will never have a node."""
         self._reported: list[int] = []
         self._asked: set[int] = set()
         self._duplicates: dict[int, NodeInfo] = {}
@@ -79,22 +86,28 @@ class NodeRegistry(Saved):
         return bool(self.infos[shard].examples)
 
     def wait(self, grid: Grid, enough: int = 0) -> None:
-        """Return once every shard has a node, or at the timeout if `enough` of them have.
+        """Return once every shard has a node, or `enough` have and no more seem to be coming.
 
         A refused node ends the run.
         """
-        deadline = time.monotonic() + self._join_timeout
+        changed = time.monotonic()
+        deadline, count = changed + self._join_timeout, 0
         while True:
             if refusals := self._poll(grid, blocking=True):
                 others = f" ({len(refusals) - 1} more nodes failed)" if refusals[1:] else ""
                 raise FederationError(refusals[0] + others)
             self._report_absent(self._absent)
-            if self.nodes and len(self.node_ids) == self.nodes:
+            if self.node_ids and not self._absent:
                 return
-            if time.monotonic() > deadline:
-                if 0 < enough <= len(self.node_ids):
-                    self._report_absent([])
-                    return
+            if len(self.node_ids) > count:
+                changed, count = time.monotonic(), len(self.node_ids)
+            late = time.monotonic() > deadline
+            if 0 < enough <= len(self.node_ids) and (
+                late or time.monotonic() > changed + LATECOMER_SECONDS
+            ):
+                self._report_absent([])
+                return
+            if late:
                 raise FederationError(self._absence_message())
             time.sleep(_POLL_SECONDS)
 
@@ -112,7 +125,7 @@ class NodeRegistry(Saved):
 
     @property
     def _absent(self) -> list[int]:
-        return [shard for shard in range(self.nodes) if shard not in self.node_ids]
+        return sorted(set(range(self.nodes)).difference(self.node_ids, self.removed))
 
     def _report_absent(self, shards: list[int]) -> None:
         if shards != self._reported:

@@ -9,12 +9,11 @@ OLDER = r"client|common|server\.(client_manager|client_proxy|strategy)"
 PUBLIC = rf"flwr\.(app|clientapp(\.typing)?|serverapp(\.strategy)?|{OLDER}) "
 
 
-def test_flowers_private_parts_are_imported_in_one_module_and_by_the_device_programs():
+def test_flowers_private_parts_are_imported_in_one_module():
     importers = {
         str(path.relative_to(ROOT))
         for package in PACKAGES
         for path in (ROOT / package).rglob("*.py")
-        if "deployment" not in path.parts
-        and re.search(rf"^ *(from|import) (?!{PUBLIC})flwr\b", path.read_text(), re.MULTILINE)
+        if re.search(rf"^ *(from|import) (?!{PUBLIC})flwr\b", path.read_text(), re.MULTILINE)
     }
     assert importers == {"thinwire_link/common/flower_internals.py"}

@@ -57,6 +57,9 @@ def _figures(info: dict[str, Any], rows: Rows) -> dict[str, str]:
         lines["Bytes saved"] = f"{decimal(plain - sent)}: {ratio}"
     elif Config(strategy=info["config"]["strategy"]).uses_codecs:
         lines["Bytes saved"] = "none; uplink and downlink choose the codecs"
+    if carried := sum(int(row.get("link_bytes") or 0) for row in rows):
+        ratio = f": {plain / carried:.2f}× fewer than uncompressed" if carried < plain else ""
+        lines["On the link"] = f"{decimal(carried)}, all that the sockets carried{ratio}"
     if rows[0].get("simulated_seconds"):
         seconds, joules = (sum(float(row[key]) for row in rows) for key in _SIMULATED)
         lines["Simulated"] = f"{seconds:,.1f} s and {joules:,.0f} J"

@@ -1,6 +1,7 @@
 """The settings that both ends of a link share."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from numpy.typing import NDArray
@@ -37,6 +38,7 @@ class Link:
             but `budget` quantizes them where they would take over a fifth of its bytes.
         replies: What the app's nodes reply with: trained `models`, their `changes` (the trained
             model less the one received), or `gradients`, which stands for anything else.
+        own_uplinks: At the server: the codecs of the shards that have another than `uplink`.
 
     >>> from thinwire_link import parse
     >>> link = Link(uplink=parse("budget(bytes=800)"), exact=frozenset({"norm.running_var"}))
@@ -54,6 +56,7 @@ class Link:
     record_rates: bool = False
     statistics: Pairs = ()
     replies: Replies = "models"
+    own_uplinks: Mapping[int, Codec] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         names = {name for pair in self.statistics for name in pair}
@@ -73,6 +76,10 @@ class Link:
         known = {"exact": self.exact, "frozen": self.frozen, "statistics": self.statistics}
         channel = Channel(codec, self.error_feedback, **known)  # type: ignore[arg-type]
         return channel.given(rounds=self.rounds)
+
+    def of_shard(self, shard: int) -> "Link":
+        """Return the link as one node has it."""
+        return replace(self, uplink=own) if (own := self.own_uplinks.get(shard)) else self
 
     def up_for(self, memory: bytes, *, exact: bool = False) -> Channel:
         """Return the channel for one update. Only a like codec can use the downlink's `memory`."""

@@ -15,8 +15,9 @@ from typing import Any
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
+from fl_app import atomic
 from fl_app.checkpoints import state_file
-from fl_app.run_folder import CHECKPOINT, TABLES, RunFolder, atomic
+from fl_app.run_folder import CHECKPOINT, TABLES, RunFolder
 from fl_app.run_folder.tables import OF_THE_LAST_MODEL
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError, one_line

@@ -113,7 +113,7 @@ class Checkpointer:
         if state["model"] != self.model:
             raise InputError(OTHER_MODEL)
         for shard, info in infos.items():
-            if info.digest != before["hellos"][shard].digest:
+            if info.digest != before["hellos"].get(shard, info).digest:
                 raise InputError(f"node {shard} has other data than the run started with")
         for name, part in self.parts.items():
             part.restore(state[name])

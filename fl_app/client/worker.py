@@ -34,7 +34,7 @@ class Worker:
         self.config, self.device = load_config(run_config), device
         self.experiment: Experiment
         if device:
-            self.experiment = DeviceExperiment(self.config, device)
+            self.experiment = DeviceExperiment(self.config, device, nodes)
         elif self.config.federation:
             raise InputError("the node config needs device, the path of the device's folder")
         elif self.config.ray_address:

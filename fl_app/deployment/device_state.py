@@ -7,11 +7,11 @@ from pathlib import Path
 from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
+from fl_app import atomic
 from fl_app.checkpoints import state_file
 from fl_app.checkpoints.timer import CheckpointTimer
-from fl_app.deployment import envelope
-from fl_app.deployment.folders import STATE, DeviceFolder
-from fl_app.run_folder import atomic
+from fl_app.deployment import envelope, latest_model
+from fl_app.deployment.folders import RUN_KEY, STATE, DeviceFolder
 from thinwire_link.common.errors import InputError, describe
 from thinwire_link.common.flower_internals import make_message
 
@@ -21,15 +21,21 @@ _log = logging.getLogger("flwr")
 
 
 def enveloped(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-    """A client mod: it opens a sealed message, finds its run's state, and seals the reply."""
-    if not (key := envelope.key_of(message.content)):
+    """A client mod: it finds the run's state, and saves it after training.
+
+    A message from Flower's own SuperLink is opened first, and its reply sealed.
+    """
+    sealed = envelope.key_of(message.content)
+    if not (key := sealed or bytes.fromhex(str(context.node_config.get(RUN_KEY, "")))):
         return call_next(message, context)
     if key != run_key(context):
         context.state = _loaded(context, key)
-    reply = call_next(make_message(message.metadata, envelope.opened(message.content)), context)
+    if sealed:
+        message = make_message(message.metadata, envelope.opened(message.content))
+    reply = call_next(message, context)
     if message.metadata.message_type.startswith(MessageType.TRAIN):
         save(context)
-    if reply.has_content():
+    if sealed and reply.has_content():
         reply.content = envelope.sealed(reply.content)
     return reply
 
@@ -60,8 +66,10 @@ def _timer(share: float) -> CheckpointTimer:
     return CheckpointTimer(share)
 
 
-def save(context: Context, *, regardless: bool = False) -> None:
-    """Write the state if that is affordable. A full disk must not cost the round."""
+def save(context: Context, *, regardless: bool = False, model: bool = True) -> None:
+    """Write the state and the model if that is affordable. A full disk must not cost the round."""
+    if model:
+        latest_model.save(context, regardless=regardless)
     timer = _timer(float(context.run_config.get("checkpoint-share", 0.1)))
     path = _path(context, run_key(context))
     if not path or not (timer.is_due() or (regardless and timer.share)):

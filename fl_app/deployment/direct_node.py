@@ -11,8 +11,8 @@ from clients.faults import drops_out
 from fl_app.client.peer_node import PeerNode
 from fl_app.client.worker import worker_for
 from fl_app.deployment import device_state
+from fl_app.deployment.device_grid import largest_reply
 from fl_app.deployment.experiment import DeviceExperiment
-from fl_app.deployment.fleet_grid import largest_reply
 from fl_app.deployment.folders import RESIDENT
 from fl_app.deployment.peer_links import PeerLinks
 from fl_app.server.peer_scores import TEST, VALIDATE
@@ -31,7 +31,8 @@ from strategies.consensus.peer.device import Device
 from thinwire_link.common import records
 from thinwire_link.common.errors import FederationError, InputError, describe
 
-_WAIT_SECONDS = 15
+_LONGEST_WAIT = 120
+"""The server's request for reports is held until there is one, and so needs no repeating."""
 _KEPT_REPORTS = 200
 """Reports that the server already has are kept so long, in case it resumes from further back."""
 _threads: dict[int, "PeerThread"] = {}
@@ -53,6 +54,12 @@ def answer(content: RecordDict, context: Context) -> RecordDict:
     if thread and thread.serves(context, request):
         return thread.reports(request.since)
     return PeerStatus(lost=not request.halt).into(RecordDict())
+
+
+def close() -> None:
+    """Halt whatever is under way, and save it."""
+    while _threads:
+        _threads.popitem()[1].close()
 
 
 class PeerThread:
@@ -96,13 +103,14 @@ class PeerThread:
         return same and request.rounds == self._loop.schedule.rounds
 
     def reports(self, since: int) -> RecordDict:
-        """Return the reports from a round on, after a short wait if there is none yet."""
+        """Return the reports from a round on, after a wait if there is none yet."""
         with self._change:
             self._collected = since
             if self._thread.ident is None:
                 self._next = max(self._next, since)
                 self._thread.start()
-            self._change.wait_for(lambda: self._next > since or self._failure, _WAIT_SECONDS)
+            wait = min(self._worker.config.round_timeout / 2, _LONGEST_WAIT)
+            self._change.wait_for(lambda: self._next > since or self._failure, wait)
             if self._failure and self._next <= since:
                 self._loop.halt()
                 raise FederationError(self._failure)

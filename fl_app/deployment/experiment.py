@@ -3,10 +3,11 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -16,6 +17,7 @@ from clients.data.brought import load_like
 from clients.data.scaling import Scaling
 from clients.shards import Plan
 from clients.shards.local_data import LocalData
+from fl_app.checkpoints.checkpoint import Checkpoint
 from fl_app.config import Config, absolute, keys_with, load_config
 from fl_app.config.types import Flag
 from fl_app.deployment.folders import (
@@ -26,8 +28,14 @@ from fl_app.deployment.folders import (
     server_folder,
 )
 from fl_app.experiment import DealtExperiment, Experiment
+from fl_app.run_folder import RunFolder
 from strategies.registry import NodeInfo
-from thinwire_link.common.errors import FederationError, InputError
+from thinwire_link import Codec, Link
+from thinwire_link.codecs.catalog import parse, parse_built_in, spell
+from thinwire_link.common.errors import FederationError, InputError, one_line
+
+if TYPE_CHECKING:
+    from clients.backend import keras
 
 PACKAGES = ("thinwire_link", "strategies", "clients", "fl_app")
 
@@ -50,7 +58,7 @@ def experiment_of(config: Config) -> Experiment:
 class DeviceExperiment(DealtExperiment):
     """A device's experiment. Its samples come from its folder, or from a file of its own."""
 
-    def __init__(self, config: Config, device: DeviceFolder) -> None:
+    def __init__(self, config: Config, device: DeviceFolder, nodes: int = 0) -> None:
         self.settings = settings = DeviceSettings.read(device.folder)
         local_data = LocalData.read(device.folder)
         if own := device.data or settings.data:
@@ -59,7 +67,13 @@ class DeviceExperiment(DealtExperiment):
             )
         if not 0 <= settings.shard < settings.nodes:
             raise InputError(f"{device.folder / settings.FILE}: shard: it must be below nodes")
-        super().__init__(config, local_data.data, local_data.plan(settings.shard, settings.nodes))
+        nodes = max(nodes, settings.nodes)  # Devices may have been added since.
+        super().__init__(config, local_data.data, local_data.plan(settings.shard, nodes))
+
+    def link(self, model: "keras.Model", nodes: int = 1) -> Link:
+        """Return the link, with the device's own codec if it has one."""
+        link, own = super().link(model, nodes), self.settings.uplink
+        return replace(link, uplink=parse_built_in(own)) if own else link
 
     @property
     def scaling(self) -> Scaling:
@@ -68,12 +82,15 @@ class DeviceExperiment(DealtExperiment):
 
     def node_info(self, number: int, nodes: int) -> NodeInfo:
         """Also name the federation, the code and the label counts."""
-        if (number, nodes) != (own := (self.settings.shard, self.settings.nodes)):
+        own = self.settings.shard, self.settings.nodes
+        if number != own[0] or nodes < own[1]:
             raise InputError(f"its folder is shard {own[0]} of {own[1]}, not {number} of {nodes}")
         labels = np.bincount(
             self.plan(nodes).shards[number].labels, minlength=self.data.num_classes
         )
         extra = {"digest": self.settings.id, "code": code_digest(), "labels": labels.tolist()}
+        extra["uplink"] = self.settings.uplink or ""
+        extra["metered"] = bool(self.settings.monthly_megabytes)
         return super().node_info(number, nodes).model_copy(update=extra)
 
 
@@ -92,6 +109,11 @@ class ServerExperiment(DealtExperiment):
         self.folder = server_folder(config.path(config.federation))
         self.settings = ServerSettings.read(self.folder)
         self.nodes = self.settings.nodes
+        if config.resume:  # A device that was added later waits for a new run.
+            started = Checkpoint(RunFolder(config.path(config.output_dir))).start()
+            self.nodes = min(self.nodes, started.get("nodes", self.nodes))
+        self.removed = [n for n in self.settings.shut_out(self.folder) if n < self.nodes]
+        self._own_uplinks: dict[int, Codec] = {}
         self._prepared = load_config({**self.settings.settings, "base-dir": config.base_dir})
         local_data = LocalData.read(self.folder)
         self._counts = np.zeros((self.nodes, local_data.data.num_classes), np.int64)
@@ -108,6 +130,8 @@ class ServerExperiment(DealtExperiment):
         config, prepared, again = self.config, self._prepared, "run thinwire federate with it"
         if nodes != self.nodes:
             raise InputError(f"nodes: the federation has {self.nodes}, not {nodes}")
+        if self.removed and config.quorum > (left := nodes - len(self.removed)):
+            raise InputError(f"quorum: it is {config.quorum}, but only {left} devices are left")
         given, dealt = config.as_run_config(), prepared.as_run_config()
         for key in (key for key in keys_with(Flag.DEALING) if given[key] != dealt[key]):
             raise InputError(f"{key}: the devices' data was dealt with {dealt[key]!r}; {again}")
@@ -127,10 +151,10 @@ class ServerExperiment(DealtExperiment):
         addresses, config = self.settings.devices, self.config
         if not config.has_peers or config.peer_links == "relay":
             return []
-        if addresses and len(addresses) != self.nodes:
+        if addresses and len(addresses) != self.settings.nodes:
             path = self.folder / self.settings.FILE
             raise InputError(f"{path}: devices: it has {len(addresses)} for {self.nodes} nodes")
-        return addresses or super().peer_addresses()
+        return addresses[: self.nodes] or super().peer_addresses()
 
     def admit(self, info: NodeInfo) -> None:
         """Refuse a device of another federation or version, and note its label counts."""
@@ -141,7 +165,30 @@ class ServerExperiment(DealtExperiment):
                 f"node {info.shard} has another version of thinwire than the server; "
                 "install the same one, or run with --send-code"
             )
+        if info.metered and self.peer_addresses():
+            raise FederationError(
+                f"node {info.shard} has monthly-megabytes, which direct links would bypass; "
+                "set peer-links=relay"
+            )
+        self._admit_uplink(info)
         self._counts[info.shard] = info.labels
+
+    def _admit_uplink(self, info: NodeInfo) -> None:
+        try:
+            own = parse_built_in(info.uplink) if info.uplink else None
+        except InputError as error:
+            raise FederationError(f"node {info.shard}: uplink: {one_line(str(error))}") from None
+        if own and self.config.has_peers and own != parse(self.config.uplink):
+            raise FederationError(
+                f"node {info.shard} has an uplink of its own, but neighbours must share one codec; "
+                "give the run that uplink, or take it out of the device's device.toml"
+            )
+        self._own_uplinks.pop(info.shard, None)
+        self._own_uplinks |= {info.shard: own} if own else {}
+
+    def link(self, model: "keras.Model", nodes: int = 1) -> Link:
+        """Return the link, which also learns the own codec of each device that joins later."""
+        return replace(super().link(model, nodes), own_uplinks=self._own_uplinks)
 
     def training_samples(self, nodes: int) -> int:
         """Return the sum over the devices."""
@@ -150,6 +197,8 @@ class ServerExperiment(DealtExperiment):
     def notes(self, nodes: int) -> list[str]:
         """Also say if the devices lack the test set that their own models would be scored on."""
         notes = super().notes(nodes)
+        if self.config.strategy_class.aggregates:
+            notes += [f"node {n} sends with {spell(c)}" for n, c in self._own_uplinks.items()]
         if self.config.own_models and not self._prepared.own_models:
             notes.append(
                 "each device scores its model on its own test samples; to give all of them the "

@@ -9,16 +9,21 @@ from typing import Annotated, Any, ClassVar, Self
 import tomli_w
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from fl_app import atomic
+from fl_app.deployment.pipe import STATE as STATE
 from strategies.registry import MAX_NODES
 from strategies.text_file import read_toml
+from thinwire_link.codecs.catalog import parse_built_in
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 AUTHORITY, CERTIFICATE, TLS_KEY = "ca.pem", "certificate.pem", "tls.key"
 NODE_KEY, PUBLIC_KEYS = "node.key", "keys"
-STATE = "state"
-"""The subfolder for all that a server or a device writes while it runs."""
+AUTHORITY_KEY = "authority.key"
+"""It lies beside the folders of the server and the devices, and in none of them."""
+RUN_KEY = "run-key"
+"""In a node's config: the key of the run, if its messages do not carry it."""
 RESIDENT = "resident"
 """In a node's config: one process answers all messages of a run."""
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9][\w.-]*)(?::(\d{1,5}))?", re.ASCII)
@@ -38,6 +43,13 @@ def split_address(text: str, port: int = 0) -> tuple[str, int]:
 
 Address = Annotated[str, AfterValidator(lambda text: ":".join(map(str, split_address(text))))]
 Port = Annotated[int, Field(gt=0, lt=2**16)]
+Seconds = Annotated[float, Field(ge=1, le=86_400, strict=True)]
+
+
+def _built_in(text: str) -> str:
+    if text:
+        parse_built_in(text)
+    return text
 
 
 class _SettingsFile(BaseModel):
@@ -58,8 +70,9 @@ class _SettingsFile(BaseModel):
     secure: bool = True
 
     def write(self, folder: Path) -> None:
-        text = tomli_w.dumps(self.model_dump(by_alias=True))
-        (folder / self.FILE).write_text(text, encoding="utf-8")
+        values = self.model_dump(by_alias=True, exclude_none=True) | {"format": FORMAT}
+        with atomic.replacing(folder / self.FILE) as draft:
+            draft.write_text(tomli_w.dumps(values), encoding="utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -77,7 +90,20 @@ class ServerSettings(_SettingsFile):
 
     FILE: ClassVar[str] = "federation.toml"
     devices: list[Address] = []
+    removed: list[Annotated[int, Field(ge=0)]] = []
+    """The shards whose devices are shut out. Their numbers are not given again."""
+    keep_alive: Seconds = 120.0
+    """The seconds of silence after which a device pings, unless it has a setting of its own."""
+    own_data: bool = False
+    made_in: str = ""
+    """The folder from which the paths in `settings` lead, for dealing a further shard."""
     settings: dict[str, Any] = {}
+
+    def shut_out(self, folder: Path) -> list[int]:
+        """Return the shards that are `removed`, or whose key is no longer in the `folder`."""
+        keys = {path.name for path in (folder / PUBLIC_KEYS).glob("*.pem")}
+        lacking = (n for n in range(self.nodes) if self.secure and f"device{n}.pem" not in keys)
+        return sorted({*self.removed, *lacking})
 
 
 class DeviceSettings(_SettingsFile):
@@ -87,6 +113,10 @@ class DeviceSettings(_SettingsFile):
     shard: Annotated[int, Field(ge=0)]
     peer_port: Port
     data: str = ""
+    uplink: Annotated[str, Field(max_length=200), AfterValidator(_built_in)] | None = None
+    """A built-in codec, in place of the run's."""
+    monthly_megabytes: Annotated[float, Field(ge=0.05, lt=1e9, strict=True)] | None = None
+    keep_alive: Seconds | None = None
 
 
 def server_folder(path: Path) -> Path:

@@ -1,5 +1,6 @@
 """Direct links between devices: gRPC, with a certificate of the federation at both ends."""
 
+import json
 import logging
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,9 @@ from typing import Any
 
 import grpc
 
+from fl_app.deployment import pipe
 from fl_app.deployment.folders import AUTHORITY, CERTIFICATE, TLS_KEY, DeviceSettings, node_name
+from strategies.consensus.direct.fetching import RemovedError
 from strategies.consensus.direct.outbox import Outbox
 from strategies.consensus.direct.requests import Request
 from thinwire_link.common.errors import FederationError, PayloadError
@@ -52,6 +55,12 @@ class PeerLinks:
         self._pems = [(folder / name).read_bytes() for name in files]
         self._channels = {shard: self._channel(shard, to) for shard, to in addresses.items()}
         self._server: Any = None
+        self._removed = folder / pipe.STATE / pipe.REMOVED
+
+    def _refuse_removed(self, shard: int) -> None:
+        """The list is read each time, so that a device is cut off as soon as the server says so."""
+        if self._removed.exists() and shard in json.loads(self._removed.read_bytes()):
+            raise RemovedError(f"node {shard} has been removed from the federation")
 
     def _channel(self, shard: int, address: str) -> Any:
         options = {**_BOTH_ENDS, **_CLIENT, "grpc.max_receive_message_length": self._max_answer}
@@ -65,13 +74,16 @@ class PeerLinks:
 
     def ask(self, shard: int, request: bytes, timeout: float) -> bytes:
         """Return a neighbour's answer."""
+        self._refuse_removed(shard)
         call = self._channels[shard].unary_unary(f"/{SERVICE}/{METHOD}")
         try:
-            return bytes(call(self._key + varint(self._settings.shard) + request, timeout=timeout))
+            answer = call(self._key + varint(self._settings.shard) + request, timeout=timeout)
         except grpc.RpcError as error:
             if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
                 raise PayloadError(f"it has more than {self._max_answer} bytes") from None
             raise FederationError(f"node {shard}: {error.details()}") from None
+        self._refuse_removed(shard)
+        return bytes(answer)
 
     def serve(self, outbox: Outbox, receivers: Collection[int]) -> None:
         """Answer the `receivers` from the outbox, and nobody else."""
@@ -79,10 +91,13 @@ class PeerLinks:
         def fetch(data: bytes, call: Any) -> bytes:
             try:
                 shard, request = self._admitted(data, call.peer_identities() or (), receivers)
-            except PayloadError as error:
+                self._refuse_removed(shard)
+                answer = outbox.answer(shard, request)
+                self._refuse_removed(shard)
+            except (PayloadError, RemovedError) as error:
                 logging.getLogger("flwr").warning("Refused %s: %s", call.peer(), error)
                 call.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
-            return outbox.answer(shard, request).to_bytes()
+            return answer.to_bytes()
 
         methods = {METHOD: grpc.unary_unary_rpc_method_handler(fetch)}
         self._server = server = grpc.server(

@@ -14,8 +14,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from fl_app import atomic
 from fl_app.config import absolute
-from fl_app.run_folder import atomic
 from fl_app.run_folder.tables import TABLES as TABLES
 from fl_app.run_folder.tables import read_columns
 from strategies.text_file import read_json

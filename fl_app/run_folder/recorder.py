@@ -89,6 +89,17 @@ class Recorder(Saved):
         for (node, label), count in np.ndenumerate(counts):
             yield {"node": node, "class": label, "examples": count, "name": data.class_names[label]}
 
+    def update_shards(self, nodes: int, infos: Mapping[int, NodeInfo]) -> None:
+        """Write the label counts again, now that a device has joined."""
+        before = {(int(r["node"]), int(r["class"])): r for r in self.folder.rows("shards")}
+        new = list(self._shard_rows(nodes))
+        for row in new:
+            if not row["examples"] and row["node"] in infos:  # It was met before a resume.
+                row["examples"] = before.get((row["node"], row["class"]), row)["examples"]
+        self.folder.replace("shards", new)
+        train = sum(info.examples for info in infos.values())
+        self.folder.update_info(data=self.folder.info()["data"] | {"train": train})
+
     def check_shards(self, nodes: int) -> None:
         """Refuse shards whose label counts are not those in the folder's `shards.csv`."""
         for row, before in zip(self._shard_rows(nodes), self.folder.rows("shards"), strict=False):

@@ -25,6 +25,7 @@ class Round:
     scores: Mapping[str, float] = field(default_factory=dict)
     simulated_seconds: float | None = None
     footprint: Footprint | None = None
+    link_bytes: int | None = None
 
     @property
     def trained(self) -> int:
@@ -43,6 +44,7 @@ def round_row(current: Round) -> Row:
         "bytes_peer": sum(node.bytes_peer for node in traffic),
         "message_bytes": current.messages.message_bytes + current.metrics.direct_bytes,
         "eval_bytes": current.messages.eval_bytes,
+        "link_bytes": current.link_bytes,
         "seconds": round(current.seconds, 6),
         "simulated_seconds": current.simulated_seconds,
         **(asdict(current.footprint) if current.footprint else {}),

@@ -20,7 +20,8 @@ TABLES = {
         "eval_bytes", "seconds", "simulated_seconds", "joules", "disagreement",
         "validation_accuracy", "validation_loss", "nodes_trained", "bytes_uncompressed",
         "ideal_raw_bits", "ideal_entropy_bits", "distortion", "carbon_kg", "worst_accuracy",
-        "macro_f1", "mae", "rmse", "validation_macro_f1", "validation_mae", "worst_mae",
+        "link_bytes", "macro_f1", "mae", "rmse", "validation_macro_f1", "validation_mae",
+        "worst_mae",
     ),
     "nodes": (
         "round", "node", "status", "examples", "accuracy", "loss", "self_accuracy", "self_loss",

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fl_app import run_folder
-from fl_app.run_folder import atomic
+from fl_app import atomic, run_folder
 from thinwire_link.common.errors import InputError, describe
 from thinwire_link.common.flower_internals import add_exit_handler
 
@@ -55,8 +54,7 @@ def stop_requests(folder: run_folder.RunFolder) -> Iterator[Callable[[], None]]:
 class LauncherChannel:
     """The temporary folder through which a ServerApp tells its launcher what `run.json` cannot.
 
-    Under plain `flwr run` there is no launcher, and a federation's run may outlive its launcher.
-    Whatever is said then goes unheard.
+    Under plain `flwr run` there is no launcher, and whatever is said goes unheard.
     """
 
     folder: str

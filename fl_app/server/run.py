@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -11,14 +12,14 @@ from clients.data.windows import Samples
 from clients.keras_client import PROBE_SAMPLES
 from clients.models.building import check_usable, get_weights, outline
 from clients.training.evaluation import Evaluator, set_weights
-from fl_app import run_folder
+from fl_app import atomic, run_folder
 from fl_app.checkpoints import resumption
 from fl_app.checkpoints.checkpoint import Checkpoint
 from fl_app.checkpoints.checkpointer import Checkpointer
 from fl_app.config import conditions
-from fl_app.deployment.fleet_grid import FleetGrid, largest_reply
+from fl_app.deployment.device_grid import DeviceGrid, largest_reply
 from fl_app.experiment import Experiment
-from fl_app.run_folder import RunFolder, atomic
+from fl_app.run_folder import RunFolder
 from fl_app.run_folder.recorder import Recorder
 from fl_app.run_folder.rows import Round, round_row
 from fl_app.server.assembly import Assembly
@@ -33,7 +34,7 @@ from strategies.registry import NodeRegistry
 from strategies.simulated.energy import Footprint
 from thinwire_link.common.errors import describe
 from thinwire_link.common.records import Weights
-from thinwire_link.common.reports import RoundMetrics
+from thinwire_link.common.reports import RoundMetrics, Status
 
 _LAST_CALL_SECONDS = 5
 
@@ -50,10 +51,11 @@ class ServerRun:
         registry: NodeRegistry,
         folder: RunFolder,
         grid: RunGrid,
-        fleet: FleetGrid | None = None,
+        fleet: DeviceGrid | None = None,
     ) -> None:
         self.experiment, self.config, self.registry = experiment, experiment.config, registry
         self.folder, self.grid, self.deployed = folder, grid, fleet is not None
+        self.fleet, self._met = fleet, 0
         self.model = experiment.build_model()
         check_usable(self.model, experiment.model_spec)
         self.initial = get_weights(self.model)
@@ -63,7 +65,7 @@ class ServerRun:
         self.progress = Progress(self.config, self.initial)
         self._uncompressed: UncompressedSchedule | None = None
         if fleet:
-            fleet.max_reply = largest_reply(self.config, self.initial, registry.nodes)
+            fleet.limit_replies(largest_reply(self.config, self.initial, registry.nodes))
 
     def run(self, key: str, begin: Callable[[], None]) -> None:
         """Train from the start or the checkpoint, and save the model however the run ends.
@@ -92,7 +94,7 @@ class ServerRun:
                 config=self.config,
                 task=self.experiment.data.task,
                 scorers=self._scorers(),
-                record=partial(self._record, checkpointer),
+                record=partial(self._record, checkpointer, strategy),
                 cost=self._cost,
                 before_round=self._wait_for_quorum,
                 ends_run=lambda current: launcher.ends_run(round_row(current)),
@@ -161,13 +163,31 @@ class ServerRun:
 
         return score
 
-    def _record(self, checkpointer: Checkpointer, current: Round, weights: Weights) -> None:
+    def _record(
+        self, checkpointer: Checkpointer, strategy: RunHooks, current: Round, weights: Weights
+    ) -> None:
+        if self.fleet:
+            current = self._on_devices(self.fleet, strategy, current)
         if self.config.own_models:
             self.peers.add_evaluations(current.metrics)
         last = bool(self.progress.stop or self.progress.failed_rounds)
         paused = self.progress.stop is Stop.ON_ROUND
         save = partial(checkpointer.after_round, current.number, last=last, paused=paused)
         self.recorder.record(current, weights, save)
+
+    def _on_devices(self, fleet: DeviceGrid, strategy: RunHooks, current: Round) -> Round:
+        """End a round on devices, and return it with the bytes of their sockets."""
+        trained = [o.shard for o in current.metrics.outcomes if o.status is Status.TRAINED]
+        fleet.note_trained(current.number, trained)
+        if self.progress.stop and current.number:
+            with self.grid.housekeeping():
+                strategy.send_final_model(self.grid, current.number)
+        if self._met < len(self.registry.infos):
+            self._met = len(self.registry.infos)
+            self.recorder.update_shards(self.registry.nodes, self.registry.infos)
+        size = fleet.take_link_bytes()
+        link_bytes = None if size is None else size + current.metrics.direct_bytes
+        return replace(current, link_bytes=link_bytes)
 
     def _cost(self, number: int, metrics: RoundMetrics) -> tuple[float, Footprint]:
         if self._uncompressed:

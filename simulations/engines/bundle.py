@@ -19,15 +19,17 @@ __all__ = ["COMPONENTS", "PACKAGES", "write_app"]
 COMPONENTS = {"serverapp": "fl_app.server_app:app", "clientapp": "fl_app.client_app:app"}
 
 
-def write_app(folder: Path, run_config: Mapping[str, Any], *, code: bool = True) -> None:
-    """Write the app, and a `pyproject.toml` whose default config is `run_config`.
-
-    Without `code`, the app is the one that is installed where it runs.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
-    for package in PACKAGES if code else ():
+def add_code(folder: Path) -> None:
+    """Copy the packages of the two apps."""
+    for package in PACKAGES:
         source = import_module(package).__path__[0]
         shutil.copytree(source, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
+
+
+def write_app(folder: Path, run_config: Mapping[str, Any]) -> None:
+    """Write the app, and a `pyproject.toml` whose default config is `run_config`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    add_code(folder)
     project = {
         "name": "thinwire",
         "version": metadata.version("thinwire"),

@@ -1,4 +1,4 @@
-"""The `flower` engine: `flwr run`, for a simulation on Ray or on the devices of a federation."""
+"""The `flower` engine: `flwr run`, for a simulation on Ray."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from clients.models import saved
-from fl_app.deployment.folders import server_folder
 from fl_app.server import series
 from simulations.engines import bundle
-from simulations.engines.attachment import attached
 from simulations.engines.engine import Engine
 from simulations.engines.resources import Resources
 from simulations.engines.superlink import private_superlink
@@ -20,30 +18,25 @@ _MOST_ATTEMPTS = 2
 
 
 class FlowerEngine(Engine):
-    """Submits the app to a SuperLink: a federation's, or one that is started for the purpose."""
+    """Submits the app to a SuperLink that is started for the purpose."""
 
     runs_per_start = 30
     """TensorFlow keeps some memory of each model that a worker has compiled."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        config, self._attempts = self.config, set[int]()
-        self._place = (
-            attached(server_folder(config.path(config.federation)))
-            if config.federation
-            else private_superlink(config.ray_address)
-        )
+        self._attempts = set[int]()
 
     @contextmanager
     def started(self, run_configs: Sequence[dict[str, Any]], log: Path) -> Iterator[None]:
         """Make the runs within one `flwr run`."""
         config, run_config = self.config, run_configs[0]
-        with self._place as self._superlink:
+        with private_superlink(config.ray_address) as self._superlink:
             app, listed = (self._superlink.scratch / name for name in ("app", "series.json"))
             if len(run_configs) > 1:
                 series.write(listed, self.nodes, list(run_configs))
                 run_config = run_config | {"series": str(listed)}
-            bundle.write_app(app, run_config, code=self.send_code or not config.federation)
+            bundle.write_app(app, run_config)
             if config.is_remote:
                 bundle.add_own_modules(app, run_config)
                 if notation.is_path(config.model):
@@ -52,8 +45,6 @@ class FlowerEngine(Engine):
                 yield
 
     def _federation_config(self) -> str:
-        if self.config.federation:
-            return ""
         if self.config.ray_address:
             return Resources.of_cluster(self.nodes, self.config.threads)
         return self.resources.federation_config(self.nodes)
@@ -71,9 +62,3 @@ class FlowerEngine(Engine):
                 "as it does when other work keeps the cores busy; "
                 "wait for that work, or use engine=local, which has no such limit"
             )
-
-    def cause_of_end(self, output: bytes) -> str:
-        """Also know of a federation's server that has gone."""
-        if self.config.federation and not self._superlink.is_up():
-            return "the server has stopped"
-        return super().cause_of_end(output)

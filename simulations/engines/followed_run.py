@@ -187,8 +187,7 @@ class FollowedRun:
 
     def settle(self, status: str, cause: str) -> RunFolder | ThinwireError:
         """Write the status if the ServerApp could not. Return the folder, or else the refusal."""
-        if not self.config.federation:  # There, the request must outlast us if it is still unseen.
-            (self.folder.path / run_folder.STOP).unlink(missing_ok=True)
+        (self.folder.path / run_folder.STOP).unlink(missing_ok=True)
         if self.refusal or (self.protected and not self.status):
             return self.refusal or FederationError(f"the run was not resumed: {cause}")
         self._copy_output()

@@ -15,6 +15,7 @@ from fl_app.deployment.experiment import experiment_of
 from fl_app.run_folder import RunFolder
 from fl_app.server.stopping import Stop
 from simulations.engines.engine import Engine
+from simulations.engines.federation import FederationEngine
 from simulations.engines.flower import FlowerEngine
 from simulations.engines.followed_run import STOP_SECONDS, FollowedRun, Options, first_model, wait
 from simulations.engines.local import LocalEngine
@@ -27,6 +28,8 @@ _LOG_SECONDS = 8
 
 def engine_of(config: Config) -> type[Engine]:
     """Return a config's engine. `auto` is `local` unless other machines take part."""
+    if config.federation:
+        return FederationEngine
     automatic = "flower" if config.is_remote else "local"
     return ENGINES[automatic if config.engine == "auto" else config.engine]
 

@@ -33,12 +33,10 @@ class LocalEngine(Engine):
     @contextmanager
     def started(self, run_configs: Sequence[dict[str, Any]], log: Path) -> Iterator[None]:
         """Make one run."""
-        [run_config], resources = run_configs, self.resources
-        job = {
+        [run_config] = run_configs
+        job = self.grid_options() | {
             "run_config": run_config,
             "nodes": self.nodes,
-            "workers": resources.workers,
-            "gpus": resources.gpus,
             "environment": {**os.environ, "THINWIRE_CACHE": str(cache_folder())},
             "directory": os.getcwd(),
         }
@@ -55,6 +53,12 @@ class LocalEngine(Engine):
                 ):
                     end.shutdown(socket.SHUT_WR)
                 self._lifeline.poll(_END_SECONDS)
+
+    def grid_options(self) -> dict[str, Any]:
+        """Return the module and the name of the function that makes the grid, and its options."""
+        resources = self.resources
+        maker = [__name__, local_grid.__name__]
+        return {"maker": maker, "workers": resources.workers, "gpus": resources.gpus}
 
     def is_running(self) -> bool:
         """Whether the run's server still has its end of the lifeline, on which it never writes."""
@@ -78,13 +82,28 @@ def preload() -> None:
 
 def run_job(job: dict[str, Any], lifeline: Connection) -> None:
     """Be the server of one run, in a forked process that has its own process group."""
-    from fl_app import client_app, server_app
+    from fl_app import server_app
 
     os.environ.update(job["environment"] | {"KERAS_BACKEND": os.environ["KERAS_BACKEND"]})
     os.chdir(job["directory"])
     sys.path[:] = job["path"]
     run_id, run_config = secrets.randbits(62), job["run_config"]
     act_as_server(run_id)
+
+    def end_with_launcher() -> None:
+        lifeline.poll(None)
+        shutil.rmtree(run_config["launcher-dir"], ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
+
+    module, name = job["maker"]
+    grid = getattr(import_module(module), name)(job, run_id, lifeline)
+    threading.Thread(target=end_with_launcher, daemon=True).start()
+    server_app.app(grid, Context(run_id, 0, {}, RecordDict(), run_config))
+
+
+def local_grid(job: dict[str, Any], run_id: int, lifeline: Connection) -> LocalGrid:
+    """Return the grid of a simulation, whose workers this forks."""
+    from fl_app.client_app import app
 
     def prepare_worker(number: int) -> None:
         lifeline.close()
@@ -95,12 +114,5 @@ def run_job(job: dict[str, Any], lifeline: Connection) -> None:
             cards = visible.split(",") if visible else range(gpus)
             os.environ["CUDA_VISIBLE_DEVICES"] = str(cards[number % gpus])
 
-    def end_with_launcher() -> None:
-        lifeline.poll(None)
-        shutil.rmtree(run_config["launcher-dir"], ignore_errors=True)
-        os.killpg(0, signal.SIGKILL)
-
     size = {"nodes": job["nodes"], "workers": job["workers"]}
-    grid = LocalGrid(client_app.app, run_id, run_config, **size, prepare_worker=prepare_worker)
-    threading.Thread(target=end_with_launcher, daemon=True).start()
-    server_app.app(grid, Context(run_id, 0, {}, RecordDict(), run_config))
+    return LocalGrid(app, run_id, job["run_config"], **size, prepare_worker=prepare_worker)

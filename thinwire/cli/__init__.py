@@ -7,10 +7,11 @@ import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import thinwire
-from simulations.engines.environment import QUIET, without_proxy_for_loopback
+from simulations.engines.environment import QUIET
 from thinwire.cli.arguments import make_parser
 
 if TYPE_CHECKING:
@@ -100,6 +101,8 @@ def _export(args: argparse.Namespace) -> int:
 
 
 def _federate(args: argparse.Namespace) -> int:
+    if args.server is None:
+        return _change_members(args)
     from simulations import settings
     from thinwire.deployment import preparation
 
@@ -109,6 +112,27 @@ def _federate(args: argparse.Namespace) -> int:
     layout = preparation.Layout.of(args.server, devices, nodes, secure=not args.insecure)
     preparation.write(config, layout, out := config.path(args.out), own_data=args.own_data)
     print(preparation.next_steps(layout, out, own_data=args.own_data))
+    return 0
+
+
+def _change_members(args: argparse.Namespace) -> int:
+    from thinwire.deployment import membership
+
+    unused = [args.file, args.nodes, args.overrides, args.devices, args.insecure]
+    if any(unused) or (args.own_data and args.add is None):
+        raise thinwire.InputError("--add takes only --out and --own-data, and --remove only --out")
+    folder = Path(args.out).expanduser().absolute()
+    if args.add is None:
+        print(membership.remove(folder, args.remove))
+    else:
+        print(membership.add(folder, args.add, own_data=args.own_data))
+    return 0
+
+
+def _status(args: argparse.Namespace) -> int:
+    from thinwire.deployment.status import show
+
+    print(show(args.folder.expanduser().absolute(), as_json=args.json))
     return 0
 
 
@@ -195,6 +219,7 @@ _COMMANDS = {
         _federate,
         _server,
         _device,
+        _status,
         _settings,
     )
 }
@@ -205,8 +230,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
     # Flower reads whether to call home as it is imported. A download of a data set needs Keras.
     os.environ.update(QUIET | dict(os.environ) | {"KERAS_BACKEND": "tensorflow"})
-    if args.command in ("server", "device"):
-        os.environ.update(without_proxy_for_loopback())
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Our own messages say why a link is down.
     try:
         code: int = _COMMANDS[args.command](args)
     except KeyboardInterrupt:

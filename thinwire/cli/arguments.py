@@ -59,7 +59,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     export = commands.add_parser("export", help="write a run's results for other programs")
     export.add_argument("run", type=Path, metavar="DIR", help="a run folder")
-    export.add_argument("--format", choices=["mat", "eval-text"], required=True)
+    export.add_argument("--format", choices=["mat", "eval-text", "tflite"], required=True)
     export.add_argument("--out", type=Path, metavar="DIR", required=True)
     _add_studies(commands)
     for name in ("run", "sweep"):
@@ -122,10 +122,13 @@ def _add_deployment(commands: Any, common: argparse.ArgumentParser) -> None:
     federate = commands.add_parser(
         "federate", parents=[common], help="write the folders of a server and its devices"
     )
-    federate.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
     federate.add_argument(
-        "--server", metavar="HOST[:PORT]", required=True, help="as the devices reach it"
+        "--out", metavar="DIR", required=True, help="a new or empty folder, or the one to change"
     )
+    action = federate.add_mutually_exclusive_group(required=True)
+    action.add_argument("--server", metavar="HOST[:PORT]", help="as the devices reach it")
+    action.add_argument("--add", metavar="HOST[:PORT]", help="write one more device's folder")
+    action.add_argument("--remove", type=int, metavar="N", help="shut device N out")
     federate.add_argument(
         "--devices", metavar="HOST[:PORT],...", default="", help="for direct links, in shard order"
     )
@@ -136,6 +139,10 @@ def _add_deployment(commands: Any, common: argparse.ArgumentParser) -> None:
 
     server = commands.add_parser("server", help="start a federation's server")
     server.add_argument("folder", type=Path, metavar="DIR", help="the server's folder")
+
+    status = commands.add_parser("status", help="show a federation's devices, and their bytes")
+    status.add_argument("folder", type=Path, metavar="DIR", help="the federation's folder")
+    status.add_argument("--json", action="store_true", help="print a JSON list")
 
     device = commands.add_parser("device", help="check and start one of its devices")
     device.add_argument("folder", type=Path, metavar="DIR", help="the device's folder")

@@ -9,9 +9,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
-from fl_app.deployment.folders import AUTHORITY, CERTIFICATE, NODE_KEY, TLS_KEY
+from fl_app.deployment.folders import AUTHORITY, AUTHORITY_KEY, CERTIFICATE, NODE_KEY, TLS_KEY
+from thinwire_link.common.errors import InputError
 
 _PEM = serialization.Encoding.PEM
 _LIFE = timedelta(days=3653)
@@ -31,23 +31,51 @@ def _write_secret(
 
 
 def write_node_key(folder: Path) -> bytes:
-    """Write the key by which Flower knows a SuperNode, and return its public half."""
+    """Write the key by which Flower's own SuperLink knows a device, and return its public half."""
     _write_secret(folder / NODE_KEY, key := _new_key(), serialization.PrivateFormat.OpenSSH)
-    return public_key_to_bytes(key.public_key())
+    return key.public_key().public_bytes(_PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
 
 
 class Authority:
-    """Its own key is never written, so nobody can add a member later."""
+    """Signs the members' certificates. Without a `certificate`, it makes its own."""
 
-    def __init__(self, name: str) -> None:
-        self._key, self._name = _new_key(), _named(name)
+    def __init__(
+        self, name: x509.Name, key: ec.EllipticCurvePrivateKey, certificate: bytes = b""
+    ) -> None:
+        self._key, self._name = key, name
         usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
-        self._certificate = self._signed(
+        self._certificate = certificate or self._signed(
             self._draft(self._name, self._key)
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
             .add_extension(usage, critical=True)
             .add_extension(x509.SubjectKeyIdentifier.from_public_key(self._key.public_key()), False)
         )
+
+    @classmethod
+    def create(cls, name: str, federation: Path) -> "Authority":
+        """Return a new authority, and write its key into the federation's folder."""
+        key = _new_key()
+        _write_secret(federation / AUTHORITY_KEY, key, serialization.PrivateFormat.PKCS8)
+        return cls(_named(name), key)
+
+    @classmethod
+    def read(cls, server: Path) -> "Authority":
+        """Return the authority of a server's folder, whose key lies beside that folder."""
+        if not (path := server.parent / AUTHORITY_KEY).exists():
+            raise InputError(
+                f"--add: {path} is missing, and only that key can sign a new device's certificate; "
+                "put it back, or if the federation was made without one, make a new federation"
+            )
+        try:
+            key = serialization.load_pem_private_key(path.read_bytes(), None)
+            certificate = x509.load_pem_x509_certificate(data := (server / AUTHORITY).read_bytes())
+            if not isinstance(key, ec.EllipticCurvePrivateKey):
+                raise ValueError
+            if key.public_key() != certificate.public_key():
+                raise ValueError
+        except (ValueError, TypeError):
+            raise InputError(f"--add: {path} is not the key of {server / AUTHORITY}") from None
+        return cls(certificate.subject, key, data)
 
     def _draft(
         self, subject: x509.Name, key: ec.EllipticCurvePrivateKey

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from clients.data import cache
-from clients.data.dataset import prepare
+from clients.data.dataset import Dataset, prepare
 from clients.data.scaling import full_scale
 from clients.data.sources import locate
 from clients.data.windows import values_of
@@ -66,10 +66,14 @@ def write(config: Config, layout: Layout, out: Path, *, own_data: bool = False) 
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=out.parent) as parent:
         (draft := Path(parent, "federation")).mkdir(mode=0o700)
-        own_file = "data.npz" if experiment.data.columns is None else "data.csv"
-        _write_members(config, layout, draft, own_file * own_data)
+        _write_members(config, layout, draft, own_data_file(experiment.data) * own_data)
         _deal(experiment, layout.nodes, draft, own_data)
         draft.replace(out)
+
+
+def own_data_file(data: Dataset) -> str:
+    """Return the name under which a device looks for its own data."""
+    return "data.npz" if data.columns is None else "data.csv"
 
 
 def _experiment(config: Config, own_data: bool) -> Experiment:
@@ -98,24 +102,45 @@ def _settings(config: Config) -> dict[str, Any]:
 
 def _write_members(config: Config, layout: Layout, out: Path, data: str) -> None:
     name, (host, port) = secrets.token_hex(8), layout.server
-    common: dict[str, Any] = {"id": name, "nodes": layout.nodes, "secure": layout.secure}
-    common["server"] = f"{host}:{port}"
-    authority, server = Authority(f"thinwire {name}"), out / "server"
-    server.mkdir()
-    addresses = [f"{host}:{port}" for host, port in layout.devices]
-    ServerSettings(**common, devices=addresses, settings=_settings(config)).write(server)
-    if layout.secure:
+    settings = ServerSettings(
+        id=name,
+        nodes=layout.nodes,
+        secure=layout.secure,
+        server=f"{host}:{port}",
+        devices=[f"{host}:{port}" for host, port in layout.devices],
+        own_data=bool(data),
+        made_in=config.base_dir,
+        settings=_settings(config),
+    )
+    (server := out / "server").mkdir()
+    settings.write(server)
+    authority = Authority.create(f"thinwire {name}", out) if layout.secure else None
+    if authority:
         authority.admit(server, "server", [host, "127.0.0.1"])
         (server / folders.PUBLIC_KEYS).mkdir()
     for shard in range(layout.nodes):
-        (folder := out / f"device{shard}").mkdir()
-        peer_port = layout.devices[shard][1] if layout.devices else PEER_PORT
-        DeviceSettings(**common, shard=shard, peer_port=peer_port, data=data).write(folder)
-        if layout.secure:
-            authority.admit(folder, f"device{shard}", [folders.node_name(shard)])
-            (server / folders.PUBLIC_KEYS / f"device{shard}.pem").write_bytes(
-                write_node_key(folder)
-            )
+        port = layout.devices[shard][1] if layout.devices else PEER_PORT
+        folder = out / f"device{shard}"
+        write_device(folder, server, settings, authority, shard=shard, port=port, data=data)
+
+
+def write_device(
+    folder: Path,
+    server: Path,
+    federation: ServerSettings,
+    authority: Authority | None,
+    *,
+    shard: int,
+    port: int,
+    data: str,
+) -> None:
+    """Make a device's folder with its settings and keys, and register it in the `server`'s."""
+    folder.mkdir()
+    common = federation.model_dump(include={"id", "nodes", "secure", "server"})
+    DeviceSettings(**common, shard=shard, peer_port=port, data=data).write(folder)
+    if authority:
+        authority.admit(folder, f"device{shard}", [folders.node_name(shard)])
+        (server / folders.PUBLIC_KEYS / f"device{shard}.pem").write_bytes(write_node_key(folder))
 
 
 def _deal(experiment: Experiment, nodes: int, out: Path, own_data: bool) -> None:
@@ -141,6 +166,8 @@ def next_steps(layout: Layout, out: Path, *, own_data: bool) -> str:
         "On each device:  thinwire device deviceN" + " --data FILE" * own_data,
         f"Then, beside the server:  thinwire run --federation {place}",
     ]
+    if layout.secure:
+        lines.append(f"Keep {folders.AUTHORITY_KEY} safe: only federate --add needs it.")
     if not layout.devices:
         lines.append("Consensus will be relayed. For direct links, give --devices.")
     if not layout.secure:

@@ -1,116 +1,94 @@
-"""`thinwire server`: Flower's SuperLink behind a `Gate`, with the federation's keys registered."""
+"""`thinwire server`: holds the devices' streams, for one run after another."""
 
+import asyncio
 import ipaddress
 import logging
-import os
-import shutil
-import socket
-import sys
+import resource
+import signal
 from pathlib import Path
 from typing import Any
 
-import uvicorn
-from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID
-from flwr.superlink.cli.flower_superlink import SuperLinkLifespan, _parse_superlink_lifespan_config
-from flwr.superlink.main import create_app
+import grpc
 
 from fl_app.deployment import folders
 from fl_app.deployment.folders import ServerSettings, split_address
-from fl_app.run_folder import atomic
-from simulations.engines.attachment import PORT_FILE, sole_user
-from simulations.engines.environment import service_environment
-from thinwire.deployment.gate import Gate
-from thinwire_link.common.errors import FederationError, InputError
+from thinwire.deployment import hub_service
+from thinwire.deployment.checks import tls_files
+from thinwire.deployment.hub import Hub
+from thinwire.deployment.service import log_to_terminal, sole_user
+from thinwire.deployment.stream import handshake
+from thinwire.deployment.stream.session import first_to_end
+from thinwire_link.common.errors import FederationError
 
-_KEEP_ALIVE_SECONDS = 120
-_HEARTBEAT_SECONDS = 30
+_SPARE_STREAMS = 1000
+_OPTIONS = {
+    "grpc.so_reuseport": 0,
+    "grpc.max_concurrent_streams": 1,
+    "grpc.server_handshake_timeout_ms": int(1000 * handshake.PATIENCE_SECONDS),
+    "grpc.max_connection_idle_ms": int(1000 * handshake.PATIENCE_SECONDS),
+}
 
 
 def serve(path: Path) -> None:
     """Serve until interrupted."""
     folder = folders.server_folder(path)
-    settings = ServerSettings.read(folder)
-    tls = _tls_files(folder) if settings.secure else {}
-    with (
-        sole_user(folder),
-        _public(settings.server) as public,
-        _listening("127.0.0.1", 0) as private,
-    ):
-        home = folder / folders.STATE / "flwr"
-        shutil.rmtree(home, ignore_errors=True)
-        os.environ.update(service_environment(home))
-        port = private.getsockname()[1]
-        app = _superlink(port, tls, sorted((folder / folders.PUBLIC_KEYS).glob("*.pem")))
-        with atomic.replacing(folder / folders.STATE / PORT_FILE) as draft:
-            draft.write_text(str(port))
-        safety = "with TLS and node authentication" if tls else "WITHOUT TLS or authentication"
-        print(f"Serving {settings.nodes} devices at {settings.server}, {safety}.", flush=True)
-        config = uvicorn.Config(
-            Gate(app, port),
-            ssl_certfile=tls.get("ssl_certfile"),
-            ssl_keyfile=tls.get("ssl_keyfile"),
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=1,
-            log_level="critical",
-            ws="none",
-            access_log=False,
-            date_header=False,
-            server_header=False,
-            proxy_headers=False,
-        )
-        uvicorn.Server(config).run([public, private])
+    ServerSettings.read(folder)
+    log_to_terminal()
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each device takes a descriptor.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
+    with sole_user(folder):
+        asyncio.run(_until_signal(folder))
 
 
-def _tls_files(folder: Path) -> dict[str, str]:
-    names = (folders.AUTHORITY, folders.CERTIFICATE, folders.TLS_KEY)
-    for name in (name for name in names if not (folder / name).is_file()):
-        raise InputError(f"{folder} has no {name}")
-    keys = ("ssl_ca_certfile", "ssl_certfile", "ssl_keyfile")
-    return {key: str(folder / name) for key, name in zip(keys, names, strict=True)}
+async def _until_signal(folder: Path) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    await run_hub(Hub(folder), stop)
 
 
-def _public(address: str) -> socket.socket:
-    """Listen on every interface, unless the devices are on this machine."""
-    host, port = split_address(address)
-    bare = "127.0.0.1" if host == "localhost" else host.strip("[]")
-    everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
-    return _listening(bare if _is_loopback(bare) else everywhere, port)
+async def run_hub(hub: Hub, stop: asyncio.Event) -> None:
+    """Listen for devices and for runs, until `stop` is set."""
+    settings, server = hub.settings, _listening(hub)
+    await server.start()
+    try:
+        with hub_service.serving(hub):
+            safety = "with mutual TLS" if settings.secure else "WITHOUT TLS or authentication"
+            count = settings.nodes - len(hub.shut_out)
+            logging.getLogger("thinwire").info(
+                "Serving %d devices at %s, %s.", count, settings.server, safety
+            )
+            await first_to_end(hub.keep_time(), stop.wait())
+    finally:
+        hub.save()
+        await server.stop(grace=None)
+
+
+def _listening(hub: Hub) -> Any:
+    """Return a server on every interface, or on loopback if the devices are on this machine."""
+    settings = hub.settings
+    methods = {handshake.METHOD: grpc.stream_stream_rpc_method_handler(hub.connect)}
+    server = grpc.aio.server(
+        handlers=[grpc.method_handlers_generic_handler(handshake.SERVICE, methods)],
+        options=list((handshake.GRPC_OPTIONS | _OPTIONS).items()),
+        maximum_concurrent_rpcs=2 * settings.nodes + _SPARE_STREAMS,
+    )
+    host, port = split_address(settings.server)
+    address = f"{host if _is_loopback(host) else '[::]'}:{port}"
+    try:
+        if settings.secure:
+            authority, *own = (path.read_bytes() for path in tls_files(hub.folder))
+            server.add_secure_port(address, grpc.ssl_server_credentials([own], authority, True))
+        else:
+            server.add_insecure_port(address)
+    except RuntimeError:
+        raise FederationError(f"cannot listen on port {port}: it is in use or reserved") from None
+    return server
 
 
 def _is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
-        return False  # A name.
-
-
-def _listening(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
-    except OSError as error:
-        raise FederationError(f"cannot listen on port {port}: {error.strerror}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def _superlink(port: int, tls: dict[str, str], keys: list[Path]) -> Any:
-    """Return the app of `flower-superlink`. Its ServerApps reach it at `port`."""
-    flags = [f"--{key.replace('_', '-')}={path}" for key, path in tls.items()]
-    flags += [
-        "--enable-supernode-auth" if tls else "--insecure",
-        "--host=127.0.0.1",
-        f"--port={port}",
-    ]
-    sys.argv = ["flower-superlink", *flags]  # Flower reads its options from nowhere else.
-    app = create_app(_parse_superlink_lifespan_config(), SuperLinkLifespan)
-    logging.getLogger("flwr").addFilter(_is_news)
-    for path in keys if tls else ():
-        state = app.state.linkstate_factory.state()
-        state.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, path.read_bytes(), _HEARTBEAT_SECONDS)
-    return app
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """Flower logs several lines for each message. Nodes that come and go are worth one."""
-    return record.levelno > logging.INFO or "ctivated node" in record.getMessage()
+        return host == "localhost"

@@ -1,6 +1,6 @@
 """The parts of Flower that are not in its public API. They are why its version is pinned.
 
-Only this module imports them, apart from the server and device programs of a federation.
+Only this module imports them.
 """
 
 from typing import cast
@@ -44,6 +44,13 @@ def serialized_size(item: InflatableObject) -> int:
     """Return the length of `item` and all within it, as Flower serializes them for the wire."""
     children = item.children or {}
     return len(item.deflate()) + sum(serialized_size(child) for child in children.values())
+
+
+def is_deployment(grid: object) -> bool:
+    """Whether a grid is that of a `flower-superlink` with real SuperNodes."""
+    from flwr.superlink.grid import HttpGrid  # Nodes need none of what this imports.
+
+    return isinstance(grid, HttpGrid)
 
 
 def set_metadata(message: Message, **fields: str | int) -> None:

@@ -38,6 +38,12 @@ class CatchUp(Saved):
         self._own: dict[int, _Own] = {}
         self._unconfirmed: dict[int, bool] = {}
 
+    def copy(self) -> "CatchUp":
+        """Return one that can change without changing this one."""
+        other = CatchUp()
+        other.restore({key: dict(value) for key, value in self.snapshot().items()})
+        return other
+
     def retire(self, link: Link, old: Replica, held: dict[int, int]) -> None:
         """Keep the versions of the shared model that nodes hold, now that it has left `old`."""
         if isinstance(link.downlink, Budgeted):

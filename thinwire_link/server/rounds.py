@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
@@ -151,6 +151,19 @@ class CompressedRounds(Strategy, Saved):
         self._count(exchange)
         report.traffic = dict(exchange.traffic)
         return arrays, report
+
+    def send_model(self, grid: Grid, server_round: int, nodes: Iterable[int], kind: str) -> None:
+        """Send nodes the shared model in messages of a `kind` after which they forget it again."""
+        if arrays := self._published:
+            kept = self._held, self._catch_up
+            self._held, self._catch_up = dict(self._held), self._catch_up.copy()
+            self._open(server_round, grid)
+            exchange, (self._held, self._catch_up) = self._close(), kept
+            content = RecordDict({records.ARRAYS: arrays})
+            messages = exchange.pack(
+                [Message(content, n, kind) for n in nodes], arrays, train=False
+            )
+            exchange.evaluations(grid.send_and_receive(messages, timeout=self.timeout))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

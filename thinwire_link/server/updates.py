@@ -42,7 +42,7 @@ class UpdateReader:
         self, frame: frames.UpFrame, content: RecordDict, side: list[NDArray] | None = None
     ) -> Received:
         """Return the node's model, or raise `PayloadError`. `side` is side information."""
-        start, link, traffic = time.perf_counter(), self.link, self.traffic
+        start, link, traffic = time.perf_counter(), self.link.of_shard(frame.shard), self.traffic
         up = link.up_for(self.held.memory, exact=records.EXACT in content).given(side=side)
         arguments = (frame.payload, self.held.model, link.up_seed(frame.server_round, frame.shard))
         received = up.decode(*arguments)

@@ -17,6 +17,10 @@ _RETRY_SECONDS = 0.25
 _THREADS = 16
 
 
+class RemovedError(FederationError):
+    """A neighbour is no longer in the federation, so nobody waits for it."""
+
+
 class Transport(Protocol):
     """Carries a request to a neighbour's `Outbox`."""
 
@@ -66,8 +70,9 @@ class Fetcher:
             try:
                 wait = min(max(math.ceil(left), 0), MAX_WAIT)
                 answer, answered = self._ask(shard, replace(request, wait=wait)), time.monotonic()
-            except FederationError:
-                if left <= 0 or time.monotonic() - answered > self._silence:
+            except FederationError as error:
+                silent = time.monotonic() - answered > self._silence
+                if left <= 0 or silent or isinstance(error, RemovedError):
                     break
                 self._halted.wait(_RETRY_SECONDS)
                 continue

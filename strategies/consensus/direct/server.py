@@ -78,7 +78,7 @@ class DirectConsensus(PeerStrategy):
         shards = list(range(self.registry.nodes))
         rounds: list[list[RoundPlan]] = [[] for _ in shards]
         for number in range(1, self.rounds + 1):
-            active = self._sample(number, shards)
+            active = self._sample(number, [n for n in shards if n not in self.registry.removed])
             graph, members = self.network.graph(number, active), set(active)
             for shard in shards:
                 rounds[shard].append(RoundPlan.of(shard, graph, members))

@@ -1,9 +1,11 @@
-"""A secure federation on loopback: a real SuperLink, two SuperNodes, and their trainers."""
+"""A secure federation on loopback: a real server, real devices, and their trainers."""
 
+import json
 import shutil
-import ssl
+import subprocess
+import sys
 
-import httpx
+import pytest
 
 from fl_app.run_folder import RunFolder
 from simulations.engines.superlink import free_ports
@@ -20,38 +22,46 @@ SETTINGS = {
 }
 
 
-def test_devices_train_as_their_simulation_does(thinwire, tmp_path, monkeypatch):
+def test_devices_train_as_their_simulation_does_while_the_fleet_changes(
+    thinwire, tmp_path, monkeypatch, capsys
+):
+    def status():
+        capsys.readouterr()
+        assert main(["status", "ours", "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
     monkeypatch.chdir(tmp_path)
-    server, *peers = (f"127.0.0.1:{port}" for port in free_ports(3))
+    server, *peers, third = (f"127.0.0.1:{port}" for port in free_ports(4))
     pairs = settings(*(f"{key}={value}" for key, value in SETTINGS.items()))
     for out in ("ours", "theirs"):
         places = ["--server", server, "--devices", ",".join(peers)]
         assert main(["federate", "--out", out, *places, *pairs]) == 0
     services = [thinwire("server", "ours"), *(thinwire("device", f"ours/device{n}") for n in "01")]
-    services[0].until((tmp_path / "ours/server/state/private-port").exists)
+    services[0].until(lambda: all(device["online"] for device in status()))
 
-    thinwire("run", "--federation", "ours", "--out", "deployed").finish(0)
+    printed = thinwire("run", "--federation", "ours", "--out", "deployed").finish(0)
+    assert "all that the sockets carried" in printed
     run_app(tmp_path / "simulated", 2, **SETTINGS)
     assert same_weights(tmp_path / "deployed", tmp_path / "simulated")
+    assert same_weights(tmp_path / "deployed", tmp_path / "ours/device1")
     for name, columns in (("rounds", ["bytes_up", "bytes_down"]), ("classes", ["accuracy"])):
         deployed, simulated = (table(tmp_path / run, name) for run in ("deployed", "simulated"))
         assert deployed[columns].equals(simulated[columns])
+    rounds = table(tmp_path / "deployed", "rounds")
+    beyond = rounds.link_bytes - rounds.bytes_up - rounds.bytes_down
+    assert 0 < beyond[2] < 2 * 600
+    assert table(tmp_path / "simulated", "rounds").link_bytes.isna().all()
+    assert [device["round"] for device in status()] == [3, 3]
+    assert sum(device["bytes_this_month"] for device in status()) > rounds.link_bytes.sum()
     assert [path.name for path in (tmp_path / "deployed/checkpoint").glob("*.zip")] == [
         "server.3.zip"
     ]
     assert list((tmp_path / "ours/device0/state").glob("run-*.zip"))
 
     shutil.copytree("ours/device1", "double")
-    shutil.copytree("ours/device1", "unregistered")
-    shutil.copy("theirs/device1/node.key", "unregistered")
-    for folder, code, cause in (
-        ("theirs/device0", 2, "does not have this federation's certificate"),
-        ("unregistered", 1, "refuses this device's key"),
-        ("double", 1, "another device is connected as shard 1"),
-    ):
-        assert cause in thinwire("device", folder).finish(code, alone=True)
-    trust = ssl.create_default_context(cafile="ours/server/ca.pem")
-    assert httpx.post(f"https://{server}/v1/control/start-run", verify=trust).status_code == 404
+    refused = [thinwire("device", folder) for folder in ("theirs/device0", "double")]
+    assert "does not have this federation's certificate" in refused[0].finish(2, alone=True)
+    assert "another device is connected as shard 1" in refused[1].finish(1, alone=True)
 
     thinwire("run", "--federation", "ours", "--out", "direct", "-c", "strategy=consensus").finish(0)
     run_app(tmp_path / "relayed", 2, strategy="consensus", **SETTINGS)
@@ -61,8 +71,27 @@ def test_devices_train_as_their_simulation_does(thinwire, tmp_path, monkeypatch)
     assert (direct.message_bytes[2:] < direct.bytes_peer[2:] + 50).all()
     assert RunFolder(tmp_path / "direct").info()["status"] == "finished"
 
+    assert main(["federate", "--add", third, "--out", "ours"]) == 0
+    with (tmp_path / "ours/device2/device.toml").open("a") as file:
+        file.write('uplink = "topk(k=10)"\nmonthly-megabytes = 50\n')
+    services.append(thinwire("device", "ours/device2"))
+    assert main(["federate", "--remove", "0", "--out", "ours"]) == 0
+    assert "shard 0 has been removed" in services.pop(1).finish(2)
+    services[0].until(lambda: [d["node"] for d in status() if d["online"]] == [1, 2])
+    thinwire("run", "--federation", "ours", "--out", "changed").finish(0)
+    nodes = table(tmp_path / "changed", "nodes").query("round == 3")
+    assert nodes.status.tolist() == ["offline", "trained", "trained"]
+    assert 0 < nodes.bytes_up.iloc[2] < 100 < nodes.bytes_up.iloc[1]
+
     for service in reversed(services):
         service.process.terminate()
         service.process.wait(30)
         service.until(lambda service=service: not service.survivors())
         assert service.process.returncode == 0
+    assert [(d["online"], d["round"]) for d in status()] == [(False, 3)] * 2
+
+
+@pytest.mark.parametrize("library", ["flwr", "numpy"])
+def test_an_idle_device_loads_no_large_library(library):
+    code = f"import sys, thinwire.cli, thinwire.deployment.device; sys.exit({library!r} in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -1,0 +1,42 @@
+"""The copy of the latest model that a device keeps for its owner, as `model.keras`."""
+
+import logging
+from functools import cache
+
+from flwr.app import Context
+
+from fl_app import atomic
+from fl_app.checkpoints.timer import CheckpointTimer
+from fl_app.client.worker import identity, worker_for
+from fl_app.run_folder import MODEL
+from thinwire_link.common.errors import describe
+from thinwire_link.mod import SHARED_MODEL, shared_model
+
+_SHARE = 0.02
+"""The share of the time that saving may take while a device is busy."""
+
+
+@cache
+def _timer() -> CheckpointTimer:
+    return CheckpointTimer(_SHARE)
+
+
+def save(context: Context, *, regardless: bool = False) -> None:
+    """Write the shared model, or the node's own where there is none, if that is affordable."""
+    if not (regardless or _timer().is_due()) or not (worker := worker_for(context)).device:
+        return
+    from clients.training.evaluation import set_weights
+    from fl_app.client.peer_node import PeerNode
+
+    if worker.config.own_models:
+        weights = PeerNode(worker, identity(context)[0], context).device.model
+    elif SHARED_MODEL in context.state:
+        weights = shared_model(context)
+    else:
+        return
+    try:
+        with _timer().timing(), atomic.replacing(worker.device.folder / MODEL) as draft:
+            set_weights(model := worker.parts[0].model, list(weights.values()))
+            model.save(draft)
+    except OSError as error:
+        logging.getLogger("flwr").warning("The model was not saved: %s", describe(error))
