@@ -1,4 +1,4 @@
-"""`thinwire export`: a run's results in the file layouts that existing plotting scripts read."""
+"""`thinwire export`: a run's results for existing plotting scripts, and its model for LiteRT."""
 
 import logging
 import math
@@ -12,6 +12,7 @@ import pandas as pd
 from scipy.io import savemat
 
 from fl_app.run_folder import RunFolder
+from simulations import tflite
 from simulations.analysis.metrics import has_classes, task_of
 from strategies import STRATEGIES
 from strategies.scheduling.schedules import active_count
@@ -103,7 +104,11 @@ def _evaluation_text(folder: RunFolder) -> Files:
             yield f"model{node + 1}/{name}", file.getvalue()
 
 
-FORMATS: dict[str, Callable[[RunFolder], Files]] = {"mat": _matlab, "eval-text": _evaluation_text}
+FORMATS: dict[str, Callable[[RunFolder], Files]] = {
+    "mat": _matlab,
+    "eval-text": _evaluation_text,
+    "tflite": tflite.files,
+}
 
 
 def export(run: Path, file_format: str, out: Path) -> list[Path]:
@@ -115,6 +120,8 @@ def export(run: Path, file_format: str, out: Path) -> list[Path]:
         raise InputError(f"{run} has no finished round yet")
     try:
         files = {out / name: data for name, data in FORMATS[file_format](folder)}
+    except InputError:
+        raise
     except (KeyError, AttributeError, ValueError, TypeError) as error:
         raise InputError(f"{run}: its files are not as thinwire wrote them ({error!r})") from None
     if not files:
