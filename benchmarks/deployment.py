@@ -1,4 +1,4 @@
-"""Real servers and devices in network namespaces, with TLS and node authentication. Needs root.
+"""Real servers and devices in network namespaces, with mutual TLS. Needs root.
 
     python -m benchmarks.deployment methods mnist --out runs/methods
 
@@ -27,11 +27,13 @@ from simulations import settings
 from simulations.engines import bundle
 
 NODES = 3
-CODEC = "budget(ratio=1000)"
+CODEC = "budget(ratio=2000)"
 COMPRESSED = {"uplink": CODEC, "downlink": CODEC}
 DIRECT = {"strategy": "consensus", "uplink": "budget(ratio=200)"}
 WARM_UP = 2
-IDLE_SECONDS = 60
+MONTH = 30 * 86_400
+HEADERS = 66
+"""Ethernet, IPv4, and TCP with timestamps."""
 Rows = list[dict[str, Any]]
 
 
@@ -79,20 +81,27 @@ def methods(dataset: str, out: Path) -> Rows:
 
 def _counted(bed: Testbed, name: str, start: Callable[[], Any], last: int) -> dict[str, float]:
     """Return a run's bytes: on the interfaces in all, and for one device in a later round."""
-    marks, process = [bed.counters(*bed.devices)], start()
+    marks, process, peak, numbers = [bed.counters(*bed.devices)], start(), 0, []
     for number in (WARM_UP, last):
         until(lambda number=number: bed.rounds_done(name) >= number)
         marks.append(bed.counters(*bed.devices))
+        numbers.append(bed.rounds_done(name))
+        peak = max(peak, bed.memory("device0"))
     until(lambda: RunFolder(bed.folder / name).info()["status"] != "running")
     process.wait()
-    rounds, turns = pd.read_csv(bed.folder / name / "rounds.csv"), NODES * (last - WARM_UP)
-    later, wire = rounds[WARM_UP + 1 : last + 1], (marks[2] - marks[1]) / turns
+    time.sleep(1)
+    rounds, turns = pd.read_csv(bed.folder / name / "rounds.csv"), NODES * np.ptp(numbers)
+    later, wire = rounds[numbers[0] + 1 : numbers[1] + 1], (marks[2] - marks[1]) / turns
+    whole, payload = (bed.counters(*bed.devices) - marks[0]) / NODES, ["bytes_up", "bytes_down"]
     return {
-        "payload": later[["bytes_up", "bytes_down"]].to_numpy().sum() / turns,
-        "messages": (later.message_bytes + later.eval_bytes).sum() / turns,
-        "frames": wire.packets,
-        "interface": wire.bytes,
-        "whole run": (bed.counters(*bed.devices) - marks[0]).bytes / NODES,
+        "payload a round": later[payload].to_numpy().sum() / turns,
+        "interface a round": wire.bytes,
+        "frames a round": wire.packets,
+        "payload in all": rounds[payload].to_numpy().sum() / NODES,
+        "interface in all": whole.bytes,
+        "less headers": whole.bytes - HEADERS * whole.packets,
+        "link_bytes": rounds.link_bytes.sum() / NODES,
+        "device MB": peak / 1e6,
     }
 
 
@@ -110,24 +119,44 @@ def traffic(dataset: str, out: Path) -> Rows:
     with Testbed.made(out, NODES, task(dataset, 60) | {"evaluate-every": 0}) as bed:
         bed.start()
         until(lambda: all("Waiting for runs" in bed.log(host) for host in bed.devices))
-        for name, how in (("none", {}), ("budget", COMPRESSED)):
-            found[name] = _counted(bed, name, lambda n=name, h=how: bed.submit(n, h), 59)
+        scored = COMPRESSED | {"node-evaluation": "all"}
+        for name, how in (("none", {}), ("budget", COMPRESSED), ("budget-scored", scored)):
+            found[name] = _counted(bed, name, lambda n=name, h=how: bed.submit(n, h), 55)
         for name, codec in (("direct-none", "none"), ("direct-budget", DIRECT["uplink"])):
             found[name] = _counted_direct(bed, name, DIRECT | {"uplink": codec})
-        before = bed.counters(*bed.devices)
-        time.sleep(IDLE_SECONDS)
-        idle = (bed.counters(*bed.devices) - before).bytes / NODES
-        bed.stop_all()
+    return _formatted(found)
+
+
+def _formatted(found: dict[str, dict[str, float]]) -> Rows:
+    table = pd.DataFrame(found).T.map("{:,.0f}".format, na_action="ignore").fillna("")
+    return table.reset_index(names="run").to_dict("records")
+
+
+def stock(dataset: str, out: Path) -> Rows:
+    """The same with Flower's own commands, for six rounds, and then idle for a minute."""
+    with Testbed.made(out, NODES, task(dataset, 6) | {"evaluate-every": 0}) as bed:
         bed.start_stock()
-        short = COMPRESSED | {"num-server-rounds": 6}
-        found["stock-budget"] = _counted(bed, "stock", lambda: _stock_run(bed, "stock", short), 5)
-        before = bed.counters(*bed.devices)
-        time.sleep(IDLE_SECONDS)
-        stock_idle = (bed.counters(*bed.devices) - before).bytes / NODES
-    print(f"Idle for {IDLE_SECONDS} s: {idle:,.0f} bytes; with stock Flower {stock_idle:,.0f}.")
-    return [
-        {"run": name, **{k: f"{v:,.0f}" for k, v in row.items()}} for name, row in found.items()
-    ]
+        found = _counted(bed, "stock", lambda: _stock_run(bed, "stock", COMPRESSED), 5)
+        print_table(_idle(bed, 60))
+    return _formatted({"stock": found})
+
+
+def idle(dataset: str, out: Path) -> Rows:
+    """Connected devices with nothing to do, for five times their keep-alive."""
+    with Testbed.made(out, NODES, task(dataset, 1)) as bed:
+        bed.start()
+        until(lambda: all("Waiting for runs" in bed.log(host) for host in bed.devices))
+        time.sleep(30)
+        return _idle(bed, 600)
+
+
+def _idle(bed: Testbed, seconds: int) -> Rows:
+    before = bed.counters(*bed.devices)
+    time.sleep(seconds)
+    size = (bed.counters(*bed.devices) - before).bytes / NODES
+    row = {"idle s": seconds, "bytes": size, "MB a month": size / seconds * MONTH / 1e6}
+    row["device MB"] = bed.memory("device0") / 1e6
+    return [{key: f"{value:,.1f}" for key, value in row.items()}]
 
 
 def _counted_direct(bed: Testbed, name: str, how: dict[str, Any]) -> dict[str, float]:
@@ -136,13 +165,37 @@ def _counted_direct(bed: Testbed, name: str, how: dict[str, Any]) -> dict[str, f
     rounds = bed.run(name, how)
     total, turns = bed.counters(*bed.devices) - before, NODES * (len(rounds) - 1)
     between = total - (bed.counters(SERVER) - server_before)
+    once = (total - between / 2) / NODES
     return {  # A device's interface has what it sends and what it receives.
-        "payload": 2 * rounds.bytes_peer.sum() / turns,
-        "messages": 2 * rounds.message_bytes.sum() / turns,
-        "frames": between.packets / turns,
-        "interface": between.bytes / turns,
-        "whole run": total.bytes / NODES,
+        "payload a round": 2 * rounds.bytes_peer.sum() / turns,
+        "interface a round": between.bytes / turns,
+        "frames a round": between.packets / turns,
+        "payload in all": 2 * rounds.bytes_peer.sum() / NODES,
+        "interface in all": total.bytes / NODES,
+        "less headers": once.bytes - HEADERS * once.packets,
+        "link_bytes": rounds.link_bytes.sum() / NODES,
     }
+
+
+def bad_link(dataset: str, out: Path) -> Rows:
+    """10 kbit/s, a round trip of 600 ms, and 5% loss. The link drops for a minute in round 2."""
+    common = {"dataset": dataset, "nodes": 2, "num-server-rounds": 3}
+    common |= {"uplink": "float16", "downlink": "budget(ratio=100)"}
+    with Testbed.made(out, 2, common) as bed:
+        bed.impair(10_000, 0.6, 0.05)
+        bed.start()
+        launcher = bed.submit("run", {})
+        until(lambda: time.sleep(1) or bed.rounds_done("run") >= 1, 1000)
+        for connected, seconds in ((False, 20), (True, 60)):
+            time.sleep(seconds)
+            for host in bed.devices:
+                bed.plug(host, connected)
+        if launcher.wait():
+            raise SystemExit(bed.log("run"))
+    simulate(out / "simulated", common)
+    print(f"The same weights as in simulation: {_same_weights(out / 'run', out / 'simulated')}")
+    columns = ["round", "nodes_trained", "bytes_up", "bytes_down", "link_bytes", "seconds"]
+    return pd.read_csv(out / "run" / "rounds.csv")[columns].round().to_dict("records")
 
 
 def thin_link(dataset: str, out: Path) -> Rows:
@@ -160,8 +213,11 @@ def thin_link(dataset: str, out: Path) -> Rows:
     ]
 
 
-def speed(dataset: str, out: Path) -> Rows:
-    """A round of two devices, which have a core each."""
+def speed(dataset: str, out: Path, release: Path | None = None) -> Rows:
+    """A round of two devices, which have a core each.
+
+    The devices of a `release` are SuperNodes that keep any app's process alive: the fairer rival.
+    """
     nodes, rounds = 2, 6
     parts = np.arange(nodes * simulated_speed.IMAGES).reshape(nodes, -1)
     with tempfile.TemporaryDirectory() as scratch:
@@ -170,7 +226,7 @@ def speed(dataset: str, out: Path) -> Rows:
         )
         common = simulated_speed.TASK | {"dataset": dataset, "shards": shards}
         common |= {"nodes": nodes, "num-server-rounds": WARM_UP + rounds}
-        with Testbed.made(out, nodes, common) as bed:
+        with Testbed.made(out, nodes, common, release) as bed:
 
             def tutorial(folder: Path, turns: int) -> None:
                 bed.flwr_run(simulated_speed.tutorial_app(dataset, parts, folder, turns)).wait()
@@ -179,8 +235,11 @@ def speed(dataset: str, out: Path) -> Rows:
 
             bed.start()
             seconds = {"thinwire": bed.run("ours", {}).seconds[WARM_UP + 1 :]}
-            seconds["tutorial, on the same SuperNodes"] = take_turns({"": tutorial}, rounds)[""]
             bed.stop_all()
+            if release:
+                bed.start(release=release)
+                seconds["tutorial, kept alive"] = take_turns({"": tutorial}, rounds)[""]
+                bed.stop_all()
             bed.start_stock()
             seconds["tutorial, on stock Flower"] = take_turns({"": tutorial}, rounds)[""]
     ours = seconds["thinwire"].median()
@@ -195,8 +254,8 @@ def refusals(dataset: str, out: Path) -> Rows:
     said = {}
     with Testbed.made(out, NODES, task(dataset, 4)) as bed:
         bed.federate(other := out.absolute() / "other", task(dataset, 4))
-        unregistered = shutil.copytree(bed.federation / "device0", bed.folder / "unregistered")
-        shutil.copy(other / "device0" / "node.key", unregistered)
+        impostor = shutil.copytree(bed.federation / "device0", bed.folder / "impostor")
+        shutil.copy(bed.federation / "device1" / "device.toml", impostor)
         bed.start(SERVER, *bed.devices[:-1])
         bed.start(bed.devices[-1], SPOIL="1")
         for name, how in (("fedavg", {}), ("direct", {"strategy": "consensus"})):
@@ -206,7 +265,7 @@ def refusals(dataset: str, out: Path) -> Rows:
                 said[f"{name}, round {row.round} of 4, node {row.node}"] = row.reason
         knock = [sys.executable, "-m", "benchmarks.spoiled", bed.addresses["device0"]]
         for name, command in {
-            "an unregistered node": [*THINWIRE, "device", str(unregistered)],
+            "a device that claims another's shard": [*THINWIRE, "device", str(impostor)],
             "a wrong certificate": [*THINWIRE, "device", str(other / "device0")],
             "a stranger at a peer port": [
                 *knock,
@@ -224,7 +283,10 @@ def refusals(dataset: str, out: Path) -> Rows:
     return [{"case": case, "answer": answer} for case, answer in said.items()]
 
 
-STUDIES = {s.__name__.replace("_", "-"): s for s in (methods, traffic, thin_link, speed, refusals)}
+STUDIES = {
+    study.__name__.replace("_", "-"): study
+    for study in (methods, traffic, stock, idle, thin_link, bad_link, speed, refusals)
+}
 
 
 def main() -> None:
@@ -232,9 +294,10 @@ def main() -> None:
     parser.add_argument("study", choices=list(STUDIES))
     parser.add_argument("dataset")
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
+    parser.add_argument("--release", type=Path, help="for speed: a checkout of d4fd53f")
     args = parser.parse_args()
     dataset = str(Path(args.dataset).absolute()) if "." in args.dataset else args.dataset
-    print_table(STUDIES[args.study](dataset, args.out))
+    print_table(STUDIES[args.study](dataset, args.out, *filter(None, [args.release])))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A run on three devices through seeded power cuts and partitions. Needs root.
+"""A run on three devices 600 ms from the server, through power cuts and partitions. Needs root.
 
     python -m benchmarks.fault_run fedavg --out runs/faults
 
@@ -73,6 +73,7 @@ def main() -> None:
     faults = [str(fault) for fault in rng.permutation(np.resize(FAULTS, args.faults))]
     with Testbed.made(args.out, 3, TASK | STRATEGIES[args.strategy]) as bed:
         folder = RunFolder(bed.folder / RUN)
+        bed.impair(1e6, 0.6, 0)
         bed.start()
         bed.submit(RUN, {})
         for fault in faults:

@@ -17,14 +17,14 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import psutil
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_pem_public_key
 
 from fl_app.deployment import folders
+from fl_app.deployment.hub_client import SOCKET
 from fl_app.run_folder import RunFolder
-from simulations.engines.attachment import PORT_FILE
 from simulations.engines.environment import service_environment
 from simulations.engines.superlink import name_connection
-from thinwire.deployment.device import supernode_command
 
 SERVER = "server"
 THINWIRE = [sys.executable, "-m", "thinwire"]
@@ -49,6 +49,17 @@ def until(condition: Callable[[], object], seconds: float = 600) -> None:
         time.sleep(0.02)
 
 
+def supernode_command(folder: Path, port: int) -> list[str]:
+    """Return the command of Flower's own SuperNode for a device's folder."""
+    settings = folders.DeviceSettings.read(folder)
+    node = f"partition-id={settings.shard} num-partitions={settings.nodes} device='{folder}'"
+    return [
+        *("flower-supernode", "--superlink", settings.server, "--port", str(port)),
+        *("--root-certificates", str(folder / folders.AUTHORITY), "--node-config", node),
+        *("--auth-supernode-private-key", str(folder / folders.NODE_KEY)),
+    ]
+
+
 class Testbed:
     """The hosts are `server`, `device0`, `device1`, … and `stranger`. Logs go to `folder`."""
 
@@ -61,13 +72,19 @@ class Testbed:
         hosts = [SERVER, *self.devices, "stranger"]
         self.addresses = {host: f"10.77.0.{n}" for n, host in enumerate(hosts, 1)}
         self.services: dict[str, subprocess.Popen[bytes]] = {}
+        self._ports: dict[str, str] = {}
         self._prefix = f"tw{secrets.token_hex(3)}-"
         self._started: list[subprocess.Popen[bytes]] = []
 
     @classmethod
     @contextlib.contextmanager
-    def made(cls, folder: Path, nodes: int, settings: Mapping[str, Any]) -> Iterator["Testbed"]:
-        """Give a network with a federation's folders. Afterwards no process or host is left."""
+    def made(
+        cls, folder: Path, nodes: int, settings: Mapping[str, Any], release: Path | None = None
+    ) -> Iterator["Testbed"]:
+        """Give a network with a federation's folders. Afterwards no process or host is left.
+
+        `release` is a checkout of release d4fd53f, which then writes the folders.
+        """
         folder.mkdir(parents=True)
         bed = cls(folder.absolute(), nodes)
         with contextlib.ExitStack() as stack:
@@ -76,13 +93,18 @@ class Testbed:
                 stack.callback(_ip, "netns", "delete", bed._prefix + host)
             stack.callback(bed.stop_all)
             bed._wire()
-            bed.federate(bed.federation, settings)
+            bed.federate(bed.federation, settings, release)
             yield bed
 
     def _in(self, host: str, *words: object) -> str:
         return _ip("-n", self._prefix + host, *words)
 
     def _wire(self) -> None:
+        for host in ("switch", *self.addresses):  # IPv6's own chatter is none of ours.
+            off = "echo 1 > /proc/sys/net/ipv6/conf/default/disable_ipv6"
+            subprocess.run(
+                ["ip", "netns", "exec", self._prefix + host, "sh", "-c", off], check=False
+            )
         self._in("switch", "link", "add", "bridge", "up", "type", "bridge")
         whole_frames = ("gso_max_segs", 1)  # Or the counters would miss the headers of most.
         for host, address in self.addresses.items():
@@ -93,12 +115,20 @@ class Testbed:
             for interface in ("eth0", "lo"):
                 self._in(host, "link", "set", interface, "up")
 
-    def federate(self, out: Path, settings: Mapping[str, Any]) -> None:
+    def federate(self, out: Path, settings: Mapping[str, Any], release: Path | None = None) -> None:
         """Write the folders of a federation of these hosts."""
         devices = ",".join(self.addresses[host] for host in self.devices)
         places = ["--server", self.addresses[SERVER], "--devices", devices, "--out", str(out)]
-        if self.spawn(SERVER, [*THINWIRE, "federate", *places, *pairs(settings)]).wait():
+        if self._thinwire(SERVER, ["federate", *places, *pairs(settings)], release).wait():
             raise SystemExit(self.log(SERVER))
+
+    def _thinwire(
+        self, host: str, arguments: list[str], release: Path | None, **environment: str
+    ) -> subprocess.Popen[bytes]:
+        if release:
+            command = [sys.executable, "-m", "simulations", *arguments]
+            return self.spawn(host, command, PYTHONPATH=str(release.absolute()))
+        return self.spawn(host, [*THINWIRE, *arguments], **environment)
 
     def spawn(
         self, host: str, command: list[str], log: str = "", **environment: str
@@ -121,11 +151,19 @@ class Testbed:
         """Return what has been printed."""
         return (self.folder / f"{name}.log").read_text(errors="replace")
 
-    def start(self, *hosts: str, **environment: str) -> None:
+    def start(self, *hosts: str, release: Path | None = None, **environment: str) -> None:
         """Start `thinwire server` or `thinwire device` on some hosts, or on all."""
         for host in hosts or (SERVER, *self.devices):
-            command = [*THINWIRE, host.rstrip("0123456789"), str(self.federation / host)]
-            self.services[host] = self.spawn(host, command, **environment)
+            arguments = [host.rstrip("0123456789"), str(self.federation / host)]
+            self.services[host] = self._thinwire(host, arguments, release, **environment)
+
+    def memory(self, host: str) -> int:
+        """Return the resident bytes of all processes on a host."""
+        total = 0
+        for pid in _ip("netns", "pids", self._prefix + host).split():
+            with contextlib.suppress(psutil.Error):
+                total += psutil.Process(int(pid)).memory_info().rss
+        return total
 
     def start_stock(self) -> None:
         """Start `flower-superlink` and `flower-supernode` as they come, with the same keys."""
@@ -149,10 +187,7 @@ class Testbed:
             )
             (public := self.folder / f"{host}.pub").write_bytes(openssh)
             self.spawn(SERVER, ["flwr", "supernode", "register", str(public)], "flwr").wait()
-            folder = self.federation / host
-            command = supernode_command(folder, folders.DeviceSettings.read(folder), 9094)
-            command[command.index("--node-config") + 1] += f" device='{folder}'"
-            self.spawn(host, command)
+            self.spawn(host, supernode_command(self.federation / host, 9094))
 
     def _connect_flwr(self, port: int | str) -> None:
         shutil.rmtree(home := self.folder / f"flwr-{SERVER}", ignore_errors=True)
@@ -162,15 +197,15 @@ class Testbed:
         )
 
     def flwr_run(self, app: Path) -> subprocess.Popen[bytes]:
-        """Start an app with Flower's own command."""
+        """Start an app with Flower's own command, on its SuperLink or on that of the release."""
         if SERVER in self.services:
-            until((port := self.federation / SERVER / folders.STATE / PORT_FILE).exists)
+            until((port := self.federation / SERVER / folders.STATE / "private-port").exists)
             self._connect_flwr(port.read_text())
         return self.spawn(SERVER, ["flwr", "run", str(app), "--stream"], "flwr")
 
     def submit(self, name: str, settings: Mapping[str, Any] | None) -> subprocess.Popen[bytes]:
         """Start a run in the folder `name`, or without settings resume it."""
-        until((self.federation / SERVER / folders.STATE / PORT_FILE).exists)
+        until((self.federation / SERVER / folders.STATE / SOCKET).exists)
         new = ["--federation", str(self.federation), "--out", name, *pairs(settings or {})]
         arguments = ["--resume", name] if settings is None else new
         self.launcher = self.spawn(SERVER, [*THINWIRE, "run", *arguments], name)
@@ -193,20 +228,33 @@ class Testbed:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(int(pid), signal.SIGKILL)
         self.services.pop(host, None)
-        (self.federation / host / folders.STATE / PORT_FILE).unlink(missing_ok=True)
+        (self.federation / host / folders.STATE / SOCKET).unlink(missing_ok=True)
 
     def stop_all(self) -> None:
         """End every process on every host."""
         for host in self.addresses:
             self.kill(host)
+        self.kill("switch")
         for process in self._started:
             process.wait()
 
     def plug(self, host: str, connected: bool) -> None:
         """Have the bridge drop a host's frames, or carry them again."""
-        self._in(
-            "switch", "link", "set", host, *(["master", "bridge"] if connected else ["nomaster"])
-        )
+        master = ["master", "bridge"] if connected else ["nomaster"]
+        self._in("switch", "link", "set", self._ports.get(host, host), *master)
+
+    def impair(self, rate: float, round_trip: float, loss: float) -> None:
+        """Put a `bad_link` before each device. The `rate` is in bits a second, each way."""
+        for seed, host in enumerate(self.devices):
+            near, far, side = (f"{name}{seed}" for name in ("near", "far", "side"))
+            self._in("switch", "link", "add", side, "up", "type", "bridge")
+            for tap in (near, far):
+                self._in("switch", "tuntap", "add", "dev", tap, "mode", "tap")
+            for port, bridge in ((host, side), (near, side), (far, "bridge")):
+                self._in("switch", "link", "set", port, "master", bridge, "up")
+            numbers = map(str, (rate, round_trip / 2, loss, seed))
+            self.spawn("switch", [sys.executable, "-m", "benchmarks.bad_link", near, far, *numbers])
+            self._ports[host] = far
 
     def throttle(self, rate: str) -> None:
         """Hold each device's link to a rate, each way."""

@@ -26,6 +26,7 @@ COSTS = {
 }
 
 _TOTALS = ["bytes", "simulated_seconds", "joules", "bytes_uncompressed", "message_bytes"]
+_TOTALS += ["link_bytes"]
 _SCORES = ["accuracy", "worst_accuracy", "macro_f1", "mae", "rmse", "worst_mae"]
 
 
@@ -127,7 +128,8 @@ def summarize(
     """Return a row for each variant: `n` finished runs, their means, and each mean's `_error`.
 
     `metric` names the column by which the variant's task is compared, and `score` repeats it.
-    `ratio` is how many times fewer bytes it sent than the same exchanges take uncompressed. A cost
+    `ratio` is how many times fewer bytes it sent than the same exchanges take uncompressed, and
+    `link_ratio` the same for all that the devices' sockets carried. A cost
     `_to_target` is NaN unless all n runs `reached` it: a mean of only those that did
     would be too low. `reruns` counts the runs that `Runs.finished` leaves out as repetitions.
     `best_for_bytes` compares a variant only with those of its `group`.
@@ -139,18 +141,21 @@ def summarize(
     """
     finished, targets, rows = results(runs, last), to_target(runs, target), []
     finished["ratio"] = finished.bytes_uncompressed / finished.bytes.where(finished.bytes > 0)
+    finished["link_ratio"] = finished.bytes_uncompressed / finished.link_bytes
     variants, wanted = runs.runs.drop_duplicates("variant"), targets_by_task(runs, target)
     for variant in variants.variant:
         own, met = finished[finished.variant == variant], targets[targets.variant == variant]
         done = runs.runs.run_status[runs.runs.variant == variant] == "finished"
         row = {"variant": variant, "n": len(own), "error_bar": error}
         row |= {"left_out": int((~done).sum()), "reruns": int(done.sum()) - len(own)}
-        measures = {name: own[name] for name in (*_SCORES[:2], "rounds", *_TOTALS, "ratio")}
+        measures = {name: own[name] for name in (*_SCORES[:2], "rounds", *_TOTALS[:-1], "ratio")}
         if len(targets):
             row["reached"] = met.reached.sum() if len(met) else np.nan
             complete = met if met.reached.all() else met[:0]
             measures |= {f"{cost}_to_target": complete[cost].astype(float) for cost in COSTS}
-        measures |= {name: own[name] for name in (*_SCORES[2:], "score")}
+        measures |= {
+            name: own[name] for name in (*_SCORES[2:], "score", "link_bytes", "link_ratio")
+        }
         for name, values in measures.items():
             row |= {name: values.mean(), f"{name}_error": spread(values, error)}
         rows.append(row)

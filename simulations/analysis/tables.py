@@ -92,6 +92,8 @@ def presented(summary: pd.DataFrame) -> pd.DataFrame:
     table["payload MB"] = _cells(summary, "bytes", 1e-6)
     table["× fewer"] = _cells(summary, "ratio")
     table["messages MB"] = _cells(summary, "message_bytes", 1e-6)
+    table["link MB"] = _cells(summary, "link_bytes", 1e-6)
+    table["× fewer on the link"] = _cells(summary, "link_ratio")
     for cost in ("simulated_seconds", "joules"):
         table[_COSTS[cost][0]] = _cells(summary, cost, _COSTS[cost][1])
     for cost, (unit, scale) in _COSTS.items() if "reached" in summary else ():

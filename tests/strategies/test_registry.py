@@ -23,6 +23,23 @@ def test_a_missing_shard_is_named():
         NodeRegistry(timeout=0).wait(grid_of(4, absent=[2]))
 
 
+def test_a_run_starts_with_its_quorum_and_a_latecomer_joins(monkeypatch):
+    monkeypatch.setattr("strategies.registry.LATECOMER_SECONDS", 0.01)
+    grid, registry = grid_of(3, absent=[2]), NodeRegistry(3)
+    registry.wait(grid, enough=2)
+    assert sorted(registry.node_ids) == [0, 1]
+    grid.join(2)
+    registry.refresh(grid)
+    assert sorted(registry.node_ids) == [0, 1, 2]
+
+
+def test_nobody_waits_for_a_removed_shard():
+    registry = NodeRegistry(3, timeout=5)
+    registry.removed = [1]
+    registry.wait(grid_of(3, absent=[1]))
+    assert sorted(registry.node_ids) == [0, 2]
+
+
 def test_a_second_claim_to_a_shard_is_refused():
     grid, registry = grid_of(2), NodeRegistry()
     registry.wait(grid)

@@ -3,9 +3,10 @@
 import argparse
 import contextlib
 import math
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+import thinwire
 
 
 def _positive(text: str) -> int:
@@ -24,7 +25,7 @@ def _score(text: str) -> float:
 def make_parser() -> argparse.ArgumentParser:
     """Return the parser. Its `command` is the name of the one that was given."""
     parser = argparse.ArgumentParser("thinwire", description="Federated learning over thin links.")
-    parser.add_argument("--version", action="version", version=version("thinwire"))
+    parser.add_argument("--version", action="version", version=thinwire.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     common = argparse.ArgumentParser(add_help=False)

@@ -70,7 +70,7 @@ class Allowance:
             self.save(ahead=2 * self.max_window)
         if self.used > _WARNING_SHARE * self.limit and not self._has_warned:
             self._has_warned = True
-            _log.warning("Warning: %s.", self)
+            _log.warning("Warning: %s.", str(self))
 
     def save(self, ahead: int = 0) -> None:
         """Write the count. A full disk ends a device only if it has a limit to keep."""

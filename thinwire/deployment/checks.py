@@ -24,13 +24,7 @@ from thinwire_link.common.errors import InputError, ThinwireError
 def check(device: DeviceFolder) -> Checked:
     """Read a device's settings, keys and data as a run will."""
     settings = DeviceSettings.read(device.folder)
-    identity = Identity(
-        federation=settings.id,
-        shard=settings.shard,
-        server=settings.server,
-        tls=tls_files(device.folder) if settings.secure else [],
-        keep_alive=settings.keep_alive or 0,
-    )
+    identity = identity_of(device.folder)
     if (usage := device.folder / folders.STATE / allowance.FILE).exists():
         try:
             allowance.Usage.model_validate_json(usage.read_bytes())
@@ -38,6 +32,18 @@ def check(device: DeviceFolder) -> Checked:
             raise InputError(f"{usage} is damaged; without it, the month starts at 0") from None
     limit = round(1e6 * (settings.monthly_megabytes or 0))
     return Checked(identity=identity, limit=limit, data=_described(device))
+
+
+def identity_of(folder: Path) -> Identity:
+    """Return what a device's folder says of its link."""
+    settings = DeviceSettings.read(folder)
+    return Identity(
+        federation=settings.id,
+        shard=settings.shard,
+        server=settings.server,
+        tls=tls_files(folder) if settings.secure else [],
+        keep_alive=settings.keep_alive or 0,
+    )
 
 
 def tls_files(folder: Path) -> list[Path]:

@@ -104,7 +104,8 @@ def serving(hub: Hub) -> Iterator[None]:
                 while True:
                     connection.send(call(*connection.recv()))
             finally:
-                call("end", ())
+                if loop.is_running():
+                    call("end", ())
 
     def accept() -> None:
         with contextlib.suppress(OSError):

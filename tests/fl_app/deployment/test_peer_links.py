@@ -19,13 +19,18 @@ KEY, REQUEST = b"run-key!", Request(4, 4).to_bytes()
 
 
 @pytest.fixture
-def member(tmp_path):
+def member(tmp_path, tmp_path_factory):
     """Device 0 serves device 1. Gives a function that makes the links of one that asks it."""
-    ours, [port], outbox = Authority("ours"), free_ports(1), Outbox(1)
+    ours, [port], outbox = (
+        Authority.create("ours", tmp_path_factory.mktemp("ours")),
+        free_ports(1),
+        Outbox(1),
+    )
     outbox.put(4, [1], StageOutput(None, [OutgoingPacket([1], b"x" * 2000, 9)]))
 
-    def make(shard, *, name=None, authority=ours, key=KEY, limit=10_000, asked=0):
+    def make(shard, *, name=None, stranger=False, key=KEY, limit=10_000, asked=0):
         (folder := tmp_path / str(len(list(tmp_path.iterdir())))).mkdir()
+        authority = Authority.create("theirs", folder) if stranger else ours
         authority.admit(folder, "device", [node_name(shard if name is None else name)])
         if authority is not ours:  # An outsider still trusts the device.
             (folder / "ca.pem").write_bytes((tmp_path / "0" / "ca.pem").read_bytes())
@@ -39,6 +44,15 @@ def member(tmp_path):
         yield make
 
 
+@pytest.mark.parametrize(("folder", "removed"), [("0", 1), ("1", 0)])
+def test_a_removed_neighbour_is_neither_answered_nor_asked(member, tmp_path, folder, removed):
+    (links := member(1)).ask(0, REQUEST, 5)
+    (tmp_path / folder / "state").mkdir()
+    (tmp_path / folder / "state/removed.json").write_text(f"[{removed}]")
+    with pytest.raises(FederationError, match=f"node {removed} has been removed"):
+        links.ask(0, REQUEST, 5)
+
+
 def test_a_neighbour_is_answered(member):
     assert Answer.from_bytes(member(1).ask(0, REQUEST, 5)) == Answer(4, 4, 9, (b"x" * 2000,))
 
@@ -49,7 +63,7 @@ def test_a_neighbour_is_answered(member):
         (2, {}, "node 2 is no neighbour"),
         (1, {"name": 2}, "its certificate is not that of node 1"),
         (1, {"key": b"earlier!"}, "it asks for another run"),
-        (1, {"authority": Authority("theirs")}, "node 0: "),
+        (1, {"stranger": True}, "node 0: "),
     ],
 )
 def test_anyone_else_is_refused(member, shard, options, cause):

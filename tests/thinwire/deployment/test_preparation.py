@@ -58,7 +58,7 @@ def test_each_device_has_its_shard_and_nothing_else(folder):
 
 def test_keys_are_private_and_each_is_in_one_folder(folder):
     keys = list(folder.rglob("*.key"))
-    assert len({path.read_bytes() for path in keys}) == len(keys) == 7
+    assert len({path.read_bytes() for path in keys}) == len(keys) == 8
     assert {stat.S_IMODE(path.stat().st_mode) for path in keys} == {0o600}
     assert not any(b"PRIVATE" in path.read_bytes() for path in folder.rglob("*.pem"))
     settings = ServerSettings.read(folder / "server")
