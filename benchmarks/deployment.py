@@ -81,12 +81,11 @@ def methods(dataset: str, out: Path) -> Rows:
 
 def _counted(bed: Testbed, name: str, start: Callable[[], Any], last: int) -> dict[str, float]:
     """Return a run's bytes: on the interfaces in all, and for one device in a later round."""
-    marks, process, peak, numbers = [bed.counters(*bed.devices)], start(), 0, []
+    marks, process, numbers = [bed.counters(*bed.devices)], start(), []
     for number in (WARM_UP, last):
         until(lambda number=number: bed.rounds_done(name) >= number)
         marks.append(bed.counters(*bed.devices))
         numbers.append(bed.rounds_done(name))
-        peak = max(peak, bed.memory("device0"))
     until(lambda: RunFolder(bed.folder / name).info()["status"] != "running")
     process.wait()
     time.sleep(1)
@@ -101,7 +100,6 @@ def _counted(bed: Testbed, name: str, start: Callable[[], Any], last: int) -> di
         "interface in all": whole.bytes,
         "less headers": whole.bytes - HEADERS * whole.packets,
         "link_bytes": rounds.link_bytes.sum() / NODES,
-        "device MB": peak / 1e6,
     }
 
 
@@ -147,7 +145,27 @@ def idle(dataset: str, out: Path) -> Rows:
         bed.start()
         until(lambda: all("Waiting for runs" in bed.log(host) for host in bed.devices))
         time.sleep(30)
-        return _idle(bed, 600)
+        return _idle(bed, 750)
+
+
+def memory(dataset: str, out: Path, python: Path | None = None) -> Rows:
+    """All processes of one device, which runs on the `python` of a device's install if given."""
+    with Testbed.made(out, NODES, task(dataset, 20) | COMPRESSED) as bed:
+        bed.start(SERVER, *bed.devices[1:])
+        device = ["-m", "thinwire", "device", str(bed.federation / "device0")]
+        bed.spawn("device0", [str(python or sys.executable), *device])
+        until(lambda: "Waiting for runs" in bed.log("device0"))
+        found, launcher = {"idle": bed.memory("device0")}, bed.submit("run", {})
+        samples = [bed.memory("device0") for _ in iter(lambda: _is_running(launcher), False)]
+        found["training, at the peak"] = max(samples, key=lambda each: each["resident MB"])
+        until(lambda: "The run has ended" in bed.log("device0"))
+        found["idle again"] = bed.memory("device0")
+    return _formatted(found)
+
+
+def _is_running(process: Any) -> bool:
+    time.sleep(0.5)
+    return process.poll() is None
 
 
 def _idle(bed: Testbed, seconds: int) -> Rows:
@@ -155,7 +173,6 @@ def _idle(bed: Testbed, seconds: int) -> Rows:
     time.sleep(seconds)
     size = (bed.counters(*bed.devices) - before).bytes / NODES
     row = {"idle s": seconds, "bytes": size, "MB a month": size / seconds * MONTH / 1e6}
-    row["device MB"] = bed.memory("device0") / 1e6
     return [{key: f"{value:,.1f}" for key, value in row.items()}]
 
 
@@ -285,7 +302,7 @@ def refusals(dataset: str, out: Path) -> Rows:
 
 STUDIES = {
     study.__name__.replace("_", "-"): study
-    for study in (methods, traffic, stock, idle, thin_link, bad_link, speed, refusals)
+    for study in (methods, traffic, stock, idle, memory, thin_link, bad_link, speed, refusals)
 }
 
 
@@ -295,9 +312,10 @@ def main() -> None:
     parser.add_argument("dataset")
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     parser.add_argument("--release", type=Path, help="for speed: a checkout of d4fd53f")
+    parser.add_argument("--python", type=Path, help="for memory: that of a device's install")
     args = parser.parse_args()
     dataset = str(Path(args.dataset).absolute()) if "." in args.dataset else args.dataset
-    print_table(STUDIES[args.study](dataset, args.out, *filter(None, [args.release])))
+    print_table(STUDIES[args.study](dataset, args.out, *filter(None, [args.release, args.python])))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
     python -m benchmarks.fault_run fedavg --out runs/faults
 
 After each fault it waits for a few more rounds. A killed server is started again, and the run
-resumed. Every row that `rounds.csv` ever had must be in it at the end, once.
+resumed. Every row that `rounds.csv` ever had must be in it at the end, once. A file
+`STOP` in the folder ends the faults early.
 """
 
 import argparse
@@ -77,6 +78,8 @@ def main() -> None:
         bed.start()
         bed.submit(RUN, {})
         for fault in faults:
+            if (bed.folder / "STOP").exists():
+                break
             all_train_again(bed)
             print(f"round {bed.rounds_done(RUN)}: {fault}", flush=True)
             inflict(bed, fault, rng)
@@ -88,7 +91,7 @@ def main() -> None:
     numbers = [int(row["round"]) for row in final]
     row = {
         "strategy": args.strategy,
-        "faults": len(faults),
+        "faults": len(seen),
         "rounds": len(final) - 1,
         "lost": len(
             {r["round"] for rows in seen for n, r in enumerate(rows) if final[n:][:1] != [r]}

@@ -188,10 +188,10 @@ class Rounds(Section):
         ),
     ] = 1
     """A synchronous round with fewer usable replies changes nothing. On devices, every strategy
-    also waits until so many are connected.
+    also starts with so many, and waits while fewer are connected.
     """
     join_timeout: Annotated[Amount, Flag.CHANGEABLE, Flag.INCIDENTAL] = 0.0
-    """Real seconds to wait for all nodes at the start, and later for a quorum; 0 is
+    """Real seconds to wait for all nodes at the start, or on devices for a quorum; 0 is
     `round-timeout`. A federation's default is 300.
     """
 

@@ -92,7 +92,7 @@ class ServerSettings(_SettingsFile):
     devices: list[Address] = []
     removed: list[Annotated[int, Field(ge=0)]] = []
     """The shards whose devices are shut out. Their numbers are not given again."""
-    keep_alive: Seconds = 120.0
+    keep_alive: Seconds = 150.0
     """The seconds of silence after which a device pings, unless it has a setting of its own."""
     own_data: bool = False
     made_in: str = ""

@@ -1,7 +1,7 @@
 """One run on the server, from the moment that its nodes are connected to the saved models."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -56,6 +56,8 @@ class ServerRun:
         self.experiment, self.config, self.registry = experiment, experiment.config, registry
         self.folder, self.grid, self.deployed = folder, grid, fleet is not None
         self.fleet, self._met = fleet, 0
+        self._node_models: list[tuple[int, Weights]] = []
+        """Devices hand these in within the last round, so that its `link_bytes` has them."""
         self.model = experiment.build_model()
         check_usable(self.model, experiment.model_spec)
         self.initial = get_weights(self.model)
@@ -182,6 +184,7 @@ class ServerRun:
         if self.progress.stop and current.number:
             with self.grid.housekeeping():
                 strategy.send_final_model(self.grid, current.number)
+                self._node_models = list(self._collected(strategy, self.config.round_timeout))
         if self._met < len(self.registry.infos):
             self._met = len(self.registry.infos)
             self.recorder.update_shards(self.registry.nodes, self.registry.infos)
@@ -197,10 +200,14 @@ class ServerRun:
         energy = conditions.energy(self.config)
         return seconds, energy.of_round(metrics, averaging=not self.config.own_models)
 
-    def _save_models(self, strategy: RunHooks, timeout: float) -> None:
+    def _collected(self, strategy: RunHooks, timeout: float) -> Iterable[tuple[int, Weights]]:
+        """Halt the nodes, and return their own models, if they have such."""
         strategy.halt(self.grid, timeout)
+        return self._peer_scores(timeout).models(self.initial) if self.config.own_models else ()
+
+    def _save_models(self, strategy: RunHooks, timeout: float) -> None:
+        models = self._node_models or self._collected(strategy, timeout)
         if self.config.own_models:
-            models = self._peer_scores(timeout).models(self.initial)
             self.recorder.save_node_models(models, self.registry.infos)
         self.recorder.save_model()
         if weights := self.recorder.saved_weights:

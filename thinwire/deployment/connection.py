@@ -20,16 +20,21 @@ from thinwire.deployment.stream.handshake import Hello, Welcome
 from thinwire.deployment.stream.session import Kind, Session, StreamMessage, first_to_end
 
 _TICK_SECONDS = 1.0
-_CONNECT_SECONDS = 20.0
+_CONNECT_SECONDS = 10.0
+"""An attempt with no TCP connection by then is given up, since TCP's own pauses keep doubling."""
 _LEAVE_SECONDS = 3.0
 _WAIT_SHARE = 0.05
 """The pause between two attempts to connect, as a share of the time that the link has been down."""
 _UNSEEN_BYTES = 600
 """What is charged for packets that no counter shows: those of an attempt, and of closing."""
-_FAILED_TLS_BYTES = 4000
+_FAILED_TLS_BYTES = 8000
 _NO_CONNECTION = ("connection refused", "resol", "no route", "unreachable")
 """gRPC's words for an attempt that has not come as far as TLS."""
-_CHANNEL = {"grpc.enable_http_proxy": 0, "grpc.use_local_subchannel_pool": 1}
+_CHANNEL = {
+    "grpc.enable_http_proxy": 0,
+    "grpc.use_local_subchannel_pool": 1,
+    "grpc.min_reconnect_backoff_ms": int(1000 * handshake.OPENING_SECONDS),  # An attempt's time.
+}
 _FINAL = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION)
 _log = logging.getLogger("thinwire")
 
@@ -144,7 +149,8 @@ class DeviceLink:
                 raise
             self._say(f"Trying again, since {error}")
         except Unreachable as error:
-            self._say(f"Trying again, since {error}")
+            if not self._said.startswith("Trying"):
+                self._say(f"Trying again, since {error}")
 
     def _say(self, text: str) -> None:
         if text != self._said:
@@ -195,12 +201,11 @@ class DeviceLink:
     @contextlib.asynccontextmanager
     async def _connected(self, only_check: bool = False) -> AsyncIterator[tuple[Any, Welcome, Any]]:
         """Give the open stream, the server's welcome, and a function that counts its bytes."""
-        identity, allowance, counter = self._identity, self._allowance, None
+        identity, allowance = self._identity, self._allowance
         port = int(identity.server.rpartition(":")[2])
+        counter = SocketCounter(lambda _, found: found == port)
 
         def count() -> None:
-            nonlocal counter
-            counter = counter or SocketCounter(lambda _, found: found == port)
             size, packets = counter.take()
             allowance.charge(size + PACKET_HEADERS * packets)
 
@@ -221,12 +226,7 @@ class DeviceLink:
         async with self._channel() as channel:
             call = channel.stream_stream(f"/{handshake.SERVICE}/{handshake.METHOD}")()
             try:
-                async with asyncio.timeout(_CONNECT_SECONDS):
-                    await call.write(handshake.as_bytes(hello))
-                async with asyncio.timeout(handshake.PATIENCE_SECONDS):
-                    answer = await call.read()
-                if not isinstance(answer, bytes):
-                    raise grpc.RpcError
+                answer = await _greeted(call, hello, counter)
                 self._is_welcome = True
                 yield call, Welcome.model_validate_json(answer), count
             except (grpc.RpcError, asyncio.InvalidStateError):
@@ -239,6 +239,7 @@ class DeviceLink:
                 raise Unreachable(f"{identity.server} broke the protocol: {cause}") from None
             finally:
                 count()
+                counter.discard_on_close()
 
     def _channel(self) -> Any:
         target = f"dns:///{self._identity.server}"
@@ -259,6 +260,26 @@ class DeviceLink:
             cause = f"{server} does not have this federation's certificate ({text})"
             raise Refused(cause, needs_user=not self._has_joined)
         raise Unreachable(f"the server {server} does not answer: {text}")
+
+
+async def _greeted(call: Any, hello: Hello, counter: SocketCounter) -> bytes:
+    """Send the hello, and return the answer."""
+
+    async def greet() -> Any:
+        await call.write(handshake.as_bytes(hello))
+        return await call.read()
+
+    greeting = asyncio.create_task(greet())
+    try:
+        await asyncio.wait([greeting], timeout=_CONNECT_SECONDS)
+        if not (counter.find() or greeting.done()):
+            raise TimeoutError
+        answer = await asyncio.wait_for(greeting, handshake.OPENING_SECONDS)
+    finally:
+        greeting.cancel()
+    if not isinstance(answer, bytes):
+        raise grpc.RpcError
+    return answer
 
 
 async def _some_time_after(event: asyncio.Event) -> None:

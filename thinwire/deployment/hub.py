@@ -127,7 +127,7 @@ class Hub:
 
     async def _hello(self, call: Any) -> Hello:
         try:
-            async with asyncio.timeout(handshake.PATIENCE_SECONDS):
+            async with asyncio.timeout(handshake.OPENING_SECONDS):
                 data = await call.read()
             if not isinstance(data, bytes) or len(data) > _MAX_HELLO:
                 raise _Refusal(_Code.INVALID_ARGUMENT, "its first message is no hello")
@@ -171,6 +171,7 @@ class Hub:
         host, _, port = unquote(call.peer()).partition(":")[2].rpartition(":")
         peer = plain_host(host), int(port)
         member.counter = SocketCounter(lambda *found: found == peer)
+        member.counter.find()
         member.activity.add(0)
         member.activity.bytes = max(member.activity.bytes, hello.used)
         welcome = Welcome(

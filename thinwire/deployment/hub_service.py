@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
@@ -49,7 +50,8 @@ class HubService:
     async def shards(self) -> list[int]:
         """Return the shards in the run. One that has restarted is left out once, to be met anew."""
         for member in self._members.values():
-            member.is_listed = member.takes_part and not member.has_restarted
+            member.tick(time.monotonic())
+            member.is_listed = member.is_available and not member.has_restarted
             member.has_restarted = False
         return [shard for shard, member in self._members.items() if member.is_listed]
 

@@ -64,7 +64,7 @@ class Member:
         self.name = self.app = ""
         self.connection: asyncio.Task[None] | None = None
         self.counter: SocketCounter | None = None
-        self.keep_alive = self.disconnected = 0.0
+        self.keep_alive = self.disconnected = self._missed = 0.0
         self.max_reply = 0
         self.is_listed = self.has_restarted = False
         self._run: ActiveRun | None = None
@@ -76,6 +76,11 @@ class Member:
     def takes_part(self) -> bool:
         """Whether it has been sent the run's start, and has neither declined nor gone."""
         return self._start is not None
+
+    @property
+    def is_available(self) -> bool:
+        """Whether it takes part, and has been heard since it last missed a deadline."""
+        return bool(self._start and self.session and self.session.delivery.heard > self._missed)
 
     def new_session(self, app: str) -> None:
         """Begin a session. What the last one left unanswered is lost."""
@@ -177,6 +182,9 @@ class Member:
         if session.delivery.untold_seconds > handshake.ACKNOWLEDGE_SECONDS:
             session.acknowledge()
         for request in [r for r in (self._current, *self._waiting) if r and now > r.deadline]:
+            if not request.is_answered:
+                self._missed = now
+                session.ping()
             self._answer(request, Result.LOST)
             if request is not self._current:
                 self._waiting.remove(request)

@@ -24,8 +24,10 @@ _SPARE_STREAMS = 1000
 _OPTIONS = {
     "grpc.so_reuseport": 0,
     "grpc.max_concurrent_streams": 1,
-    "grpc.server_handshake_timeout_ms": int(1000 * handshake.PATIENCE_SECONDS),
-    "grpc.max_connection_idle_ms": int(1000 * handshake.PATIENCE_SECONDS),
+    # This is also TCP_USER_TIMEOUT. A device would not notice that TCP had given up during a drop.
+    "grpc.keepalive_timeout_ms": 3_600_000,
+    "grpc.server_handshake_timeout_ms": int(1000 * handshake.OPENING_SECONDS),
+    "grpc.max_connection_idle_ms": int(1000 * handshake.OPENING_SECONDS),
 }
 
 

@@ -206,6 +206,21 @@ def test_a_device_that_stalls_holds_up_no_other_and_gets_no_old_round(within):
         assert stalled.requests == [b"one"]
 
 
+def test_a_silent_device_costs_one_deadline_and_comes_back_when_it_is_heard(within, monkeypatch):
+    monkeypatch.setattr(handshake, "PATIENCE_SECONDS", 2.0)
+
+    @within
+    async def _(bed):
+        await bed.device(0, keep_alive=1)
+        await bed.run(**{"round-timeout": 0.5})
+        await bed.ask(b"first", 0)
+        bed.failure, bed.fail_at = "silence", [1]
+        await bed.ask(b"lost", 0)
+        assert await bed.nodes() == []
+        await until(lambda: bed.hub.members[0].is_available)
+        assert await bed.nodes() == [0]
+
+
 def test_a_restarted_device_is_met_anew_and_its_lost_request_is_not_awaited(within):
     @within
     async def _(bed):
@@ -238,7 +253,7 @@ def test_an_oversized_reply_is_refused_before_it_has_arrived(within):
 
 
 def test_strangers_impostors_and_doubles_are_refused(within, made, monkeypatch):
-    monkeypatch.setattr(handshake, "PATIENCE_SECONDS", 1.0)
+    monkeypatch.setattr(handshake, "OPENING_SECONDS", 3.0)
 
     @within
     async def _(bed):

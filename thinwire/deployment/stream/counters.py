@@ -26,21 +26,21 @@ class SocketCounter:
     def __init__(self, is_peer: Callable[[str, int], bool]) -> None:
         self._descriptor = self._inode = -1
         self._bytes = self._packets = 0
+        self._is_peer = is_peer
+
+    def find(self) -> bool:
+        """Look for the connection, and say whether there is one. Call it once."""
         for descriptor in sorted(map(int, os.listdir("/proc/self/fd")), reverse=True):
             with contextlib.suppress(OSError):
                 found = os.fstat(descriptor)
                 if stat.S_ISSOCK(found.st_mode) and found.st_ino not in _watched:
                     with _borrowed(descriptor) as candidate:
                         peer = candidate.getpeername()
-                    if isinstance(peer, tuple) and is_peer(plain_host(peer[0]), peer[1]):
+                    if isinstance(peer, tuple) and self._is_peer(plain_host(peer[0]), peer[1]):
                         self._descriptor, self._inode = descriptor, found.st_ino
                         _watched[self._inode] = self
-                        return
-
-    @property
-    def is_found(self) -> bool:
-        """Whether there was such a connection."""
-        return self._descriptor >= 0
+                        return True
+        return False
 
     def take(self) -> tuple[int, int]:
         """Return the bytes in TCP, and the packets, of both directions since the last call."""
@@ -53,6 +53,12 @@ class SocketCounter:
                 self._bytes, self._packets = self._bytes + new, self._packets + packets
                 return new, packets
         return 0, 0
+
+    def discard_on_close(self) -> None:
+        """Keep the kernel from sending what is left, uncounted, once the socket has been closed."""
+        with contextlib.suppress(OSError), _borrowed(self._descriptor) as connection:
+            if os.fstat(connection.fileno()).st_ino == self._inode:
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 @contextlib.contextmanager

@@ -18,8 +18,10 @@ GRPC_OPTIONS = {
 ACKNOWLEDGE_SECONDS = 10.0
 """The server acknowledges a reply with its next request, or else after this time."""
 PATIENCE_SECONDS = 30.0
-"""A device that is owed an answer for this long connects anew. A `Hello` may take as long."""
-GRACE_SECONDS = 90.0
+"""A device that is owed an answer for this long connects anew."""
+OPENING_SECONDS = 60.0
+"""The time for TLS, and then for a `Hello`. At 10 kbit/s with losses, both take 10 to 30 s."""
+GRACE_SECONDS = 120.0
 """A device stays in a run for this long after its connection has ended, or its ping was due."""
 
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
