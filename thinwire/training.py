@@ -148,8 +148,7 @@ def sweep(
 def _inputs(settings: Mapping[str, Any], *, plain: bool) -> Inputs:
     """`plain` says that no file has further settings, which might choose another engine."""
     given = {key.replace("-", "_"): value for key, value in settings.items()}
-    elsewhere = given.get("federation") or given.get("ray_address")
-    if plain and not elsewhere and given.get("engine") != "flower":
+    if plain and not given.get("ray_address") and given.get("engine") != "flower":
         ForkServer.shared()
     from thinwire.inputs import Inputs
 

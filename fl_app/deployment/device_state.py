@@ -11,7 +11,7 @@ from fl_app import atomic
 from fl_app.checkpoints import state_file
 from fl_app.checkpoints.timer import CheckpointTimer
 from fl_app.deployment import envelope, latest_model
-from fl_app.deployment.folders import RUN_KEY, STATE, DeviceFolder
+from fl_app.deployment.folders import RESIDENT, RUN_KEY, STATE, DeviceFolder
 from thinwire_link.common.errors import InputError, describe
 from thinwire_link.common.flower_internals import make_message
 
@@ -33,7 +33,8 @@ def enveloped(message: Message, context: Context, call_next: ClientAppCallable) 
     if sealed:
         message = make_message(message.metadata, envelope.opened(message.content))
     reply = call_next(message, context)
-    if message.metadata.message_type.startswith(MessageType.TRAIN):
+    is_training = message.metadata.message_type.startswith(MessageType.TRAIN)
+    if is_training and not context.node_config.get(RESIDENT):  # That saves once it has replied.
         save(context)
     if sealed and reply.has_content():
         reply.content = envelope.sealed(reply.content)

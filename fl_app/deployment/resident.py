@@ -53,6 +53,8 @@ def main(descriptor: int) -> None:
         channel.sendall(pipe.HEADER.pack(number, len(head), len(body)) + head)
         channel.sendall(body)
         del head, body, content, request
+        if kind.startswith(MessageType.TRAIN):
+            device_state.save(context)
     from fl_app.deployment import direct_node
 
     direct_node.close()

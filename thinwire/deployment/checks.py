@@ -18,6 +18,7 @@ from fl_app.deployment.folders import DeviceFolder, DeviceSettings
 from thinwire.deployment import allowance
 from thinwire.deployment.connection import Identity
 from thinwire.deployment.device import Checked
+from thinwire.deployment.stream.counters import kernel_counts
 from thinwire_link.common.errors import InputError, ThinwireError
 
 
@@ -31,6 +32,8 @@ def check(device: DeviceFolder) -> Checked:
         except ValidationError:
             raise InputError(f"{usage} is damaged; without it, the month starts at 0") from None
     limit = round(1e6 * (settings.monthly_megabytes or 0))
+    if limit and not kernel_counts():
+        raise InputError("monthly-megabytes: counting the bytes takes Linux 4.19 or later")
     return Checked(identity=identity, limit=limit, data=_described(device))
 
 

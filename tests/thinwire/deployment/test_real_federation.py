@@ -66,6 +66,7 @@ def test_devices_train_as_their_simulation_does_while_the_fleet_changes(
     thinwire("run", "--federation", "ours", "--out", "direct", "-c", "strategy=consensus").finish(0)
     run_app(tmp_path / "relayed", 2, strategy="consensus", **SETTINGS)
     assert same_weights(tmp_path / "direct", tmp_path / "relayed")
+    assert same_weights(tmp_path / "direct", tmp_path / "ours/device0")
     direct, relayed = (table(tmp_path / run, "rounds") for run in ("direct", "relayed"))
     assert direct.bytes_peer.equals(relayed.bytes_peer)
     assert (direct.message_bytes[2:] < direct.bytes_peer[2:] + 50).all()

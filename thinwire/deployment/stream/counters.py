@@ -47,6 +47,8 @@ class SocketCounter:
         with contextlib.suppress(OSError), _borrowed(self._descriptor) as connection:
             if os.fstat(connection.fileno()).st_ino == self._inode:
                 info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+                if len(info) < _TCP_INFO.size:
+                    return 0, 0
                 received, packets_out, packets_in, sent = _TCP_INFO.unpack(info)
                 new = received + sent - self._bytes
                 packets = (packets_out + packets_in - self._packets) % 2**32
@@ -59,6 +61,13 @@ class SocketCounter:
         with contextlib.suppress(OSError), _borrowed(self._descriptor) as connection:
             if os.fstat(connection.fileno()).st_ino == self._inode:
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def kernel_counts() -> bool:
+    """Whether this kernel has the counters. Without them, every count is 0."""
+    with socket.socket() as unused:
+        info = unused.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    return len(info) == _TCP_INFO.size
 
 
 @contextlib.contextmanager
