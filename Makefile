@@ -9,7 +9,7 @@ run: setup
 
 # Three processes suit two cores, since real Flower runs spend much of their time waiting.
 test: setup
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
 
 # In a copy, so that each makes its runs anew.
 notebooks: setup

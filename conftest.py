@@ -21,9 +21,17 @@ settings.register_profile("quick", derandomize=True, max_examples=60, deadline=N
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Start with the files of real Flower runs, so that none is left to run alone at the end."""
-    items.sort(key=lambda item: not item.path.name.startswith(("test_real_", "test_engines")))
+    """Keep each file on one worker, and all real runs on one, which starts with them.
+
+    Flower gives a simulation 30 s to start, which it misses if other real runs share the cores.
+    """
+    real = ("test_real_", "test_engines")
+    items.sort(key=lambda item: not item.path.name.startswith(real))
+    for item in items:
+        group = "real" if item.path.name.startswith(real) else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
     threadpool_limits(1)  # The test processes fill the cores, and further threads would only spin.
     if backend := sys.modules.get("clients.backend"):
         backend.limit_threads(1)

@@ -198,7 +198,7 @@ def test_a_device_that_stalls_holds_up_no_other_and_gets_no_old_round(within):
     @within
     async def _(bed):
         stalled, _ = await bed.device(0), await bed.device(1)
-        await bed.run(**{"round-timeout": 1})
+        await bed.run(**{"round-timeout": 2})
         stalled.silent = True
         for payload in (b"one", b"two"):
             error, reply = await bed.ask(payload, 0, 1)
