@@ -102,7 +102,7 @@ def main() -> None:
         out, address = Path(scratch, "federation"), f"127.0.0.1:{free_ports(1)[0]}"
         flags = ["--server", address, "--nodes", str(args.devices), "--out", str(out)]
         subprocess.run([*THINWIRE, "federate", *flags], check=True, stdout=subprocess.DEVNULL)
-        server = psutil.Popen([*THINWIRE, "server", out], stdout=subprocess.DEVNULL)
+        server = psutil.Popen([*THINWIRE, "server", out], stdout=sys.stderr)
         spawn = multiprocessing.get_context("spawn")
         fleet = spawn.Process(target=devices, args=(out, args.devices), daemon=True)
         try:
@@ -113,6 +113,8 @@ def main() -> None:
             grid.begin(bytes(8), load_config({}), args.devices)
             rounds(grid, server, args)
         finally:
+            if fleet.is_alive():
+                fleet.kill()
             server.kill()
 
 

@@ -180,23 +180,26 @@ class DeviceLink:
                 self._was_up = time.monotonic() - began > _LEAVE_SECONDS
 
     async def _watch(self, stop: asyncio.Event, spent: asyncio.Event, count: Any) -> None:
-        """Ping when the link has been quiet. Return once the device has left its session."""
+        """Return once the device has left its session, or raise `Unreachable`."""
         session = self._session
-        while not (stop.is_set() or spent.is_set()):
-            await first_to_end(asyncio.sleep(_TICK_SECONDS), stop.wait(), spent.wait())
-            count()
-            if self._allowance.renew() and self._declined:
-                break
-            if session.is_awaiting and session.delivery.silence > handshake.PATIENCE_SECONDS:
-                raise Unreachable(f"the server {self._identity.server} does not answer")
-            if not session.is_awaiting and session.delivery.silence >= self._keep_alive:
-                session.ping()
+        await first_to_end(self._keep_connected(count), stop.wait(), spent.wait())
         cause = f"it sits out this month: {self._allowance}" if spent.is_set() else ""
         self._withdraw_reply()
         session.send(StreamMessage(Kind.LEAVE, head=cause.encode()))
         self._id = ""
         self._receiver.deliver(StreamMessage(Kind.END), self)
         await asyncio.sleep(_LEAVE_SECONDS)  # The server closes the connection sooner.
+
+    async def _keep_connected(self, count: Any) -> None:
+        """Ping when the link has been quiet. Return if a new month ends its sitting out."""
+        session = self._session
+        while not (self._allowance.renew() and self._declined):
+            await asyncio.sleep(_TICK_SECONDS)
+            count()
+            if session.is_awaiting and session.delivery.silence > handshake.PATIENCE_SECONDS:
+                raise Unreachable(f"the server {self._identity.server} does not answer")
+            if not session.is_awaiting and session.delivery.silence >= self._keep_alive:
+                session.ping()
 
     @contextlib.asynccontextmanager
     async def _connected(self, only_check: bool = False) -> AsyncIterator[tuple[Any, Welcome, Any]]:
