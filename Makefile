@@ -7,9 +7,10 @@ BIN := $(VENV)/bin
 run: setup
 	$(BIN)/thinwire run simulations/experiments/digits.toml
 
-# Three processes suit two cores, since real Flower runs spend much of their time waiting.
+# Real runs go alone: Flower gives a simulation 30 s to start, which it misses on busy cores.
 test: setup
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
+	$(BIN)/pytest -m "not real" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m real
 
 # In a copy, so that each makes its runs anew.
 notebooks: setup

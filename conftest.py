@@ -23,15 +23,10 @@ settings.load_profile("quick")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keep each file on one worker, and all real runs on one, which starts with them.
-
-    Flower gives a simulation 30 s to start, which it misses if other real runs share the cores.
-    """
-    real = ("test_real_", "test_engines")
-    items.sort(key=lambda item: not item.path.name.startswith(real))
+    """Mark the files of real Flower runs and federations, which `make test` runs by themselves."""
     for item in items:
-        group = "real" if item.path.name.startswith(real) else item.path.stem
-        item.add_marker(pytest.mark.xdist_group(group))
+        if item.path.name.startswith(("test_real_", "test_engines")):
+            item.add_marker(pytest.mark.real)
     threadpool_limits(1)  # The test processes fill the cores, and further threads would only spin.
     if backend := sys.modules.get("clients.backend"):
         backend.limit_threads(1)

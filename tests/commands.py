@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 THINWIRE = Path(sysconfig.get_path("scripts")) / "thinwire"
-PATIENCE = 240
+PATIENCE = 360
 
 
 class Command:
