@@ -35,19 +35,17 @@ class SuperLink:
 
     scratch: Path
     environment: dict[str, str]
-    supervisor: subprocess.Popen[bytes] | None = None
+    supervisor: subprocess.Popen[bytes]
 
     def is_up(self) -> bool:
         """Whether it is still running."""
-        return self.supervisor is not None and self.supervisor.poll() is None
+        return self.supervisor.poll() is None
 
     def simulations(self) -> set[int]:
         """Return the ids of the `flwr-simulation` processes that it has started."""
         parents = {}
         with contextlib.suppress(psutil.Error):
-            for child in (
-                psutil.Process(self.supervisor.pid).children(True) if self.supervisor else ()
-            ):
+            for child in psutil.Process(self.supervisor.pid).children(True):
                 if child.name() == "flwr-simulation":
                     parents[child.pid] = child.ppid()
         # For a moment, a process that a simulation starts has the simulation's name.

@@ -6,7 +6,6 @@ This process lives for months, so it loads neither Flower nor the data. Other pr
 import asyncio
 import logging
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +15,7 @@ from pydantic import BaseModel
 from fl_app.deployment.pipe import STATE
 from thinwire.deployment import allowance
 from thinwire.deployment.connection import DeviceLink, Identity, Refused, Unreachable
-from thinwire.deployment.service import log_to_terminal, sole_user, user_error
+from thinwire.deployment.service import log_to_terminal, sole_user, stop_on_signals, user_error
 from thinwire.deployment.stream.session import first_to_end
 from thinwire.deployment.training_process import TrainingProcess
 
@@ -66,10 +65,7 @@ async def _serve(
         await link.check()
         _log.info("Connection:  %s answers, and accepts this device", identity.server)
         return
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop = stop_on_signals()
     working = asyncio.create_task(trainer.serve())
     try:
         await first_to_end(link.serve(stop), asyncio.shield(working))

@@ -4,7 +4,6 @@ import asyncio
 import ipaddress
 import logging
 import resource
-import signal
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from fl_app.deployment.folders import ServerSettings, split_address
 from thinwire.deployment import hub_service
 from thinwire.deployment.checks import tls_files
 from thinwire.deployment.hub import Hub
-from thinwire.deployment.service import log_to_terminal, sole_user
+from thinwire.deployment.service import log_to_terminal, sole_user, stop_on_signals
 from thinwire.deployment.stream import handshake
 from thinwire.deployment.stream.session import first_to_end
 from thinwire_link.common.errors import FederationError
@@ -43,10 +42,7 @@ def serve(path: Path) -> None:
 
 
 async def _until_signal(folder: Path) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop = stop_on_signals()
     await run_hub(Hub(folder), stop)
 
 

@@ -1,6 +1,8 @@
 """What the two long-running programs of a federation, the server and the device, have in common."""
 
+import asyncio
 import logging
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +18,15 @@ def log_to_terminal() -> None:
     logger = logging.getLogger("thinwire")
     logger.handlers, logger.propagate = [logging.StreamHandler(sys.stdout)], False
     logger.setLevel(logging.INFO)
+
+
+def stop_on_signals() -> asyncio.Event:
+    """Return an event that Ctrl-C, `kill` and a closed terminal set, unless they are ignored."""
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
 
 
 def user_error(message: str, *, bad_input: bool) -> Exception:
