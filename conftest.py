@@ -1,6 +1,7 @@
 """The fixtures of all tests, and of the examples in docstrings."""
 
 import gc
+import logging
 import os
 import shutil
 import sys
@@ -53,6 +54,14 @@ def _private_and_quiet(tmp_path_factory):
 def _examples_write_to_an_empty_folder(request):
     if isinstance(request.node, pytest.DoctestItem):
         request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+
+
+@pytest.fixture(autouse=True)
+def _logger_is_restored(monkeypatch):
+    """Undo what a command that runs in the tests' process does to the logger `thinwire`."""
+    logger = logging.getLogger("thinwire")
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(logger, "propagate", True)
 
 
 @pytest.fixture

@@ -1,5 +1,3 @@
-import logging
-
 from thinwire.deployment.allowance import Allowance
 
 
@@ -22,8 +20,7 @@ def test_only_a_later_month_starts_from_zero(tmp_path):
     assert allowance(tmp_path, "2027-01").used == 0
 
 
-def test_it_warns_once_and_keeps_a_reserve(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("thinwire"), "propagate", True)
+def test_it_warns_once_and_keeps_a_reserve(tmp_path, caplog):
     usage = allowance(tmp_path, "2026-12")
     usage.charge(800_000)
     assert not caplog.messages
