@@ -1,9 +1,10 @@
 """The Flower `NumPyClient` that trains a Keras model on one shard."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from flwr.client import NumPyClient
@@ -14,13 +15,19 @@ from clients.backend import keras
 from clients.data import Dataset
 from clients.data.scaling import full_scale
 from clients.data.windows import values_of
+from clients.privacy.sampling import poisson_batches
+from clients.privacy.trainer import PrivateTrainer
 from clients.shards import Plan, rebalanced
 from clients.training.augmentation import Changes, augment
 from clients.training.config import TrainConfig
 from clients.training.evaluation import Evaluator, Score, set_weights
 from clients.training.loop import Trainer
+from thinwire_link.common.keystream import KeyStream
 from thinwire_link.common.randomness import generator
 from thinwire_link.common.records import SERVER_ROUND
+
+if TYPE_CHECKING:
+    from clients.privacy.accounting import Steps
 
 PROBE_SAMPLES = 16
 """So many samples show whether a model that is not scored otherwise has diverged."""
@@ -43,7 +50,8 @@ class ModelCache:
     @cached_property
     def trainer(self) -> Trainer:
         """The compiled training loop."""
-        return Trainer(self.model, self.data.task, self.train_config)
+        kind = PrivateTrainer if self.train_config.privacy else Trainer
+        return kind(self.model, self.data.task, self.train_config)
 
     @cached_property
     def evaluator(self) -> Evaluator:
@@ -91,6 +99,8 @@ class KerasClient(NumPyClient):
         """Train for one round. The count returned is of the examples left after rebalancing."""
         start = time.perf_counter()
         cache, train_config = self.cache, self.cache.train_config
+        if train_config.privacy:
+            raise ValueError("with privacy, a client trains only by fit_privately")
         shard = cache.plan.shards[self.shard]
         server_round = int(config.get(SERVER_ROUND, 1))
 
@@ -101,19 +111,51 @@ class KerasClient(NumPyClient):
         if train_config.rebalance:
             kept = rebalanced(shard.labels, cache.data.num_classes, rng("rebalance"))
         batches = [kept[batch] for batch in train_config.batches(len(kept), rng("batches"))]
-        changes = rng("augment")
-
-        def fetch(positions: NDArray) -> tuple[NDArray, NDArray]:
-            samples = cache.data.x_train[shard.train[positions]]
-            if train_config.augment:
-                samples = augment(samples, Changes.draw(len(samples), changes), cache.full_scale)
-            return samples, shard.targets(cache.data, positions)
-
+        fetch = self._fetcher(rng("augment"))
         cache.trainer.start(parameters, self.optimizer_state, rng("dropout"))
         loss = cache.trainer.train(fetch, batches, train_config.rates(server_round, len(batches)))
         self.optimizer_state = cache.trainer.optimizer_state()
         weights = self.get_parameters({})
         return weights, len(kept), {"loss": loss, "train-s": time.perf_counter() - start}
+
+    def fit_privately(
+        self, parameters: NDArrays, server_round: int, steps: "Steps", stream: KeyStream
+    ) -> tuple[NDArrays, int, dict[str, Scalar]]:
+        """Do as `fit` by DP-SGD, and report no loss. All randomness comes from `stream`.
+
+        That includes dropout and augmentation, whose draws depend on who else is in a batch.
+        """
+        start, trainer, train_config = (
+            time.perf_counter(),
+            self.cache.trainer,
+            self.cache.train_config,
+        )
+        assert isinstance(trainer, PrivateTrainer)
+        examples = len(self.cache.plan.shards[self.shard].train)
+        rng = np.random.default_rng(stream.words(4, "u8"))
+        trainer.start(parameters, self.optimizer_state, rng)
+        trainer.train_privately(
+            self._fetcher(rng),
+            poisson_batches(examples, steps.rate, steps.count, stream),
+            train_config.rates(server_round, steps.count),
+            batch_size=min(train_config.batch_size, examples),
+            noise=steps.noise,
+            stream=stream,
+        )
+        self.optimizer_state = trainer.optimizer_state()
+        return self.get_parameters({}), examples, {"train-s": time.perf_counter() - start}
+
+    def _fetcher(self, rng: np.random.Generator) -> Callable[[NDArray], tuple[NDArray, NDArray]]:
+        """Return a function from positions in the shard to samples and targets."""
+        cache, shard = self.cache, self.cache.plan.shards[self.shard]
+
+        def fetch(positions: NDArray) -> tuple[NDArray, NDArray]:
+            samples = cache.data.x_train[shard.train[positions]]
+            if cache.train_config.augment:
+                samples = augment(samples, Changes.draw(len(samples), rng), cache.full_scale)
+            return samples, shard.targets(cache.data, positions)
+
+        return fetch
 
     def with_statistics(self, parameters: NDArrays) -> NDArrays:
         """Return the weights with batch-norm statistics that were taken on them."""

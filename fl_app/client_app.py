@@ -9,9 +9,10 @@ from flwr.clientapp.typing import ClientAppCallable
 
 import clients
 from clients.faults import drops_out
+from fl_app.client.privacy_budget import PrivacyBudget
 from fl_app.client.worker import OPTIMIZER, identity, worker_for
 from fl_app.deployment import device_state, latest_model
-from fl_app.deployment.folders import RESIDENT
+from fl_app.deployment.folders import RESIDENT, DeviceFolder
 from fl_app.server import series
 from strategies.asynchronous.compensation import CompensationMod
 from strategies.consensus.messages import Stage, StageRequest
@@ -59,7 +60,11 @@ def node_info(message: Message, context: Context) -> Message:
     if context.node_config.get(RESIDENT):
         _ = worker.parts
         worker.link.check_fits(worker.initial)
-    return worker.experiment.node_info(*identity(context)).reply_to(message)
+    info = worker.experiment.node_info(*identity(context))
+    if worker.config.dp_sgd:
+        (budget := PrivacyBudget(worker, context)).check_run()
+        info = info.model_copy(update={"epsilon": budget.earlier_epsilon})
+    return info.reply_to(message)
 
 
 @app.query("save")
@@ -74,6 +79,8 @@ def save(message: Message, context: Context) -> Message:
 @app.query("restore")
 def restore(message: Message, context: Context) -> Message:
     """Take a simulated node's state from the checkpoint."""
+    if DeviceFolder.of(context.node_config):
+        return records.failure("a device's state stays on the device", message)
     context.state.update(message.content)
     return Message(RecordDict(), reply_to=message)
 
@@ -81,7 +88,7 @@ def restore(message: Message, context: Context) -> Message:
 @app.query("configure")
 def configure(message: Message, context: Context) -> Message:
     """Forget the last run of a series, and take the settings of the next."""
-    if not context.run_config.get("series"):
+    if not context.run_config.get("series") or DeviceFolder.of(context.node_config):
         return records.failure("the run is no series", message)
     context.state = RecordDict({series.SETTINGS: message.content[series.SETTINGS]})
     return Message(RecordDict(), reply_to=message)

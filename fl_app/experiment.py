@@ -16,7 +16,7 @@ from clients.models import choice, saved
 from clients.models.from_python import PythonModel
 from clients.training import optimizers
 from clients.training.config import TrainConfig
-from fl_app.config import Config, conditions, peers
+from fl_app.config import Config, conditions, peers, privacy
 from fl_app.run_folder import RunFolder
 from strategies.consensus.graphs.network import Network
 from strategies.registry import NodeInfo
@@ -31,6 +31,11 @@ if TYPE_CHECKING:
 
 class Experiment:
     """A config with its data. Only `build_model` and `link` need TensorFlow."""
+
+    has_public_test_set = True
+    """Whether the test samples are the server's, and not a device's own."""
+    knows_labels = True
+    """Whether the plan's label counts are real. Private devices tell only their totals."""
 
     def __init__(self, config: Config, given: data.Dataset | None = None) -> None:
         self.config = config
@@ -93,6 +98,8 @@ class Experiment:
             raise InputError(f"active-nodes: it is {config.active_nodes}, but the run has {nodes}")
         if config.quorum > (most := config.active(nodes)):
             raise InputError(f"quorum: it is {config.quorum}, but only {most} nodes are active")
+        if config.secure_aggregation and most < 2:
+            raise InputError("secure-aggregation: a sum over one node would be that node's update")
         self.peer_addresses()
         if isinstance(schedule := config.parsed_schedule(), ScheduleFile):
             schedule.check(nodes)
@@ -154,6 +161,7 @@ class Experiment:
             *self.data.notes,
             *shards.remarks(self.plan(nodes), classes, config.batch_size, config.rebalance),
             *conditions.notes(config, nodes),
+            *privacy.notes(config, self.plan(nodes).label_counts(classes).sum(axis=1).tolist()),
             *(peers.notes(config, self.network(nodes)) if config.has_peers else ()),
         ]
 
@@ -175,6 +183,7 @@ class Experiment:
             augment=config.augment,
             class_weights=config.class_weights == "balanced",
             proximal_mu=config.proximal_mu,
+            privacy=config.dp_sgd,
         )
 
     @cached_property
@@ -221,8 +230,8 @@ class Experiment:
         from clients.models.building import frozen, non_trainable, statistics
 
         return thinwire_link.Link(
-            uplink=thinwire_link.parse(self.config.uplink),
-            downlink=thinwire_link.parse(self.config.downlink),
+            uplink=privacy.codec(self.config, self.config.uplink, nodes),
+            downlink=privacy.codec(self.config, self.config.downlink, nodes),
             error_feedback=self.config.error_feedback,
             exact=non_trainable(model),
             seed=self.config.seed,
@@ -230,6 +239,8 @@ class Experiment:
             statistics=statistics(model),
             rounds=self.config.synchronous_rounds(self.config.nominal_active(nodes)),
             record_rates=self.config.record_rates,
+            secure=self.config.secure_aggregation,
+            noisy=bool(self.config.dp_sgd),
         )
 
     def resolved_config(self) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from thinwire_link.common.reports import Outcome, RoundMetrics, Status
 from thinwire_link.common.saving import State
 from thinwire_link.protocol import statistics as batch_norm
 from thinwire_link.server.rounds import CompressedRounds
+from thinwire_link.server.secure_rounds import SecureRounds
 
 __all__ = ["MAX_EXAMPLES", "Delay", "DelayedFedAvg", "FedAvg", "QuantizedFedAvg"]
 
@@ -78,6 +79,18 @@ class FedAvg(OptimizingStrategy):
         model, metrics = self._aggregate(self._updates(server_round, replies))
         return None if model is None else records.to_record(self._optimized(model)), metrics
 
+    def over(self, link: Link, timeout: float) -> CompressedRounds:
+        """Return the strategy that runs this one over a link."""
+        if not link.secure:
+            return CompressedRounds(self, link, timeout=timeout)
+        if self._needs_single_updates:
+            raise InputError("secure_aggregation: the strategy must take the mean of each round")
+        return SecureRounds(self, link, timeout=timeout, quorum=self.quorum)
+
+    @property
+    def _needs_single_updates(self) -> bool:
+        return self.aggregation != parse("mean")
+
     def _optimized(self, aggregate: records.Weights) -> records.Weights:
         """Return where the server optimizer goes, given the aggregate of the nodes' models."""
         state = self.optimizer_state
@@ -95,6 +108,8 @@ class FedAvg(OptimizingStrategy):
         total, outcomes = self.aggregation(self._model), []
         for update in updates:
             outcomes.append(update.outcome)
+            if update.outcome.metrics.get(records.SPENT) == 1:
+                self.finished.add(update.outcome.shard)
             if update.model is not None:
                 total.add(update.model, update.outcome.examples)
             del update  # Or it would stay in memory while the next one is decoded.
@@ -124,6 +139,7 @@ class QuantizedFedAvg(NamedStrategy):
         uplink: The codec from the nodes, such as `budget(ratio=100)` or `qsgd(levels=4)`.
         downlink: The codec from the server. Batch-norm statistics bypass both.
         link: In place of both, a `Link`, which has further settings.
+        secure_aggregation: The server learns only the sum of the updates: see `SecureRounds`.
         aggregation: `mean`, `median` or `trimmed-mean(fraction=0.2)`.
         server_optimizer: `none`, `momentum(…)`, `adam(…)` or `yogi(…)`: see `server_optimizers`.
         quorum: A round with fewer usable replies changes nothing.
@@ -145,6 +161,7 @@ class QuantizedFedAvg(NamedStrategy):
         uplink: str = "none",
         downlink: str = "none",
         link: Link | None = None,
+        secure_aggregation: bool = False,
         timeout: float = 3600,
         **options: Any,
     ) -> None:
@@ -154,6 +171,7 @@ class QuantizedFedAvg(NamedStrategy):
         link = link or Link(
             uplink=parse_codec(uplink), downlink=parse_codec(downlink), seed=options.get("seed", 0)
         )
+        link = replace(link, secure=True) if secure_aggregation else link
         self.bytes_up = self.bytes_down = 0
         """What all rounds so far have sent."""
         self.server: ScheduledStrategy
@@ -167,7 +185,7 @@ class QuantizedFedAvg(NamedStrategy):
         """Return the algorithm, and the strategy that runs it over the link."""
         kind = DelayedFedAvg if "delay" in options else FedAvg
         server = kind(registry, **{"statistics": link.exact, **options})
-        return server, CompressedRounds(server, link, timeout=timeout)
+        return server, server.over(link, timeout)
 
     @classmethod
     def for_run(cls, run: RunParts, **options: Any) -> NamedStrategy:
@@ -262,6 +280,10 @@ class DelayedFedAvg(FedAvg):
         super().__init__(registry, **options)
         self.delay = delay or Delay()
         self._late: list[Update] = []
+
+    @property
+    def _needs_single_updates(self) -> bool:
+        return super()._needs_single_updates or bool(self.delay.shards)
 
     def _cohort(self, server_round: int) -> list[int]:
         available = self._available()

@@ -48,17 +48,19 @@ class ParameterServer(QuantizedFedAvg):
     def __init__(self, registry: NodeRegistry | None = None, **options: Any) -> None:
         if (step := options.get("step")) is not None and not 0 < step < math.inf:
             raise InputError(f"step: should be a number above 0, not {step}")
-        self._plain = not {"uplink", "downlink", "link"} & set(options)
+        self._plain = not {"uplink", "downlink", "link", "secure_aggregation"} & set(options)
         super().__init__(registry, **options)
 
     def _build(
         self, registry: NodeRegistry | None, link: Link, timeout: float, **options: Any
     ) -> tuple[ScheduledStrategy, CompressedRounds | ScheduledStrategy]:
         if options.pop("asynchronous", False):
+            if link.secure:
+                raise InputError("secure_aggregation: asynchronous updates are applied one by one")
             fedbuff = FedBuff(registry, link=link, timeout=timeout, **options)
             return fedbuff, fedbuff
         server = SynchronousServer(registry, **{"statistics": link.exact, **options})
-        return server, server if self._plain else CompressedRounds(server, link, timeout=timeout)
+        return server, server if self._plain else server.over(link, timeout)
 
     @classmethod
     def for_run(cls, run: RunParts, **options: Any) -> NamedStrategy:
@@ -117,6 +119,10 @@ class SynchronousServer(DelayedFedAvg):
         super().__init__(registry, **options)
         self.step, self.hand_over = step or 1.0, hand_over
         self._handed_over: Update | None = None
+
+    @property
+    def _needs_single_updates(self) -> bool:
+        return super()._needs_single_updates or self.hand_over
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]

@@ -40,10 +40,12 @@ class NodeInfo(BaseModel, frozen=True, strict=True):
     """A device's own codec, in place of the run's."""
     metered: bool = False
     """Whether a device has a monthly allowance."""
+    epsilon: float = Field(default=0.0, ge=0)
+    """What a device has spent in earlier private runs."""
 
     def reply_to(self, message: Message) -> Message:
         """Return this as the reply to the query."""
-        optional = ("labels", "code", "uplink", "metered")
+        optional = ("labels", "code", "uplink", "metered", "epsilon")
         fields = self.model_dump(exclude={key for key in optional if not getattr(self, key)})
         return Message(RecordDict({_INFO: ConfigRecord(fields)}), reply_to=message)
 

@@ -10,7 +10,7 @@ from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import Outcome, Status
 from thinwire_link.common.saving import savable
 
-MAX_EXAMPLES = 10**9
+MAX_EXAMPLES = records.MAX_EXAMPLES
 
 
 @savable("Update")
@@ -35,10 +35,8 @@ def read_update(shard: int, node_id: int, reply: Message, like: Weights) -> Upda
     evaluation = dict(records.part(reply.content, records.EVALUATION, MetricRecord))
     if records.NO_UPDATE in reply.content and metrics.get(records.FINISHED) == 1:
         return Update(Outcome(shard, Status.FINISHED, "", node_id, 0, metrics, evaluation))
-    examples = metrics.get(records.NUM_EXAMPLES)
     try:
-        if not isinstance(examples, int) or not 0 < examples <= MAX_EXAMPLES:
-            raise PayloadError(f"num-examples is not a whole number from 1 to {MAX_EXAMPLES}")
+        examples = records.examples_in(metrics)
         model = records.screened(records.part(reply.content, records.ARRAYS, ArrayRecord), like)
     except PayloadError as error:
         return Update(Outcome(shard, Status.REJECTED, str(error), node_id))

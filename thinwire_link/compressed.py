@@ -88,6 +88,8 @@ class Compressed(Forwarding, CompressedRounds):
         self._from_text, self._own_timeout = isinstance(link, str), timeout
         if isinstance(link, str):
             link = Link(uplink=parse(link), downlink=parse(link))
+        if link.secure:
+            raise InputError("link: for secure aggregation, use strategies.QuantizedFedAvg")
         link = replace(link, replies=replies or link.replies)
         super().__init__(strategy, link, timeout=3600 if timeout is None else timeout)
         self._evaluation = self._from_text if evaluation is None else evaluation

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, cast
 
 from numpy.typing import NDArray
 
 from thinwire_link.codecs.codec import Codec
 from thinwire_link.codecs.floats import Uncompressed
+from thinwire_link.codecs.summable import Summable
 from thinwire_link.common.errors import InputError
 from thinwire_link.common.randomness import derive_seed
 from thinwire_link.common.records import Weights
@@ -39,6 +40,10 @@ class Link:
         replies: What the app's nodes reply with: trained `models`, their `changes` (the trained
             model less the one received), or `gradients`, which stands for anything else.
         own_uplinks: At the server: the codecs of the shards that have another than `uplink`.
+        common_uplink: At such a shard: the codec of the others.
+        secure: Whether updates travel only masked, by secure aggregation.
+        noisy: Whether updates carry privacy noise. A lookahead would feed a node its own, so there
+            is none.
 
     >>> from thinwire_link import parse
     >>> link = Link(uplink=parse("budget(bytes=800)"), exact=frozenset({"norm.running_var"}))
@@ -57,6 +62,9 @@ class Link:
     statistics: Pairs = ()
     replies: Replies = "models"
     own_uplinks: Mapping[int, Codec] = field(default_factory=dict, compare=False, repr=False)
+    common_uplink: Codec | None = None
+    secure: bool = False
+    noisy: bool = False
 
     def __post_init__(self) -> None:
         names = {name for pair in self.statistics for name in pair}
@@ -70,7 +78,9 @@ class Link:
     @property
     def down(self) -> Channel:
         """The channel from the server to the nodes."""
-        return self._channel(self.downlink)
+        channel, uplink = self._channel(self.downlink), self.common_uplink or self.uplink
+        is_led = isinstance(uplink, Summable) and not uplink.is_like(self.downlink)
+        return replace(channel, follower=cast(Summable, uplink)) if is_led else channel
 
     def _channel(self, codec: Codec) -> Channel:
         known = {"exact": self.exact, "frozen": self.frozen, "statistics": self.statistics}
@@ -79,13 +89,22 @@ class Link:
 
     def of_shard(self, shard: int) -> "Link":
         """Return the link as one node has it."""
-        return replace(self, uplink=own) if (own := self.own_uplinks.get(shard)) else self
+        return self.with_uplink(own) if (own := self.own_uplinks.get(shard)) else self
+
+    def with_uplink(self, own: Codec) -> "Link":
+        """Return the link of a node that has a codec of its own. The downlink stays as it is."""
+        return replace(self, uplink=own, common_uplink=self.common_uplink or self.uplink)
 
     def up_for(self, memory: bytes, *, exact: bool = False) -> Channel:
         """Return the channel for one update. Only a like codec can use the downlink's `memory`."""
         if exact:
             return Channel(Uncompressed(), frozen=self.frozen)
-        return self.up.given(memory=memory) if type(self.uplink) is type(self.downlink) else self.up
+        own, followed = (down := self.down).memories(memory)
+        if isinstance(self.uplink, Summable):
+            leader = down.follower or self.downlink
+            memory = (followed if down.follower else own) if self.uplink.is_like(leader) else b""
+            return self.up.given(memory=memory)
+        return self.up.given(memory=own) if type(self.uplink) is type(self.downlink) else self.up
 
     @property
     def measures_statistics(self) -> bool:
@@ -107,7 +126,7 @@ class Link:
         gathered = self.exact - self.frozen
         if measured:
             gathered -= {name for pair in self.statistics for name in pair}
-        if gathered or self.replies == "gradients":
+        if gathered or self.noisy or self.replies == "gradients":
             return shared
         return self.up.with_lookahead(shared, residual)
 
@@ -124,7 +143,9 @@ class Link:
                 raise InputError(f"{name}: {error}") from None
 
     def up_seed(self, server_round: int, shard: int) -> int:
-        """Return the codec's seed for one node's update."""
+        """Return the codec's seed for one node's update. Summable ones must all have the same."""
+        if isinstance(self.uplink, Summable):
+            return self.down_seed(server_round)
         return derive_seed(self.seed, "uplink", server_round, shard)
 
     def down_seed(self, version: int, shard: int | None = None) -> int:

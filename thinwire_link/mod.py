@@ -20,8 +20,9 @@ from thinwire_link.protocol.feedback import ErrorFeedback
 from thinwire_link.protocol.frames import DownFrame, UpFrame
 from thinwire_link.protocol.handshake import Handshake
 from thinwire_link.protocol.node_state import RESIDUAL, SHARED_MODEL
-from thinwire_link.protocol.node_update import NodeSettings, pack, shard_of
+from thinwire_link.protocol.node_update import NodeSettings, pack, shard_of, withhold
 from thinwire_link.replica import Replica
+from thinwire_link.secure import node as secure
 
 __all__ = ["RESIDUAL", "SHARED_MODEL", "CompressionMod", "shared_model"]
 
@@ -67,7 +68,20 @@ class CompressionMod:
             )
         if frames.LINK not in message.content:
             return call_next(message, context)
+        if stage := frames.stated(message.content, frames.STAGE, int):
+            return self._answer_stage(stage, message, context)
         return self._answer(message, context, call_next)
+
+    def _answer_stage(self, stage: int, message: Message, context: Context) -> Message:
+        """Answer one of the stages of secure aggregation that follow training."""
+        try:
+            if (settings := self._settings(b"", context)) is None:
+                raise PayloadError("the link is new to it")
+            request = frames.frame_of(message.content)
+            reply = secure.answer(settings.link, stage, request, context.state)
+        except PayloadError as error:
+            return records.rejection(error, message)
+        return Message(frames.with_frame(RecordDict(), reply), reply_to=message)
 
     def _answer(
         self, message: Message, context: Context, call_next: ClientAppCallable, key: str = ""
@@ -79,7 +93,7 @@ class CompressionMod:
                 own = self._own(context)
                 crcs = first_model.checksums(app_arrays.for_link(own, app_arrays.not_finite(own)))
                 return Message(frames.with_frame(RecordDict(), b"".join(crcs)), reply_to=message)
-            if (settings := self._settings(frame, context)) is None:
+            if (settings := self._settings(frame.handshake, context)) is None:
                 refusal = Error(frames.NEEDS_HANDSHAKE, "the link is new to it")
                 return Message(refusal, reply_to=message)
             shared = self._catch_up(settings, frame, context)
@@ -116,6 +130,9 @@ class CompressionMod:
                 else {}
             )
             del measured
+            if link.secure or frames.stated(message.content, frames.STAGE, int) is not None:
+                withhold(reply, settings, frame, start_of_training(), kept, context)
+                return reply
             bound = frames.stated(message.content, frames.BOUND, float)
             pack(reply, settings, frame, start_of_training, kept, bound, context)
         except (PayloadError, InputError) as error:
@@ -127,8 +144,8 @@ class CompressionMod:
         found = self.initial(context) if callable(self.initial) else self.initial
         return {} if found is None else _weights(found)
 
-    def _settings(self, frame: DownFrame, context: Context) -> NodeSettings | None:
-        if text := frame.handshake or node_state.data(context.state, "introduction"):
+    def _settings(self, given: bytes, context: Context) -> NodeSettings | None:
+        if text := given or node_state.data(context.state, "introduction"):
             handshake = _handshake(text)
             link = handshake.link(self.link)
             node_state.keep_data(context.state, introduction=text)

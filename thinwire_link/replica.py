@@ -80,6 +80,14 @@ class Replica:
         """Move to `model` exactly. Every receiver will get it whole."""
         return Replica(model, self.version + 1, self.memory).checked()
 
+    def _uncoded(self, link: Link, target: Weights) -> "Replica":
+        """Take the step of the codec `none`, from which the uplink's codec may learn."""
+        replica, down = self.jump(target), link.down.given(memory=self.memory)
+        if not down.follower:
+            return replica
+        change, seed = down.difference(target, self.model), link.down_seed(replica.version)
+        return replace(replica, memory=down.memory_after(change, seed))
+
     def advance(
         self, link: Link, target: Weights, server_round: int, feedback: ErrorFeedback
     ) -> tuple["Replica", ErrorFeedback]:
@@ -88,7 +96,7 @@ class Replica:
         This is for a target that was computed from this replica, and so lacks what was dropped.
         """
         if link.down.is_identity:
-            return self.jump(target), feedback
+            return self._uncoded(link, target), feedback
         channel, seed = self._next_step(link, server_round)
         sent = channel.encode(target, self.model, feedback, seed, follow=True)
         return self._after(sent, link), sent.feedback
@@ -110,7 +118,7 @@ class Replica:
         receiver of a private replica, and `curvature` the weights for a codec that uses them.
         """
         if link.down.is_identity:
-            return self.jump(target)
+            return self._uncoded(link, target)
         channel, seed = self._next_step(link, server_round, header, shard)
         channel = replace(channel.given(curvature=curvature), feedback_mode="off")
         sent = channel.encode(target, self.model, ErrorFeedback(), seed, follow=True)

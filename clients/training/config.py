@@ -1,5 +1,6 @@
 """The settings of local training, and the batches and learning rates that follow from them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
@@ -8,6 +9,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from clients.privacy import DPSGD
 from clients.training.optimizers import SGD, Optimizer
 
 
@@ -18,7 +20,8 @@ class TrainConfig:
     `steps` above 0 overrides `epochs`. The learning rate is multiplied by `decay` every
     `decay_steps`. `clip_norm` above 0 bounds the gradient's norm, by tensor or as a whole.
     `rebalance` undersamples each class to the size of the smallest, and `class_weights`
-    weighs the loss to the same end. `proximal_mu` is FedProx's μ.
+    weighs the loss to the same end. `proximal_mu` is FedProx's μ. With `privacy`, `batch_size`
+    is the mean size of the batches.
     """
 
     epochs: int = 1
@@ -34,6 +37,7 @@ class TrainConfig:
     augment: bool = False
     class_weights: bool = False
     proximal_mu: float = 0.0
+    privacy: DPSGD | None = None
 
     def batches(self, examples: int, rng: np.random.Generator) -> list[NDArray]:
         """Return the positions in each batch of one round.
@@ -55,6 +59,10 @@ class TrainConfig:
             )
             return list(islice(endless, self.steps))
         return [batch for _ in range(self.epochs) for batch in epoch(range(0, examples, size))]
+
+    def steps_per_round(self, examples: int) -> int:
+        """Return the number of batches in one round."""
+        return self.steps or self.epochs * math.ceil(examples / self.batch_size)
 
     def work(self, examples: int) -> int:
         """Return the number of examples in all batches of one round."""

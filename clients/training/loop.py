@@ -11,7 +11,7 @@ from clients.models import inspection
 from clients.tasks import Task
 from clients.training.config import TrainConfig
 
-_CHUNK_VALUES = 1 << 22
+CHUNK_VALUES = 1 << 22
 """Batches go to the compiled loop in chunks of about this many values, which bounds memory."""
 
 
@@ -55,7 +55,7 @@ class Trainer:
         self._random_states = [v for v in model.variables if id(v) not in weights]
         sample_shape = tuple(model.input_shape[1:])
         self._chunk_steps = max(
-            1, _CHUNK_VALUES // (train_config.batch_size * math.prod(sample_shape))
+            1, CHUNK_VALUES // (train_config.batch_size * math.prod(sample_shape))
         )
         x, y = signature(model, task)
         bounds, rates = tf.TensorSpec((None,), tf.int32), tf.TensorSpec((None,), tf.float32)
@@ -140,11 +140,16 @@ class Trainer:
         pairs = zip(tape.gradient(loss, weights), weights, strict=True)
         return [tf.zeros_like(w) if g is None else tf.convert_to_tensor(g) for g, w in pairs]
 
-    def _loss(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Return what training minimizes, and each example's loss as it is reported."""
+    def _losses(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Return the examples' losses as training weighs them, and as they are reported."""
         losses, reported = self._task.losses(x, y, self.model(x, training=True), self._activation)
         if self._config.class_weights:
             losses *= self._task.balanced_weights(y)
+        return losses, reported
+
+    def _loss(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Return what training minimizes, and each example's loss as it is reported."""
+        losses, reported = self._losses(x, y)
         penalties = [tf.cast(tf.reduce_sum(p), tf.float32) for p in self.model.losses]
         return tf.add_n([tf.reduce_mean(losses), *penalties]), reported
 

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Context, MetricRecord, RecordDict
+from flwr.common import NDArrays
 
 from clients.faults import untrained
 from clients.keras_client import WHOLE_TEST_SET, KerasClient
+from fl_app.client.privacy_budget import PrivacyBudget
 from fl_app.client.worker import OPTIMIZER, Worker
 from thinwire_link import shared_model
 from thinwire_link.common import records
@@ -26,13 +28,16 @@ class Node:
         self.client = KerasClient(
             cache, shard, evaluations=self.config.evaluations, optimizer_state=kept
         )
+        self.budget: PrivacyBudget | None = None
+        if self.config.dp_sgd:
+            self.budget = PrivacyBudget(worker, context)
 
     def answer(self, received: Weights, server_round: int) -> RecordDict:
         """Evaluate the shared model, and train from `received` unless that one is good enough."""
         content, config = RecordDict(), self.config
         if config.evaluations:
             content[records.EVALUATION] = self.evaluation(shared_model(self.context))
-        if config.nodes_stop and (metrics := self.judge(shared_model(self.context))):
+        if metrics := self.judge(shared_model(self.context)):
             content[records.NO_UPDATE] = ConfigRecord()
         else:
             model, metrics = self.train(received, server_round)
@@ -45,6 +50,8 @@ class Node:
 
     def train(self, model: Weights, server_round: int) -> tuple[Weights, dict[str, Any]]:
         """Return the trained model and its metrics. A bad node returns an untrained one."""
+        if self.budget and not self.budget.allows():
+            return model, {}
         trained, metrics = self._trained(model, server_round)
         if _HAS_TRAINED not in self.context.state:
             self.context.state[_HAS_TRAINED] = ConfigRecord()
@@ -57,10 +64,7 @@ class Node:
             draw = (self.config.seed, server_round, client.shard)
             claim = {records.NUM_EXAMPLES: worker.examples(client.shard)}
             return untrained(worker.initial, worker.link.exact, *draw), claim
-        config: dict[str, Any] = {records.SERVER_ROUND: server_round}
-        weights, examples, scalars = client.fit(list(model.values()), config)
-        if self.config.own_models and client.has_diverged(weights):  # No server scores it.
-            weights = [a * np.nan if a.dtype.kind == "f" else a for a in weights]
+        weights, examples, scalars = self._fit(list(model.values()), server_round)
         slots = client.optimizer_state if self.config.optimizer_state == "kept" else None
         # A diverged round is rejected, and must not poison the node's later ones.
         if slots and all(np.isfinite(array).all() for array in (*weights, *slots)):
@@ -68,13 +72,28 @@ class Node:
         metrics = {records.NUM_EXAMPLES: examples, **{k: float(v) for k, v in scalars.items()}}
         return dict(zip(model, weights, strict=True)), metrics
 
+    def _fit(self, start: NDArrays, server_round: int) -> tuple[NDArrays, int, dict[str, Any]]:
+        client = self.client
+        if self.budget:
+            steps, stream = self.budget.spend()
+            weights, examples, scalars = client.fit_privately(start, server_round, steps, stream)
+            spent = {records.EPSILON: self.budget.epsilon, records.NOISE: steps.noise}
+            return weights, examples, {**scalars, **spent}
+        weights, examples, scalars = client.fit(start, {records.SERVER_ROUND: server_round})
+        if self.config.own_models and client.has_diverged(weights):  # No server scores it.
+            weights = [a * np.nan if a.dtype.kind == "f" else a for a in weights]
+        return weights, examples, scalars
+
     def judge(self, model: Weights) -> dict[str, Any]:
-        """Return the metrics that say so if a model is at the node's target, and otherwise none."""
-        if not self.config.nodes_stop:
-            return {}
-        loss = self.client.validation(list(model.values())).loss
-        reached = loss <= self.config.target_loss
-        return {records.FINISHED: 1, "validation-loss": loss} if reached else {}
+        """Return the metrics that say so if the node is at its target or out of privacy budget."""
+        spent = {records.EPSILON: self.budget.epsilon} if self.budget else {}
+        if self.config.nodes_stop:
+            loss = self.client.validation(list(model.values())).loss
+            if loss <= self.config.target_loss:
+                return {records.FINISHED: 1, "validation-loss": loss, **spent}
+        if self.budget and not self.budget.allows():
+            return {records.FINISHED: 1, records.SPENT: 1, **spent}
+        return {}
 
     def evaluation(self, model: Weights, *, whole_test_set: bool = False) -> MetricRecord:
         """Score a model. The client's scalars for each class become lists, which are shorter."""

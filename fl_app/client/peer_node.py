@@ -37,7 +37,8 @@ class PeerNode(Node):
             score = self.client.validation(list(model.values()))
             numbers: dict[str, Any] = score.columns
             return RecordDict({records.EVALUATION: MetricRecord(numbers)})
-        evaluation = self.evaluation(model, whole_test_set=True)
+        withheld = self.budget and not self.worker.experiment.has_public_test_set
+        evaluation = MetricRecord() if withheld else self.evaluation(model, whole_test_set=True)
         size = THIN_SKETCH_SIZE if self.worker.device else SKETCH_SIZE
         summary = sketch(model, self.config.seed, size).astype("<f4").tobytes()
         return RecordDict({records.EVALUATION: evaluation, SKETCH: ConfigRecord({SKETCH: summary})})

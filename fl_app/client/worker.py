@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from fl_app import cluster
 from fl_app.config import load_config, peers
 from fl_app.config.conditions import Roles
+from fl_app.deployment import demands
 from fl_app.deployment.experiment import DeviceExperiment
-from fl_app.deployment.folders import DeviceFolder
+from fl_app.deployment.folders import DeviceFolder, DeviceSettings
 from fl_app.experiment import Experiment
 from fl_app.server import series
 from strategies.consensus.peer.rules import Rules
@@ -31,7 +32,11 @@ class Worker:
     def __init__(
         self, run_config: dict[str, Any], nodes: int, device: DeviceFolder | None = None
     ) -> None:
-        self.config, self.device = load_config(run_config), device
+        self.device, self.demand = device, None
+        if device:
+            settings = DeviceSettings.read(device.folder)
+            run_config, self.demand = demands.accepted(run_config, settings), settings.demand
+        self.config = load_config(run_config)
         self.experiment: Experiment
         if device:
             self.experiment = DeviceExperiment(self.config, device, nodes)

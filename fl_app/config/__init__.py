@@ -11,8 +11,11 @@ from pydantic import ValidationError
 
 from clients.data.named import canonical_name
 from clients.data.source import DataOptions
+from clients.privacy import DPSGD
+from clients.privacy import parse as parse_privacy
 from clients.training import optimizers
 from fl_app.config import definitions as sections
+from fl_app.config import privacy as privacy_rules
 from fl_app.config.types import Applies, Flag, Needs, Replaces, UsedWith, items
 from strategies import STRATEGIES
 from strategies.base import NamedStrategy
@@ -27,6 +30,7 @@ _Mark = TypeVar("_Mark")
 class Config(  # Pydantic lists the fields of the last base first.
     sections.Files,
     sections.Evaluation,
+    sections.Privacy,
     sections.Compression,
     sections.Training,
     sections.Tables,
@@ -60,6 +64,7 @@ class Config(  # Pydantic lists the fields of the last base first.
                 yield f"{key}: it takes the place of {other.key}; give only one of them"
         yield from (f"{key}: it needs {text}" for key, text in self.unmet(Needs).items())
         yield from self.strategy_class.conflicts(self)
+        yield from privacy_rules.conflicts(self)
 
     def changes_to(self, other: "Config") -> list[str]:
         """Return the keys by which `other` is another experiment, and so cannot resume this one.
@@ -158,10 +163,16 @@ class Config(  # Pydantic lists the fields of the last base first.
         return self.learning_rate
 
     @property
+    def dp_sgd(self) -> DPSGD | None:
+        """What the setting `privacy` names."""
+        return parse_privacy(self.privacy)
+
+    @property
     def evaluations(self) -> list[str]:
-        """The evaluations that each node makes."""
-        chosen = items(self.node_evaluation)
-        return [name for name in sections.EVALUATIONS if name in chosen or "all" in chosen]
+        """The evaluations that each node makes. A private one scores none of its own samples."""
+        chosen, offered = items(self.node_evaluation), sections.EVALUATIONS
+        names = ["shared"] if self.dp_sgd else offered
+        return [name for name in names if name in chosen or "all" in chosen]
 
     def tests_in(self, number: int) -> bool:
         """Whether a round is scored on the test set, even if the run does not stop there."""

@@ -15,6 +15,7 @@ import thinwire_link
 from clients.data.scaling import ScalingName
 from clients.data.source import TEST_FRACTION
 from clients.models import choice
+from clients.privacy import parse as parse_privacy
 from clients.shards import partitions
 from clients.tasks import TASKS
 from clients.training import optimizers
@@ -490,6 +491,19 @@ class Compression(Section):
     """`auto`, `on`, `off`, or a weight from 0 to 1, for both links."""
     record_rates: Annotated[bool, _AGGREGATES] = False
     """Also record the uplink's [ideal rates and distortion](codecs.md#ideal-rates-and-distortion).
+    """
+
+
+class Privacy(Section):
+    """Privacy.
+
+    See [privacy](privacy.md).
+    """
+
+    privacy: Annotated[str, parsed_by(parse_privacy)] = "none"
+    """`none`, or `dp-sgd(epsilon=8, delta=1e-5, clip=1)`, which protects each training sample."""
+    secure_aggregation: bool = False
+    """The server learns only the sum of a round's updates. `uplink` must be `summable` or `none`.
     """
 
 

@@ -14,6 +14,7 @@ from fl_app.deployment import envelope, latest_model
 from fl_app.deployment.folders import RESIDENT, RUN_KEY, STATE, DeviceFolder
 from thinwire_link.common.errors import InputError, describe
 from thinwire_link.common.flower_internals import make_message
+from thinwire_link.secure.node import TRANSIENT
 
 KEPT_RUNS = 5
 _RUN = "run"
@@ -79,7 +80,9 @@ def save(context: Context, *, regardless: bool = False, model: bool = True) -> N
         with timer.timing():
             path.parent.mkdir(exist_ok=True)
             with atomic.replacing(path) as draft:
-                state_file.write(draft, context.state)
+                state_file.write(
+                    draft, {k: r for k, r in context.state.items() if k not in TRANSIENT}
+                )
         by_age = sorted(path.parent.glob("run-*.zip"), key=lambda file: file.stat().st_mtime)
         for old in set(by_age[:-KEPT_RUNS]) - {path}:
             old.unlink()

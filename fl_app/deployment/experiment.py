@@ -67,13 +67,14 @@ class DeviceExperiment(DealtExperiment):
             )
         if not 0 <= settings.shard < settings.nodes:
             raise InputError(f"{device.folder / settings.FILE}: shard: it must be below nodes")
+        self.has_public_test_set = local_data.whole_test_set
         nodes = max(nodes, settings.nodes)  # Devices may have been added since.
         super().__init__(config, local_data.data, local_data.plan(settings.shard, nodes))
 
     def link(self, model: "keras.Model", nodes: int = 1) -> Link:
         """Return the link, with the device's own codec if it has one."""
         link, own = super().link(model, nodes), self.settings.uplink
-        return replace(link, uplink=parse_built_in(own)) if own else link
+        return link.with_uplink(parse_built_in(own)) if own and not link.secure else link
 
     @property
     def scaling(self) -> Scaling:
@@ -81,14 +82,15 @@ class DeviceExperiment(DealtExperiment):
         return self.data.scaling
 
     def node_info(self, number: int, nodes: int) -> NodeInfo:
-        """Also name the federation, the code and the label counts."""
+        """Also name the federation, the code and, without privacy, the label counts."""
         own = self.settings.shard, self.settings.nodes
         if number != own[0] or nodes < own[1]:
             raise InputError(f"its folder is shard {own[0]} of {own[1]}, not {number} of {nodes}")
         labels = np.bincount(
             self.plan(nodes).shards[number].labels, minlength=self.data.num_classes
         )
-        extra = {"digest": self.settings.id, "code": code_digest(), "labels": labels.tolist()}
+        extra: dict[str, object] = {"digest": self.settings.id, "code": code_digest()}
+        extra["labels"] = [] if self.config.dp_sgd else labels.tolist()
         extra["uplink"] = self.settings.uplink or ""
         extra["metered"] = bool(self.settings.monthly_megabytes)
         return super().node_info(number, nodes).model_copy(update=extra)
@@ -114,6 +116,8 @@ class ServerExperiment(DealtExperiment):
             self.nodes = min(self.nodes, started.get("nodes", self.nodes))
         self.removed = [n for n in self.settings.shut_out(self.folder) if n < self.nodes]
         self._own_uplinks: dict[int, Codec] = {}
+        self._spent: dict[int, float] = {}
+        self.knows_labels = not config.dp_sgd
         self._prepared = load_config({**self.settings.settings, "base-dir": config.base_dir})
         local_data = LocalData.read(self.folder)
         self._counts = np.zeros((self.nodes, local_data.data.num_classes), np.int64)
@@ -140,6 +144,11 @@ class ServerExperiment(DealtExperiment):
         ):
             rule = next(k for k in ("target-accuracy", "target-loss", "patience") if given[k])
             raise InputError(f"{rule}: the folders have no validation samples for it; {again}")
+        if config.dp_sgd and config.own_models and not prepared.own_models:
+            raise InputError(
+                f"privacy: devices withhold scores of their own samples, and under strategy="
+                f"{config.strategy} they need the server's test set; {again}"
+            )
         super().check(nodes, deployed=deployed)
 
     def _stored_keys(self) -> list[str]:
@@ -158,7 +167,9 @@ class ServerExperiment(DealtExperiment):
 
     def admit(self, info: NodeInfo) -> None:
         """Refuse a device of another federation or version, and note its label counts."""
-        if info.digest != self.settings.id or len(info.labels) != self.data.num_classes:
+        classes = self.data.num_classes
+        counts = info.labels if self.knows_labels else [info.examples, *[0] * (classes - 1)]
+        if info.digest != self.settings.id or len(counts) != classes:
             raise FederationError(f"node {info.shard} has the folder of another federation")
         if info.code != code_digest():
             raise FederationError(
@@ -171,7 +182,7 @@ class ServerExperiment(DealtExperiment):
                 "set peer-links=relay"
             )
         self._admit_uplink(info)
-        self._counts[info.shard] = info.labels
+        self._counts[info.shard], self._spent[info.shard] = counts, info.epsilon
 
     def _admit_uplink(self, info: NodeInfo) -> None:
         try:
@@ -181,6 +192,11 @@ class ServerExperiment(DealtExperiment):
         if own and self.config.has_peers and own != parse(self.config.uplink):
             raise FederationError(
                 f"node {info.shard} has an uplink of its own, but neighbours must share one codec; "
+                "give the run that uplink, or take it out of the device's device.toml"
+            )
+        if own and self.config.secure_aggregation and own != parse(self.config.uplink):
+            raise FederationError(
+                f"node {info.shard} has an uplink of its own, but a secure sum needs one codec; "
                 "give the run that uplink, or take it out of the device's device.toml"
             )
         self._own_uplinks.pop(info.shard, None)
@@ -199,6 +215,10 @@ class ServerExperiment(DealtExperiment):
         notes = super().notes(nodes)
         if self.config.strategy_class.aggregates:
             notes += [f"node {n} sends with {spell(c)}" for n, c in self._own_uplinks.items()]
+        if earlier := max(self._spent.values(), default=0):
+            notes.append(
+                f"privacy: epsilon leaves out earlier runs, which spent up to ε={earlier:.3g}"
+            )
         if self.config.own_models and not self._prepared.own_models:
             notes.append(
                 "each device scores its model on its own test samples; to give all of them the "

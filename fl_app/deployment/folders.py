@@ -9,6 +9,8 @@ from typing import Annotated, Any, ClassVar, Self
 import tomli_w
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from clients.privacy import DPSGD
+from clients.privacy import parse as parse_privacy
 from fl_app import atomic
 from fl_app.deployment.pipe import STATE as STATE
 from strategies.registry import MAX_NODES
@@ -49,6 +51,11 @@ Seconds = Annotated[float, Field(ge=1, le=86_400, strict=True)]
 def _built_in(text: str) -> str:
     if text:
         parse_built_in(text)
+    return text
+
+
+def _privacy(text: str) -> str:
+    parse_privacy(text)
     return text
 
 
@@ -117,6 +124,19 @@ class DeviceSettings(_SettingsFile):
     """A built-in codec, in place of the run's."""
     monthly_megabytes: Annotated[float, Field(ge=0.05, lt=1e9, strict=True)] | None = None
     keep_alive: Seconds | None = None
+    privacy: Annotated[str, AfterValidator(_privacy)] | None = None
+    """The budget for all runs together. The device refuses a run without `privacy`."""
+    accept_code: Annotated[bool, Field(strict=True)] | None = None
+
+    @property
+    def demand(self) -> DPSGD | None:
+        """What `privacy` names."""
+        return parse_privacy(self.privacy or "none")
+
+    @property
+    def runs_code(self) -> bool:
+        """Whether it runs code that a server sends or names. Such code could undo a `demand`."""
+        return not self.demand if self.accept_code is None else self.accept_code
 
 
 def server_folder(path: Path) -> Path:

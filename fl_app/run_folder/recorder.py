@@ -87,7 +87,13 @@ class Recorder(Saved):
         data = self.experiment.data
         counts = self.experiment.plan(nodes).label_counts(data.num_classes)
         for (node, label), count in np.ndenumerate(counts):
-            yield {"node": node, "class": label, "examples": count, "name": data.class_names[label]}
+            examples = count if self.experiment.knows_labels or data.num_classes == 1 else ""
+            yield {
+                "node": node,
+                "class": label,
+                "examples": examples,
+                "name": data.class_names[label],
+            }
 
     def update_shards(self, nodes: int, infos: Mapping[int, NodeInfo]) -> None:
         """Write the label counts again, now that a device has joined."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from fl_app.server.grid import MessageBytes
 from strategies.simulated.energy import Footprint
+from thinwire_link.common.records import EPSILON, NOISE
 from thinwire_link.common.reports import RoundMetrics, Status, Traffic
 
 Row = dict[str, Any]
@@ -26,6 +27,7 @@ class Round:
     simulated_seconds: float | None = None
     footprint: Footprint | None = None
     link_bytes: int | None = None
+    epsilon: float | None = None
 
     @property
     def trained(self) -> int:
@@ -45,6 +47,7 @@ def round_row(current: Round) -> Row:
         "message_bytes": current.messages.message_bytes + current.metrics.direct_bytes,
         "eval_bytes": current.messages.eval_bytes,
         "link_bytes": current.link_bytes,
+        "epsilon": current.epsilon,
         "seconds": round(current.seconds, 6),
         "simulated_seconds": current.simulated_seconds,
         **(asdict(current.footprint) if current.footprint else {}),
@@ -74,6 +77,8 @@ def node_rows(current: Round, classes: int) -> Iterator[Row]:
                 for name in ("accuracy", "loss", "mae")
             },
             "train_loss": _float(outcome.metrics, "loss"),
+            "epsilon": _float(outcome.metrics, EPSILON),
+            "noise_multiplier": _float(outcome.metrics, NOISE),
             "staleness": outcome.staleness if trained or outcome.status is Status.STALE else None,
             "bytes_up": traffic.bytes_up,
             "bytes_down": traffic.bytes_down,

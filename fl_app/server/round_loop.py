@@ -18,7 +18,7 @@ from thinwire_link.common import records
 from thinwire_link.common.errors import FederationError
 from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import RoundMetrics, Status
-from thinwire_link.common.saving import Saved
+from thinwire_link.common.saving import Saved, State
 
 MAX_FAILED_ROUNDS = 3
 """A run fails after this many rounds in a row without one usable update."""
@@ -49,6 +49,8 @@ class Progress(Saved):
         "barren": "failed_rounds",
         "fruitful": "has_trained",
         "stop": "stop",
+        "epsilon": "epsilon",
+        "spent": "spent",
     }
 
     def __init__(self, config: Config, weights: Weights) -> None:
@@ -57,6 +59,21 @@ class Progress(Saved):
         self.weights = weights
         self.number, self.failed_rounds, self.has_trained = -1, 0, False
         self.stop: Stop | None = None
+        self.epsilon = 0.0 if config.dp_sgd else None
+        """The most that any node has reported."""
+        self.spent = False
+        """Whether any node has finished because its privacy budget is spent."""
+
+    def restore(self, state: State) -> None:
+        """Load a state. One of format 1 knows nothing of privacy."""
+        super().restore({"epsilon": None, "spent": False} | state)
+
+    def note_privacy(self, metrics: RoundMetrics) -> None:
+        """Take in what the nodes of a round say that they have spent."""
+        for reported in (outcome.metrics for outcome in metrics.outcomes):
+            if self.epsilon is not None and isinstance(new := reported.get(records.EPSILON), float):
+                self.epsilon = max(self.epsilon, new)
+                self.spent |= reported.get(records.SPENT) == 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +112,9 @@ class RoundLoop:
                 arrays, metrics = self._train(progress, arrays)
             scores = self._score(progress, metrics.all_finished)
             measured = (time.perf_counter() - start, self.grid.take_count(), metrics, scores)
-            current = Round(number, *measured, *self.cost(number, metrics))
+            current = Round(
+                number, *measured, *self.cost(number, metrics), epsilon=progress.epsilon
+            )
             if number and self.ends_run(current) and not progress.stop:
                 progress.stop = Stop.ON_ROUND
                 if not self.config.tests_in(number):
@@ -110,7 +129,7 @@ class RoundLoop:
         messages = self.strategy.configure_train(progress.number, arrays, ConfigRecord(), self.grid)
         replies = self.grid.send_and_receive(messages, timeout=self.config.round_timeout)
         aggregate, reported = self.strategy.aggregate_train(progress.number, replies)
-        metrics = RoundMetrics.of(reported)
+        progress.note_privacy(metrics := RoundMetrics.of(reported))
         if aggregate is not None:
             arrays, progress.weights = aggregate, records.from_record(aggregate)
         statuses = {outcome.status for outcome in metrics.outcomes}
@@ -131,10 +150,12 @@ class RoundLoop:
             )
             score = -score if self.task.lower_is_better else score
             progress.stop = progress.stopping.judge(number, accuracy, loss, score)
-        if all_finished:
+        if all_finished and not progress.spent:
             progress.stop = Stop.TARGET
         if progress.stop is None and number == config.num_server_rounds:
             progress.stop = Stop.ROUNDS
+        if progress.stop is None and all_finished:
+            progress.stop = Stop.PRIVACY
         if progress.stop or config.tests_in(number):
             return scores | _finite(self.scorers.test(progress.weights), number)
         if not scores:

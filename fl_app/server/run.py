@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from clients.data.windows import Samples
 from clients.keras_client import PROBE_SAMPLES
 from clients.models.building import check_usable, get_weights, outline
+from clients.privacy.checks import check_private
 from clients.training.evaluation import Evaluator, set_weights
 from fl_app import atomic, run_folder
 from fl_app.checkpoints import resumption
@@ -60,6 +61,8 @@ class ServerRun:
         """Devices hand these in within the last round, so that its `link_bytes` has them."""
         self.model = experiment.build_model()
         check_usable(self.model, experiment.model_spec)
+        if self.config.dp_sgd:
+            check_private(self.model)
         self.initial = get_weights(self.model)
         self.assembly = Assembly(experiment, registry, self.model)
         self.recorder = Recorder(folder, experiment, self.model)

@@ -15,6 +15,7 @@ class Stop(StrEnum):
     TARGET = "target"
     PATIENCE = "patience"
     ON_ROUND = "on_round"
+    PRIVACY = "privacy"
 
     @property
     def can_go_on(self) -> bool:

@@ -78,8 +78,9 @@ class Clock:
                 continue
             shard, sent = outcome.shard, metrics.traffic.get(outcome.node_id, Traffic())
             work = 0 if outcome.status is Status.FINISHED else registry.infos[shard].work
+            trips = 1 + sent.resent + sent.further_trips
             transfer = self.transfer(
-                shard, down=sent.bytes_down, up=sent.bytes_up, round_trips=1 + sent.resent
+                shard, down=sent.bytes_down, up=sent.bytes_up, round_trips=trips
             )
             seconds = max(seconds, self.training(shard, work, server_round) + transfer)
         return seconds

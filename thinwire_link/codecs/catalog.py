@@ -10,6 +10,7 @@ from thinwire_link.codecs.lowrank.budget import Budget, LowRank
 from thinwire_link.codecs.qcs import QCS
 from thinwire_link.codecs.scalefit import SGQ, LossAware, OneBit, ScaleFit, Sign
 from thinwire_link.codecs.sparse import Ternary, TopK
+from thinwire_link.codecs.summable import Summable
 from thinwire_link.codecs.uniform import Uniform
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError
@@ -31,6 +32,7 @@ CODECS: dict[str, Callable[..., Codec]] = {
     "ternary": Ternary,
     "lowrank": LowRank,
     "budget": Budget,
+    "summable": Summable,
 }
 
 

@@ -98,6 +98,15 @@ def build_function(text: str, known: Mapping[str, Callable[..., Any]], *, argume
     return build(text, known)
 
 
+def names_a_module(text: str) -> bool:
+    """Whether building `text` would import a module.
+
+    >>> [names_a_module(text) for text in (" mine:plan(a=1)", "ring", "a/b:c.csv")]
+    [True, False, False]
+    """
+    return bool((match := _CALL.fullmatch(text.strip())) and ":" in match[1])
+
+
 def is_path(text: str) -> bool:
     """Tell a file's path from a name.
 

@@ -24,6 +24,10 @@ SERVER_ROUND = "server-round"
 NUM_EXAMPLES = "num-examples"
 FINISHED = "finished"
 """A metric that is 1 once the node has reached its target."""
+EPSILON, NOISE = "epsilon", "noise"
+"""The metrics of a private node: its ε so far, and its noise multiplier."""
+SPENT = "spent"
+"""A metric that is 1 if the node has `FINISHED` because its privacy budget is spent."""
 NEW = "new"
 """A metric that is 1 if the node remembers no earlier training of this run."""
 NO_UPDATE = "no-update"
@@ -35,6 +39,8 @@ REJECTED = 100
 """The code of an error reply that stands for an unusable update. Flower's own are far lower."""
 DROPPED = 103
 """The code of the error reply of a node that plays a drop-out."""
+UNUSED = 104
+"""The code of an error reply that stands for an update whose round was abandoned."""
 UNANSWERED = (
     ErrorCode.NODE_UNAVAILABLE,
     ErrorCode.MESSAGE_UNAVAILABLE,
@@ -42,6 +48,7 @@ UNANSWERED = (
 )
 """The codes of error replies that stand for silence."""
 
+MAX_EXAMPLES = 10**9
 NUMPY = "numpy.ndarray"
 """Flower's name for an array in the .npy format."""
 
@@ -104,6 +111,14 @@ def part(content: RecordDict, key: str, kind: type[_Record]) -> _Record:
     """
     record = content.get(key)
     return record if isinstance(record, kind) else kind()
+
+
+def examples_in(metrics: Mapping[str, object]) -> int:
+    """Return the count of examples in a node's untrusted metrics."""
+    examples = metrics.get(NUM_EXAMPLES)
+    if not isinstance(examples, int) or not 0 < examples <= MAX_EXAMPLES:
+        raise PayloadError(f"num-examples is not a whole number from 1 to {MAX_EXAMPLES}")
+    return examples
 
 
 def screened(record: ArrayRecord | None, like: Weights) -> Weights:

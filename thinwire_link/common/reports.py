@@ -8,7 +8,7 @@ from typing import Any
 from flwr.app import Error, MetricRecord
 
 from thinwire_link.common.errors import one_line
-from thinwire_link.common.records import DROPPED, REJECTED, UNANSWERED
+from thinwire_link.common.records import DROPPED, REJECTED, UNANSWERED, UNUSED
 from thinwire_link.common.saving import savable
 
 
@@ -53,7 +53,7 @@ class Outcome:
             return cls(shard, Status.MISSING, "no reply in time", node_id)
         if error.code == DROPPED:
             return cls(shard, Status.DROPPED, "", node_id)
-        status = Status.REJECTED if error.code == REJECTED else Status.FAILED
+        status = {REJECTED: Status.REJECTED, UNUSED: Status.UNUSED}.get(error.code, Status.FAILED)
         return cls(shard, status, one_line(error.reason or "no reason given"), node_id)
 
 
@@ -76,6 +76,8 @@ class Traffic:
     """With `record_rates`: the update's relative squared error, as the node reports it."""
     bytes_peer: int = 0
     """What it sent to its neighbours, once for each of them."""
+    further_trips: int = 0
+    """The round trips of secure aggregation."""
 
 
 class RoundMetrics(MetricRecord):

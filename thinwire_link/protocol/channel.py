@@ -19,6 +19,7 @@ from thinwire_link.codecs.codec import (
 )
 from thinwire_link.codecs.context import Bounded, Budgeted, CodecContext, ContextAware, Remembering
 from thinwire_link.codecs.floats import Uncompressed
+from thinwire_link.codecs.summable import Summable
 from thinwire_link.common.errors import PayloadError, describe
 from thinwire_link.common.records import Weights, check_finite, check_layout
 from thinwire_link.entropy.rates import Rates
@@ -114,6 +115,9 @@ class Channel:
     subtracting and adding the base would round it. The `frozen` arrays are left out of that, and
     are no part of the model's size, to which a codec's `ratio` refers. The `statistics` are among
     the `exact` arrays, but are quantized where they would take over a fifth of a budget.
+
+    A `follower` is the other direction's codec, if that learns from this one's steps. The memory
+    is then the follower's with its length, and after it the codec's own.
     """
 
     codec: Codec
@@ -122,6 +126,7 @@ class Channel:
     context: CodecContext = field(default_factory=CodecContext)
     frozen: frozenset[str] = frozenset()
     statistics: Pairs = ()
+    follower: Summable | None = None
 
     @property
     def is_identity(self) -> bool:
@@ -254,7 +259,7 @@ class Channel:
         if self.is_identity:
             return Received(decode_whole(payload, base, self.frozen))
         exact, body, like = self._parts(payload, base)
-        codec, memory = self._codec, self.context.memory
+        codec, memory = self._codec, self.memories(self.context.memory)[0]
 
         def decode() -> list[NDArray]:
             nonlocal memory
@@ -264,7 +269,21 @@ class Channel:
             return codec.decode(body, like, seed)
 
         change = _checked(decode, like)
+        memory = self.memory_after(change, seed, memory) if remember else self.context.memory
         return Received(self.moved(base, change) | exact, change, memory)
+
+    def memories(self, memory: bytes) -> tuple[bytes, bytes]:
+        """Return the codec's part of a memory, and the follower's."""
+        if not (self.follower and memory):
+            return memory, b""
+        followed = bytes((reader := Reader(memory)).sized())
+        return bytes(reader.rest()), followed
+
+    def memory_after(self, change: list[NDArray], seed: int, own: bytes = b"") -> bytes:
+        """Return the memory once the follower has seen a step, given the codec's `own`."""
+        if not self.follower:
+            return own
+        return sized(self.follower.learn(change, self.memories(self.context.memory)[1], seed)) + own
 
     def ideal_rates(self, payload: bytes, base: Weights, seed: int) -> Rates | None:
         """Return what papers would count for a payload that decodes, if the codec can say."""
@@ -277,9 +296,10 @@ class Channel:
 
     @property
     def _codec(self) -> Codec:
-        return (
-            self.codec.given(self.context) if isinstance(self.codec, ContextAware) else self.codec
-        )
+        if not isinstance(self.codec, ContextAware):
+            return self.codec
+        own, _ = self.memories(self.context.memory)
+        return self.codec.given(replace(self.context, memory=own))
 
     def _with_overhead(self, head: bytes, size: int) -> "Channel":
         overhead = self.context.overhead + len(head)

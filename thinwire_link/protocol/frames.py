@@ -34,6 +34,8 @@ DISTORTION = "d"
 REPLY_KEY = "k"
 BOUND = "b"
 """The norm that an update may have."""
+STAGE = "a"
+"""The stage of secure aggregation that a message asks for."""
 UNLIKE = "u"
 """The reply was closer to zero than to the model that the node had received."""
 # Bytes in a ConfigRecord have the least overhead, but Flower cuts only arrays into chunks.

@@ -12,6 +12,7 @@ from thinwire_link.link import Link
 from thinwire_link.protocol import app_arrays, frames, node_state
 from thinwire_link.protocol.damping import dot
 from thinwire_link.protocol.frames import DownFrame, UpFrame
+from thinwire_link.secure import node as secure
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,29 @@ class NodeSettings:
         return records.checked(model, self.like)
 
 
+def _model_in(content: RecordDict, settings: NodeSettings) -> tuple[str, Weights]:
+    """Return the key of the model in an app's reply, and that model."""
+    keys = [name for name, record in content.items() if isinstance(record, ArrayRecord)]
+    fitting = [name for name in keys if set(content[name]) == set(settings.like)]
+    key = settings.key if settings.key in keys else next(iter(fitting or keys), settings.key)
+    return key, settings.from_app(records.views(records.part(content, key, ArrayRecord)))
+
+
+def withhold(
+    reply: Message,
+    settings: NodeSettings,
+    frame: DownFrame,
+    base: Weights,
+    measured: Weights,
+    context: Context,
+) -> None:
+    """Put public keys in place of the reply's model, which stays here until it can be masked."""
+    key, model = _model_in(reply.content, settings)
+    keys = secure.begin(settings.link, model | measured, base, frame.server_round, context)
+    own = UpFrame(frame.server_round, shard_of(context), keys)
+    reply.content = frames.with_frame(reply.content, own.to_bytes(), key=key)
+
+
 def pack(
     reply: Message,
     settings: NodeSettings,
@@ -45,10 +69,7 @@ def pack(
     base = start()
     link, state, content = settings.link, context.state, reply.content
     number, shard, exact = frame.server_round, shard_of(context), records.EXACT in content
-    keys = [name for name, record in content.items() if isinstance(record, ArrayRecord)]
-    fitting = [name for name in keys if set(content[name]) == set(base)]
-    key = settings.key if settings.key in keys else next(iter(fitting or keys), settings.key)
-    model = settings.from_app(records.views(records.part(content, key, ArrayRecord)))
+    key, model = _model_in(content, settings)
     head = UpFrame(number, shard).to_bytes()
     up = link.up_for(node_state.data(state, "memory"), exact=exact)
     unlike = None

@@ -28,7 +28,8 @@ class CatchUp(Saved):
 
     The steps of k rounds mostly refine the same directions, so one step of √k times the budget
     comes about as near the server's model S. What it drops is still in the next difference. This
-    needs a `Budgeted` downlink. The node cannot tell such a step from a shared one.
+    needs a `Budgeted` downlink. The node cannot tell such a step from a shared one. A secure
+    sum needs all nodes to hold the same model, so there they get the steps.
     """
 
     SAVED = {"versions": "_versions", "own": "_own", "unconfirmed": "_unconfirmed"}
@@ -46,7 +47,7 @@ class CatchUp(Saved):
 
     def retire(self, link: Link, old: Replica, held: dict[int, int]) -> None:
         """Keep the versions of the shared model that nodes hold, now that it has left `old`."""
-        if isinstance(link.downlink, Budgeted):
+        if isinstance(link.downlink, Budgeted) and not link.secure:
             wanted = {0, *(version for node, version in held.items() if node not in self._own)}
             self._versions = {v: replica for v, replica in self._versions.items() if v in wanted}
             if old.version in wanted and self._has_room(old):

@@ -23,7 +23,7 @@ from thinwire_link.server.updates import UpdateReader, with_record
 
 
 @dataclass(frozen=True)
-class _Need:
+class Need:
     """What a node's frame must hold. Nodes with the same need and replica share one frame."""
 
     held: int | None
@@ -68,9 +68,9 @@ class Exchange:
     traffic: dict[int, Traffic] = field(default_factory=lambda: defaultdict(Traffic))
     _messages: list[Message] = field(default_factory=list)
     _keys: dict[int, str] = field(default_factory=dict)
-    _needs: dict[int, _Need] = field(default_factory=dict)
+    _needs: dict[int, Need] = field(default_factory=dict)
     _replicas: dict[int, Replica] = field(default_factory=dict)
-    _frames: dict[tuple[_Need, str, int | None], bytes] = field(default_factory=dict)
+    _frames: dict[tuple[Need, str, int | None], bytes] = field(default_factory=dict)
     _side: list[NDArray] | None = None
     _decoded: int = 0
 
@@ -95,11 +95,11 @@ class Exchange:
             uncompressed = self.replica.uncompressed_size(self.number, since, self.link.frozen)
             self.traffic[node].bytes_uncompressed += uncompressed
             handshake = new and (self.introduction.handshake or key != records.ARRAYS)
-            need = _Need(held, handshake, assisted=place >= plain, first=new)
+            need = Need(held, handshake, assisted=place >= plain, first=new)
             packed.append(self._packed(message, need))
         return packed
 
-    def _packed(self, message: Message, need: _Need) -> Message:
+    def _packed(self, message: Message, need: Need) -> Message:
         metadata, node = message.metadata, message.metadata.dst_node_id
         key, replica, self._needs[node] = self._keys[node], self._replicas[node], need
         if (kind := (need, key, None if replica is self.replica else node)) not in self._frames:
@@ -137,7 +137,7 @@ class Exchange:
             pairs = [(m, second.get(m.metadata.dst_node_id, reply)) for m, reply in pairs]
         return pairs
 
-    def _repair(self, node: int, code: int) -> _Need:
+    def _repair(self, node: int, code: int) -> Need:
         if code == frames.NEEDS_HANDSHAKE and node not in self.held:
             return replace(self._needs[node], handshake=True)
         self.catch_up.rejoin(self.held, node)
@@ -188,7 +188,7 @@ class Exchange:
             received = reader.decode(frame, content, self._side)
         except WrongDecodeError as error:
             self.traffic[node].resent = True
-            second = self._ask([self._packed(message, _Need(held.version, resend=True))])[node]
+            second = self._ask([self._packed(message, Need(held.version, resend=True))])[node]
             if second.has_error():
                 return records.rejection(f"{error}; then: {second.error.reason}", message)
             received = reader.decode(reader.frame(second.content, resent=True), content, self._side)

@@ -25,11 +25,12 @@ def power_of_two(eighths: int) -> float:
 
 
 def sum_of_products(left: NDArray, right: NDArray) -> NDArray:
-    """Return leftᵀ·right for up to 2⁸ rows, with each rounded to 22 bits.
+    """Return leftᵀ·right, with each rounded to 22 bits, or to fewer beyond 2⁹ rows.
 
     All partial sums are then whole numbers below 2⁵³, so their order cannot matter.
     """
-    shifts = [_FACTOR_BITS - int(np.frexp(np.abs(side).max())[1]) for side in (left, right)]
+    bits = min(_FACTOR_BITS, (53 - (len(left) - 1).bit_length()) // 2)
+    shifts = [bits - int(np.frexp(np.abs(side).max())[1]) for side in (left, right)]
     product = np.rint(shifted(left.copy(), shifts[0])).T @ np.rint(shifted(right.copy(), shifts[1]))
     product += 0.0  # The sign of a zero could depend on the order.
     return shifted(product, -sum(shifts))

@@ -1,0 +1,35 @@
+"""The record of the private steps that a node has taken."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from clients.privacy.accounting import Steps
+
+
+class Ledger(BaseModel, frozen=True, extra="forbid"):
+    """A node's steps, by the key of their run.
+
+    >>> steps = Steps(rate=0.5, noise=2, count=10)
+    >>> Ledger().after("a", steps).after("a", steps).runs
+    {'a': [Steps(rate=0.5, noise=2.0, count=20)]}
+    """
+
+    format: Literal[1] = 1
+    runs: dict[str, list[Steps]] = {}
+
+    def of(self, run: str) -> list[Steps]:
+        """Return the steps of one run."""
+        return self.runs.get(run, [])
+
+    @property
+    def all_steps(self) -> list[Steps]:
+        """The steps of all runs."""
+        return [steps for run in self.runs.values() for steps in run]
+
+    def after(self, run: str, new: Steps) -> "Ledger":
+        """Return the ledger with further steps in a run."""
+        alike = [old for old in self.of(run) if (old.rate, old.noise) == (new.rate, new.noise)]
+        merged = new.model_copy(update={"count": sum(steps.count for steps in (*alike, new))})
+        others = [old for old in self.of(run) if old not in alike]
+        return Ledger(runs=self.runs | {run: [*others, merged]})

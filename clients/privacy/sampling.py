@@ -1,0 +1,27 @@
+"""Poisson sampling of batches, from a cryptographic generator."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinwire_link.common.keystream import KeyStream
+
+
+def poisson_batches(examples: int, rate: float, steps: int, stream: KeyStream) -> list[NDArray]:
+    """Return batches that each hold each example with the chance `rate`. A batch may be empty.
+
+    The gaps between the successes of independent trials are geometric, so only those are drawn.
+
+    >>> poisson_batches(3, 1.0, 2, KeyStream(bytes(16)))
+    [array([0, 1, 2]), array([0, 1, 2])]
+    """
+    trials, scale = examples * steps, 1 / math.log1p(-rate) if rate < 1 else 0.0
+    chosen = np.array([-1])
+    while chosen[-1] < trials:
+        uniform = ((stream.words(math.ceil(trials * rate) + 16, "u8") >> 11) + 1) / 2**53
+        gaps = 1 + np.floor(np.log(uniform) * scale).astype(np.int64)
+        chosen = np.concatenate([chosen, chosen[-1] + np.cumsum(gaps)])
+    starts = np.searchsorted(chosen, examples * np.arange(steps + 1))
+    return [chosen[start:end] % examples for start, end in pairwise(starts)]

@@ -1,0 +1,107 @@
+"""The compiled training loop of DP-SGD."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clients.backend import keras, tf
+from clients.privacy.checks import check_private
+from clients.privacy.clipping import clipped_sum
+from clients.tasks import Task
+from clients.training.config import TrainConfig
+from clients.training.loop import CHUNK_VALUES, Trainer, signature
+from thinwire_link.common.keystream import KeyStream
+
+
+def gaussian(words: tf.Tensor) -> tf.Tensor:
+    """Return as many standard normal values as there are uniform int32 `words`, in two rows.
+
+    This is the transform of Box and Muller.
+    """
+    uniform = (tf.abs(tf.cast(words[0], tf.float32) + 0.5)) * 2.0**-31
+    radius = tf.sqrt(-2 * tf.math.log(uniform))
+    angle = tf.cast(words[1], tf.float32) * (math.pi * 2.0**-31)
+    return tf.concat([radius * tf.cos(angle), radius * tf.sin(angle)], axis=0)
+
+
+class PrivateTrainer(Trainer):
+    """Steps along (Σᵢ clip(gᵢ) + N(0, σ²C²))/B, for the clip C and the expected batch size B.
+
+    The optimizer sees only that, so whatever it does with it costs no privacy.
+    """
+
+    def __init__(self, model: keras.Model, task: Task, train_config: TrainConfig) -> None:
+        check_private(model)
+        super().__init__(model, task, train_config)
+        assert train_config.privacy
+        self._clip = train_config.privacy.clip
+        self._sizes = [math.prod(weight.shape) for weight in model.trainable_variables]
+        self._pairs = (sum(self._sizes) + 1) // 2
+        self._chunk_steps = max(min(self._chunk_steps, CHUNK_VALUES // (4 * self._pairs)), 1)
+        bounds, rates = tf.TensorSpec((None,), tf.int32), tf.TensorSpec((None,), tf.float32)
+        words, number = tf.TensorSpec((None, 2, self._pairs), tf.int32), tf.TensorSpec(())
+        self._private_loop = tf.function(
+            self._private_steps,
+            input_signature=[*signature(model, task), bounds, rates, rates, words, number],
+        )
+
+    def train_privately(
+        self,
+        fetch: Callable[[NDArray], tuple[NDArray, NDArray]],
+        batches: Sequence[NDArray],
+        rates: NDArray,
+        *,
+        batch_size: int,
+        noise: float,
+        stream: KeyStream,
+    ) -> None:
+        """Take a step on each batch, with the noise multiplier `noise` and noise from `stream`."""
+        for first in range(0, len(batches), self._chunk_steps):
+            chunk = batches[first : first + self._chunk_steps]
+            # Many layers fail on an empty batch, so it gets a sample whose weight is 0.
+            weights = np.array([bool(len(batch)) / batch_size for batch in chunk], np.float32)
+            chunk = [batch if len(batch) else np.zeros(1, np.int64) for batch in chunk]
+            samples, labels = fetch(np.concatenate(chunk))
+            self._private_loop(
+                np.asarray(samples, np.float32),
+                labels,
+                np.cumsum([0, *map(len, chunk)], dtype=np.int32),
+                rates[first : first + len(chunk)],
+                weights,
+                stream.words(2 * self._pairs * len(chunk), "i4").reshape(len(chunk), 2, -1),
+                np.float32(noise * self._clip / batch_size),
+            )
+
+    def _sample_losses(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        losses = self._losses(x, y)[0]
+        return tf.reduce_mean(losses, axis=list(range(1, losses.shape.rank)))
+
+    def _private_steps(
+        self,
+        x: tf.Tensor,
+        y: tf.Tensor,
+        bounds: tf.Tensor,
+        rates: tf.Tensor,
+        weights: tf.Tensor,
+        words: tf.Tensor,
+        deviation: tf.Tensor,
+    ) -> tf.Tensor:
+        variables, total = self.model.trainable_variables, sum(self._sizes)
+
+        def step(index: tf.Tensor) -> list[tf.Tensor]:
+            batch = slice(bounds[index], bounds[index + 1])
+            sums = clipped_sum(self.model, self._sample_losses, x[batch], y[batch], self._clip)
+            noises = tf.split(deviation * gaussian(words[index])[:total], self._sizes)
+            gradients = [
+                tf.cast(weights[index] * part + tf.reshape(noise, weight.shape), weight.dtype)
+                for part, noise, weight in zip(sums, noises, variables, strict=True)
+            ]
+            for place, (weight, anchor) in enumerate(self._anchors):
+                gradients[place] += self._config.proximal_mu * (weight.value - anchor)
+            self._optimizer.learning_rate.assign(rates[index])
+            self._optimizer.apply(gradients, variables)
+            return [index + 1]
+
+        return tf.while_loop(lambda i: i < tf.size(rates), step, [0], parallel_iterations=1)[0]
