@@ -22,6 +22,7 @@ from clients.training.augmentation import Changes, augment
 from clients.training.config import TrainConfig
 from clients.training.evaluation import Evaluator, Score, set_weights
 from clients.training.loop import Trainer
+from thinwire_link.common.errors import InputError
 from thinwire_link.common.keystream import KeyStream
 from thinwire_link.common.randomness import generator
 from thinwire_link.common.records import SERVER_ROUND
@@ -99,8 +100,7 @@ class KerasClient(NumPyClient):
         """Train for one round. The count returned is of the examples left after rebalancing."""
         start = time.perf_counter()
         cache, train_config = self.cache, self.cache.train_config
-        if train_config.privacy:
-            raise ValueError("with privacy, a client trains only by fit_privately")
+        self._refuse_if_private("training without noise")
         shard = cache.plan.shards[self.shard]
         server_round = int(config.get(SERVER_ROUND, 1))
 
@@ -145,6 +145,10 @@ class KerasClient(NumPyClient):
         self.optimizer_state = trainer.optimizer_state()
         return self.get_parameters({}), examples, {"train-s": time.perf_counter() - start}
 
+    def _refuse_if_private(self, request: str) -> None:
+        if self.cache.train_config.privacy:
+            raise InputError(f"privacy: the node was asked for {request}")
+
     def _fetcher(self, rng: np.random.Generator) -> Callable[[NDArray], tuple[NDArray, NDArray]]:
         """Return a function from positions in the shard to samples and targets."""
         cache, shard = self.cache, self.cache.plan.shards[self.shard]
@@ -170,6 +174,7 @@ class KerasClient(NumPyClient):
 
     def gradient(self, parameters: NDArrays, server_round: int) -> NDArrays:
         """Return the gradient of the loss on one batch, for the trainable weights."""
+        self._refuse_if_private("a gradient without noise")
         cache, shard = self.cache, self.cache.plan.shards[self.shard]
         rng = generator(cache.seed, "gradient", server_round, self.shard)
         batch = rng.permutation(len(shard.train))[: cache.train_config.batch_size]

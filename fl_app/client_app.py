@@ -9,7 +9,6 @@ from flwr.clientapp.typing import ClientAppCallable
 
 import clients
 from clients.faults import drops_out
-from fl_app.client.privacy_budget import PrivacyBudget
 from fl_app.client.worker import OPTIMIZER, identity, worker_for
 from fl_app.deployment import device_state, latest_model
 from fl_app.deployment.folders import RESIDENT, DeviceFolder
@@ -24,12 +23,19 @@ __all__ = ["OPTIMIZER", "app"]
 
 
 def brief_errors(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-    """Answer with the cause of a failure; its traceback stays in the node's log."""
+    """Answer with the cause of a failure; its traceback stays in the node's log.
+
+    A library's error may quote samples, so a private device tells only its class.
+    """
     try:
         return call_next(message, context)
+    except ThinwireError as error:
+        return records.failure(describe(error), message)
     except Exception as error:
-        if not isinstance(error, ThinwireError):
-            logging.getLogger("flwr").exception("The node failed")
+        logging.getLogger("flwr").exception("The node failed")
+        is_private = context.run_config.get("privacy", "none") != "none"
+        if is_private and DeviceFolder.of(context.node_config):
+            return records.failure(f"{type(error).__name__}; the device's log has more", message)
         return records.failure(describe(error), message)
 
 
@@ -62,6 +68,8 @@ def node_info(message: Message, context: Context) -> Message:
         worker.link.check_fits(worker.initial)
     info = worker.experiment.node_info(*identity(context))
     if worker.config.dp_sgd:
+        from fl_app.client.privacy_budget import PrivacyBudget
+
         (budget := PrivacyBudget(worker, context)).check_run()
         info = info.model_copy(update={"epsilon": budget.earlier_epsilon})
     return info.reply_to(message)

@@ -120,6 +120,8 @@ def _section(
     for name, against in _AGAINST.items():
         title = f"{metric.name[0].upper()}{metric.name[1:]} against {name}"
         drawings[title] = partial(plots.score, against=against, error=error)
+    title = f"{metric.name[0].upper()}{metric.name[1:]} against epsilon"
+    drawings[title] = partial(plots.privacy, last=last, error=error)
     drawings["Disagreement"] = partial(plots.disagreement, error=error)
     table, *costs = parts(summary)
     return {

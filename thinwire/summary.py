@@ -8,6 +8,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from clients.models.choice import PYTHON_PREFIX
+from clients.privacy import parse as parse_privacy
 from fl_app import run_folder
 from fl_app.config import Config
 from fl_app.run_folder import RunFolder
@@ -60,6 +61,7 @@ def _figures(info: dict[str, Any], rows: Rows) -> dict[str, str]:
     if carried := sum(int(row.get("link_bytes") or 0) for row in rows):
         ratio = f": {plain / carried:.2f}× fewer than uncompressed" if carried < plain else ""
         lines["On the link"] = f"{decimal(carried)}, all that the sockets carried{ratio}"
+    lines |= _privacy(info, rows[-1])
     if rows[0].get("simulated_seconds"):
         seconds, joules = (sum(float(row[key]) for row in rows) for key in _SIMULATED)
         lines["Simulated"] = f"{seconds:,.1f} s and {joules:,.0f} J"
@@ -70,6 +72,19 @@ def _figures(info: dict[str, Any], rows: Rows) -> dict[str, str]:
         lines["Target"] = "not reached"
     if info.get("stopped_by") == "patience":
         lines["Patience"] = "ran out: the validation score had stopped improving"
+    return lines
+
+
+def _privacy(info: dict[str, Any], last: dict[str, str]) -> dict[str, str]:
+    lines, config = {}, info["config"]
+    if wanted := parse_privacy(config.get("privacy", "none")):
+        seeded = "" if config.get("federation") else "; simulated, with noise from the seed"
+        spent = f"ε={float(last['epsilon']):.3g} at δ={wanted.delta:g}"
+        lines["Privacy"] = f"{spent} for each sample of the worst node{seeded}"
+    if info.get("stopped_by") == Stop.PRIVACY:
+        lines["Budget"] = "spent, so the run ended early; dp-sgd(rounds=N) plans for more rounds"
+    if config.get("secure-aggregation"):
+        lines["Secure sums"] = "the bytes include their keys and shares"
     return lines
 
 

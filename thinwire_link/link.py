@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, cast
+from typing import Literal
 
 from numpy.typing import NDArray
 
@@ -79,8 +79,9 @@ class Link:
     def down(self) -> Channel:
         """The channel from the server to the nodes."""
         channel, uplink = self._channel(self.downlink), self.common_uplink or self.uplink
-        is_led = isinstance(uplink, Summable) and not uplink.is_like(self.downlink)
-        return replace(channel, follower=cast(Summable, uplink)) if is_led else channel
+        if isinstance(uplink, Summable) and uplink != self.downlink:
+            return replace(channel, follower=uplink)
+        return channel
 
     def _channel(self, codec: Codec) -> Channel:
         known = {"exact": self.exact, "frozen": self.frozen, "statistics": self.statistics}
@@ -101,9 +102,7 @@ class Link:
             return Channel(Uncompressed(), frozen=self.frozen)
         own, followed = (down := self.down).memories(memory)
         if isinstance(self.uplink, Summable):
-            leader = down.follower or self.downlink
-            memory = (followed if down.follower else own) if self.uplink.is_like(leader) else b""
-            return self.up.given(memory=memory)
+            return self.up.given(memory=followed if down.follower else own)
         return self.up.given(memory=own) if type(self.uplink) is type(self.downlink) else self.up
 
     @property

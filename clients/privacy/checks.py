@@ -22,7 +22,7 @@ def check_private(model: keras.Model) -> None:
 
     def first_output(batch: NDArray) -> NDArray:
         assign(model.variables, before)  # Also the seeds, so that dropout repeats.
-        return np.asarray(keras.ops.cast(model(batch, training=True), "float32"))[0]
+        return np.asarray(keras.ops.cast(model(batch, training=True), "float32")[0])
 
     try:
         first, again = first_output(x), first_output(x)

@@ -134,7 +134,9 @@ def by_layer(
             formed[id(layer.kernel)], g = tf.reshape(each, (count, -1)), tf.reduce_sum(g, axis=1)
         if layer.use_bias:
             formed[id(layer.bias)] = g
-    squares = [_squares(a) * _squares(g) for a, g in factored.values()]
+    # In float32, a factor's square could vanish though the product does not.
+    wide = [[_squares(tf.cast(part, tf.float64)) for part in pair] for pair in factored.values()]
+    squares = [tf.cast(a * g, tf.float32) for a, g in wide]
     factors = _factors(tf.add_n([*squares, *map(_squares, formed.values())]), clip)[:, None]
     scaled = tf.math.multiply_no_nan
     sums = {key: tf.reduce_sum(scaled(each, factors), axis=0) for key, each in formed.items()}

@@ -1,4 +1,4 @@
-"""Poisson sampling of batches, from a cryptographic generator."""
+"""The batches and the noise of DP-SGD, from a cryptographic generator."""
 
 import math
 from itertools import pairwise
@@ -7,6 +7,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire_link.common.keystream import KeyStream
+
+_AT_ONCE = 12_288
+"""So many pairs of values stay in the processor's cache."""
+
+
+def fill_gaussian(values: NDArray[np.float32], deviation: float, stream: KeyStream) -> None:
+    """Overwrite an even number of values with normal ones, by the transform of Box and Muller."""
+    for start in range(0, len(values), 2 * _AT_ONCE):
+        both = values[start : start + 2 * _AT_ONCE]
+        both[:] = stream.words(len(both), "i4")
+        radius, angle = both.reshape(2, -1)
+        radius += 0.5
+        radius *= 2.0**-31
+        np.log(np.abs(radius, out=radius), out=radius)
+        radius *= -2
+        np.sqrt(radius, out=radius)
+        radius *= deviation
+        angle *= math.pi * 2.0**-31
+        cosine = np.cos(angle)
+        np.sin(angle, out=angle)
+        angle *= radius
+        radius *= cosine
 
 
 def poisson_batches(examples: int, rate: float, steps: int, stream: KeyStream) -> list[NDArray]:

@@ -9,21 +9,11 @@ from numpy.typing import NDArray
 from clients.backend import keras, tf
 from clients.privacy.checks import check_private
 from clients.privacy.clipping import clipped_sum
+from clients.privacy.sampling import fill_gaussian
 from clients.tasks import Task
 from clients.training.config import TrainConfig
-from clients.training.loop import CHUNK_VALUES, Trainer, signature
+from clients.training.loop import Trainer, signature
 from thinwire_link.common.keystream import KeyStream
-
-
-def gaussian(words: tf.Tensor) -> tf.Tensor:
-    """Return as many standard normal values as there are uniform int32 `words`, in two rows.
-
-    This is the transform of Box and Muller.
-    """
-    uniform = (tf.abs(tf.cast(words[0], tf.float32) + 0.5)) * 2.0**-31
-    radius = tf.sqrt(-2 * tf.math.log(uniform))
-    angle = tf.cast(words[1], tf.float32) * (math.pi * 2.0**-31)
-    return tf.concat([radius * tf.cos(angle), radius * tf.sin(angle)], axis=0)
 
 
 class PrivateTrainer(Trainer):
@@ -37,14 +27,13 @@ class PrivateTrainer(Trainer):
         super().__init__(model, task, train_config)
         assert train_config.privacy
         self._clip = train_config.privacy.clip
-        self._sizes = [math.prod(weight.shape) for weight in model.trainable_variables]
-        self._pairs = (sum(self._sizes) + 1) // 2
-        self._chunk_steps = max(min(self._chunk_steps, CHUNK_VALUES // (4 * self._pairs)), 1)
-        bounds, rates = tf.TensorSpec((None,), tf.int32), tf.TensorSpec((None,), tf.float32)
-        words, number = tf.TensorSpec((None, 2, self._pairs), tf.int32), tf.TensorSpec(())
+        sizes = [math.prod(weight.shape) for weight in model.trainable_variables]
+        self._noise = np.empty((sum(sizes) + 1) // 2 * 2, np.float32)
+        self._noise_by_weight = np.split(self._noise, np.cumsum(sizes))[:-1]
+        self._source: tuple[float, KeyStream]
+        bounds, each = tf.TensorSpec((None,), tf.int32), tf.TensorSpec((None,), tf.float32)
         self._private_loop = tf.function(
-            self._private_steps,
-            input_signature=[*signature(model, task), bounds, rates, rates, words, number],
+            self._private_steps, input_signature=[*signature(model, task), bounds, each, each]
         )
 
     def train_privately(
@@ -58,6 +47,7 @@ class PrivateTrainer(Trainer):
         stream: KeyStream,
     ) -> None:
         """Take a step on each batch, with the noise multiplier `noise` and noise from `stream`."""
+        self._source = noise * self._clip / batch_size, stream
         for first in range(0, len(batches), self._chunk_steps):
             chunk = batches[first : first + self._chunk_steps]
             # Many layers fail on an empty batch, so it gets a sample whose weight is 0.
@@ -70,9 +60,11 @@ class PrivateTrainer(Trainer):
                 np.cumsum([0, *map(len, chunk)], dtype=np.int32),
                 rates[first : first + len(chunk)],
                 weights,
-                stream.words(2 * self._pairs * len(chunk), "i4").reshape(len(chunk), 2, -1),
-                np.float32(noise * self._clip / batch_size),
             )
+
+    def _draw_noise(self) -> list[NDArray]:
+        fill_gaussian(self._noise, *self._source)
+        return self._noise_by_weight
 
     def _sample_losses(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         losses = self._losses(x, y)[0]
@@ -85,18 +77,19 @@ class PrivateTrainer(Trainer):
         bounds: tf.Tensor,
         rates: tf.Tensor,
         weights: tf.Tensor,
-        words: tf.Tensor,
-        deviation: tf.Tensor,
     ) -> tf.Tensor:
-        variables, total = self.model.trainable_variables, sum(self._sizes)
+        variables = self.model.trainable_variables
 
         def step(index: tf.Tensor) -> list[tf.Tensor]:
             batch = slice(bounds[index], bounds[index + 1])
             sums = clipped_sum(self.model, self._sample_losses, x[batch], y[batch], self._clip)
-            noises = tf.split(deviation * gaussian(words[index])[:total], self._sizes)
+            # TensorFlow's own generators are not cryptographic.
+            noises = tf.numpy_function(self._draw_noise, [], [tf.float32] * len(variables))
             gradients = [
                 tf.cast(weights[index] * part + tf.reshape(noise, weight.shape), weight.dtype)
-                for part, noise, weight in zip(sums, noises, variables, strict=True)
+                for part, noise, weight in zip(
+                    sums, tf.nest.flatten(noises), variables, strict=True
+                )
             ]
             for place, (weight, anchor) in enumerate(self._anchors):
                 gradients[place] += self._config.proximal_mu * (weight.value - anchor)

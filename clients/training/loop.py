@@ -11,7 +11,7 @@ from clients.models import inspection
 from clients.tasks import Task
 from clients.training.config import TrainConfig
 
-CHUNK_VALUES = 1 << 22
+_CHUNK_VALUES = 1 << 22
 """Batches go to the compiled loop in chunks of about this many values, which bounds memory."""
 
 
@@ -55,7 +55,7 @@ class Trainer:
         self._random_states = [v for v in model.variables if id(v) not in weights]
         sample_shape = tuple(model.input_shape[1:])
         self._chunk_steps = max(
-            1, CHUNK_VALUES // (train_config.batch_size * math.prod(sample_shape))
+            1, _CHUNK_VALUES // (train_config.batch_size * math.prod(sample_shape))
         )
         x, y = signature(model, task)
         bounds, rates = tf.TensorSpec((None,), tf.int32), tf.TensorSpec((None,), tf.float32)

@@ -9,7 +9,6 @@ from flwr.common import NDArrays
 
 from clients.faults import untrained
 from clients.keras_client import WHOLE_TEST_SET, KerasClient
-from fl_app.client.privacy_budget import PrivacyBudget
 from fl_app.client.worker import OPTIMIZER, Worker
 from thinwire_link import shared_model
 from thinwire_link.common import records
@@ -28,8 +27,10 @@ class Node:
         self.client = KerasClient(
             cache, shard, evaluations=self.config.evaluations, optimizer_state=kept
         )
-        self.budget: PrivacyBudget | None = None
-        if self.config.dp_sgd:
+        self.budget = None
+        if self.config.dp_sgd:  # The accountant takes a second to import.
+            from fl_app.client.privacy_budget import PrivacyBudget
+
             self.budget = PrivacyBudget(worker, context)
 
     def answer(self, received: Weights, server_round: int) -> RecordDict:

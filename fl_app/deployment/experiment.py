@@ -32,6 +32,7 @@ from fl_app.run_folder import RunFolder
 from strategies.registry import NodeInfo
 from thinwire_link import Codec, Link
 from thinwire_link.codecs.catalog import parse, parse_built_in, spell
+from thinwire_link.codecs.summable import Summable
 from thinwire_link.common.errors import FederationError, InputError, one_line
 
 if TYPE_CHECKING:
@@ -62,9 +63,14 @@ class DeviceExperiment(DealtExperiment):
         self.settings = settings = DeviceSettings.read(device.folder)
         local_data = LocalData.read(device.folder)
         if own := device.data or settings.data:
-            local_data = local_data.with_own(
-                load_like(str(absolute(own, str(device.folder))), local_data.data)
-            )
+            try:
+                brought = load_like(str(absolute(own, str(device.folder))), local_data.data)
+            except InputError:
+                if not config.dp_sgd:
+                    raise
+                cause = "thinwire device --check says why"  # The error may quote a cell.
+                raise InputError(f"data: device {settings.shard} cannot read it; {cause}") from None
+            local_data = local_data.with_own(brought)
         if not 0 <= settings.shard < settings.nodes:
             raise InputError(f"{device.folder / settings.FILE}: shard: it must be below nodes")
         self.has_public_test_set = local_data.whole_test_set
@@ -189,16 +195,17 @@ class ServerExperiment(DealtExperiment):
             own = parse_built_in(info.uplink) if info.uplink else None
         except InputError as error:
             raise FederationError(f"node {info.shard}: uplink: {one_line(str(error))}") from None
-        if own and self.config.has_peers and own != parse(self.config.uplink):
-            raise FederationError(
-                f"node {info.shard} has an uplink of its own, but neighbours must share one codec; "
-                "give the run that uplink, or take it out of the device's device.toml"
-            )
-        if own and self.config.secure_aggregation and own != parse(self.config.uplink):
-            raise FederationError(
-                f"node {info.shard} has an uplink of its own, but a secure sum needs one codec; "
-                "give the run that uplink, or take it out of the device's device.toml"
-            )
+        shared = {
+            "neighbours must share one codec": self.config.has_peers,
+            "a secure sum needs one codec": self.config.secure_aggregation,
+            "summable needs the factors of all nodes": isinstance(own, Summable),
+        }
+        if own and own != parse(self.config.uplink):
+            for reason in (reason for reason, holds in shared.items() if holds):
+                raise FederationError(
+                    f"node {info.shard} has an uplink of its own, but {reason}; "
+                    "give the run that uplink, or take it out of the device's device.toml"
+                )
         self._own_uplinks.pop(info.shard, None)
         self._own_uplinks |= {info.shard: own} if own else {}
 

@@ -70,13 +70,18 @@ class UncompressedSchedule(PollingGrid):
 
     @staticmethod
     def is_needed(parts: RunParts) -> bool:
-        """Whether a run has such a schedule. Real arrivals and nodes' targets cannot be played."""
+        """Whether a run has such a schedule. Real arrivals and nodes that stop cannot be played."""
         config, link = parts.config, parts.link
         virtual = config.arrival_order == "virtual" or (
             config.arrival_order == "auto" and not parts.deployed
         )
         compressed = not (link.up.is_identity and link.down.is_identity)
-        return config.asynchronous and virtual and compressed and not config.nodes_stop
+        return (
+            config.asynchronous
+            and virtual
+            and compressed
+            and not (config.nodes_stop or config.dp_sgd)
+        )
 
     def correct(self, number: int, metrics: RoundMetrics) -> None:
         """Put this schedule's bytes into a round's metrics. After a resume, it catches up first."""

@@ -72,6 +72,7 @@ def results(runs: Runs, last: int | None = None) -> pd.DataFrame:
             **scored.groupby("run")[["score", *_SCORES]].mean(),
             "rounds": finished.last_round,
             **rounds.groupby("run")[_TOTALS].sum(min_count=1),
+            "epsilon": rounds.groupby("run").epsilon.max(),
         },
         index=finished.index,
         dtype=float,
@@ -153,9 +154,8 @@ def summarize(
             row["reached"] = met.reached.sum() if len(met) else np.nan
             complete = met if met.reached.all() else met[:0]
             measures |= {f"{cost}_to_target": complete[cost].astype(float) for cost in COSTS}
-        measures |= {
-            name: own[name] for name in (*_SCORES[2:], "score", "link_bytes", "link_ratio")
-        }
+        later = (*_SCORES[2:], "score", "link_bytes", "link_ratio", "epsilon")
+        measures |= {name: own[name] for name in later}
         for name, values in measures.items():
             row |= {name: values.mean(), f"{name}_error": spread(values, error)}
         rows.append(row)

@@ -18,7 +18,7 @@ _LATEX = {
     **{char: f"\\{char}" for char in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"},
-    **{"±": r"$\pm$", "×": r"$\times$", "λ": r"$\lambda$"},
+    **{"±": r"$\pm$", "×": r"$\times$", "λ": r"$\lambda$", "ε": r"$\varepsilon$"},
 }
 
 
@@ -89,6 +89,7 @@ def presented(summary: pd.DataFrame) -> pd.DataFrame:
     if summary.group.nunique() > 1:
         names = {"data": list(summary.group), "variant": list(summary.name_in_group)}
     table = pd.DataFrame({**names, "n": list(map(str, summary.n)), **_score_cells(summary)})
+    table["ε"] = _cells(summary, "epsilon")
     table["payload MB"] = _cells(summary, "bytes", 1e-6)
     table["× fewer"] = _cells(summary, "ratio")
     table["messages MB"] = _cells(summary, "message_bytes", 1e-6)

@@ -3,7 +3,7 @@
 One that has nothing to show raises `NothingToShow`, with the reason.
 """
 
-from simulations.plots.comparison import accuracy, best_for_bytes, disagreement, score
+from simulations.plots.comparison import accuracy, best_for_bytes, disagreement, privacy, score
 from simulations.plots.last_model import confusion, node_errors, predictions, reconstruction_errors
 from simulations.plots.one_run import class_accuracy, label_counts, participation, topology
 from simulations.plots.style import NothingToShow, save
@@ -19,6 +19,7 @@ __all__ = [
     "node_errors",
     "participation",
     "predictions",
+    "privacy",
     "reconstruction_errors",
     "save",
     "score",

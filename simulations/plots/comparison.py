@@ -12,18 +12,20 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter
 
 from clients.tasks import TASKS
+from fl_app.config import INCIDENTAL
 from simulations.analysis import Runs, summarize
 from simulations.analysis.metrics import METRICS
 from simulations.analysis.summaries import ERROR_BARS, ErrorBar, bar_in_deviations, merits
 from simulations.plots.style import COLOURS, GREY, NothingToShow, Plot, literal, tidy, whole_numbers
 from thinwire_link.common.errors import InputError
 
-Against = Literal["rounds", "bytes", "simulated_seconds", "joules"]
+Against = Literal["rounds", "bytes", "simulated_seconds", "joules", "epsilon"]
 _AXES = {
     "rounds": ("round", "round", ""),
     "bytes": ("total_bytes", "payload bytes so far, on all links", "B"),
     "simulated_seconds": ("total_simulated_seconds", "simulated time", "s"),
     "joules": ("total_joules", "simulated energy", "J"),
+    "epsilon": ("epsilon", "ε spent so far by the worst node", ""),
 }
 _WIDE_RANGE = 20
 """Where the variants' totals differ by this factor, the axis is logarithmic."""
@@ -68,6 +70,50 @@ def _y_axis(axes: Axes, metric: str, title: str) -> None:
     low, high = np.nanmin(values), np.nanmax(values)
     if 0 < _WIDE_RANGE * low < high:
         axes.set(yscale="log", ylim=(low / 1.3, high * 1.3))
+
+
+def privacy(runs: Runs, *, last: int | None = None, error: ErrorBar = "sd") -> Figure:
+    """Draw each private variant's final score against its ε. The others are dotted lines.
+
+    A line joins the variants that differ only in `privacy`.
+    """
+    metric, summary = _metric(runs), _summary(runs, last, error)
+    scored = summary[np.isfinite(summary.score)]
+    if (points := scored[scored.epsilon > 0]).empty:
+        raise NothingToShow("no finished run is private")
+    figure, colours = Plot(), _colours(summary, scored.index)
+    axes, first = tidy(figure.subplots()), runs.runs.drop_duplicates("variant").set_index("variant")
+    apart = {*INCIDENTAL, "privacy"}
+    families = [
+        str([item for item in runs.infos[run]["config"].items() if item[0] not in apart])
+        for run in first.run[points.index]
+    ]
+    for _, family in points.groupby(np.array(families)):
+        line = family.sort_values("epsilon")
+        axes.plot(line.epsilon, line.score, color="#555555", linewidth=0.8)
+    _marks(axes, summary, scored, points.epsilon, colours)
+    axes.set(
+        xlabel="ε of the worst node (dotted: no privacy)", xlim=(0, 1.1 * points.epsilon.max())
+    )
+    _y_axis(axes, metric, "final test")
+    _legend(figure, summary, colours, len(scored), f"bars: {ERROR_BARS[error]}")
+    return figure
+
+
+def _marks(
+    axes: Axes, summary: pd.DataFrame, scored: pd.DataFrame, x: pd.Series, colours: dict[str, str]
+) -> None:
+    """Draw a numbered point for each scored variant that has an `x`, and a line for each other."""
+    for number, (variant, row) in enumerate(summary.iterrows(), 1):
+        colour = colours.get(str(variant), GREY)
+        if variant in x.index:
+            point, layer = (x[variant], row.score), 2 + (colour != GREY)
+            axes.errorbar(*point, row.score_error, fmt="o", color=colour, zorder=layer)
+            if colour != GREY:
+                offset: dict[str, Any] = {"xytext": (5, 4), "textcoords": "offset points"}
+                axes.annotate(str(number), point, color=colour, fontsize=9, **offset)
+        elif variant in scored.index:
+            axes.axhline(row.score, color=colour, linestyle=":")
 
 
 def disagreement(runs: Runs, *, error: ErrorBar = "sd") -> Figure:
@@ -137,7 +183,7 @@ def _x_axis(axes: Axes, title: str, unit: str, logarithmic: bool) -> None:
     if unit or logarithmic:
         axes.xaxis.set_major_formatter(EngFormatter(unit))
         axes.xaxis.set_minor_formatter(NullFormatter())
-    else:
+    elif title == _AXES["rounds"][1]:
         axes.xaxis.set_major_locator(whole_numbers())
 
 
@@ -171,16 +217,7 @@ def best_for_bytes(runs: Runs, *, last: int | None = None, error: ErrorBar = "sd
     axes = tidy(figure.subplots())
     for _, front in points[points.best_for_bytes].sort_values("bytes").groupby("group"):
         axes.step(front.bytes, front.score, where="post", color="#555555", linewidth=0.8)
-    for number, (variant, row) in enumerate(summary.iterrows(), 1):
-        colour = colours.get(str(variant), GREY)
-        if row.bytes == 0 and variant in scored.index:
-            axes.axhline(row.score, color=colour, linestyle=":")
-        elif variant in points.index:
-            point, layer = (row.bytes, row.score), 2 + (colour != GREY)
-            axes.errorbar(*point, row.score_error, fmt="o", color=colour, zorder=layer)
-            if colour != GREY:
-                offset: dict[str, Any] = {"xytext": (5, 4), "textcoords": "offset points"}
-                axes.annotate(str(number), point, color=colour, fontsize=9, **offset)
+    _marks(axes, summary, scored, points.bytes, colours)
     wide = points.bytes.max() > _WIDE_RANGE * points.bytes.min()
     _x_axis(axes, "payload bytes of the whole run", "B", wide)
     _y_axis(axes, metric, "final test")

@@ -88,6 +88,8 @@ def _strata_title(data: dict[str, Any]) -> str:
 def label_counts(runs: Runs) -> Figure:
     """Draw each node's training samples: by class, by rarest label, or by range of the target."""
     shards = first_table(runs, "shards", "not begun")
+    if shards.examples.isna().all():
+        raise NothingToShow("private devices withhold their label counts")
     counts, figure = shards.pivot(index="class", columns="node", values="examples"), Plot(8, 3.6)
     if len(counts) == 1:
         (axes := tidy(figure.subplots())).bar(counts.columns, counts.iloc[0], color=COLOURS[0])

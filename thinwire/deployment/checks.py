@@ -11,6 +11,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from clients.privacy import DPSGD
+from clients.privacy.accounting import epsilon
+from fl_app.client.privacy_budget import read_ledger
 from fl_app.config import load_config
 from fl_app.deployment import folders
 from fl_app.deployment.experiment import DeviceExperiment
@@ -34,7 +37,16 @@ def check(device: DeviceFolder) -> Checked:
     limit = round(1e6 * (settings.monthly_megabytes or 0))
     if limit and not kernel_counts():
         raise InputError("monthly-megabytes: counting the bytes takes Linux 4.19 or later")
-    return Checked(identity=identity, limit=limit, data=_described(device))
+    found = {"data": _described(device), "privacy": _privacy(device.folder, settings)}
+    return Checked(identity=identity, limit=limit, runs_code=settings.runs_code, **found)
+
+
+def _privacy(folder: Path, settings: DeviceSettings) -> str:
+    """Return what the device has spent, if it has a ledger or a demand."""
+    steps, demand = read_ledger(folder).all_steps, settings.demand
+    delta = (demand or DPSGD()).delta
+    spent = f"ε={epsilon(steps, delta):.3g} spent in all runs, at δ={delta:g}"
+    return f"{spent}; the limit is ε={demand.epsilon:g}" if demand else spent * bool(steps)
 
 
 def identity_of(folder: Path) -> Identity:

@@ -28,6 +28,8 @@ class Checked(BaseModel):
     identity: Identity | None = None
     limit: int = 0
     data: str = ""
+    privacy: str = ""
+    runs_code: bool = True
     problem: str = ""
 
 
@@ -44,12 +46,15 @@ def start(folder: Path, data: str = "", *, only_check: bool = False) -> None:
         raise user_error(checked.problem, bad_input=True)
     with sole_user(folder):
         _log.info("Data:        %s", checked.data)
+        if checked.privacy:
+            _log.info("Privacy:     %s", checked.privacy)
         usage = allowance.Allowance(folder / STATE / allowance.FILE, checked.limit)
         if usage.limit:
             _log.info("Allowance:   %s", usage)
         node = {"partition-id": checked.identity.shard, "device": str(folder), "data": data}
+        trainer = TrainingProcess(folder / STATE, node, checked.runs_code)
         try:
-            asyncio.run(_serve(checked.identity, usage, folder, node, only_check))
+            asyncio.run(_serve(checked.identity, usage, trainer, only_check))
         except (Refused, Unreachable) as error:
             raise user_error(str(error), bad_input=getattr(error, "needs_user", False)) from None
         finally:
@@ -57,9 +62,8 @@ def start(folder: Path, data: str = "", *, only_check: bool = False) -> None:
 
 
 async def _serve(
-    identity: Identity, usage: allowance.Allowance, folder: Path, node: dict, only_check: bool
+    identity: Identity, usage: allowance.Allowance, trainer: TrainingProcess, only_check: bool
 ) -> None:
-    trainer = TrainingProcess(folder / STATE, node)
     link = DeviceLink(identity, usage, trainer)
     if only_check:
         await link.check()

@@ -39,10 +39,11 @@ class TrainingProcess:
     Args:
         state: The folder for what the device writes.
         node_config: What the ClientApp is told of this device.
+        runs_code: Whether it takes the files that a run sends.
     """
 
-    def __init__(self, state: Path, node_config: dict[str, Any]) -> None:
-        self._state, self._node_config = state, node_config
+    def __init__(self, state: Path, node_config: dict[str, Any], runs_code: bool = True) -> None:
+        self._state, self._node_config, self._runs_code = state, node_config, runs_code
         self._archive = state / "app.zip"
         self.app = digest(self._archive.read_bytes()) if self._archive.exists() else ""
         self._inbox: asyncio.Queue[StreamMessage] = asyncio.Queue()
@@ -98,7 +99,7 @@ class TrainingProcess:
                 await self.finish()
                 _log.info("A run has started.")
             self._start = start
-            if message.body:
+            if message.body and self._runs_code:
                 with atomic.replacing(self._archive) as draft:
                     draft.write_bytes(message.body)
                 self.app = digest(message.body)
@@ -114,6 +115,8 @@ class TrainingProcess:
         shutil.rmtree(folder := self._state / "app", ignore_errors=True)
         folder.mkdir()
         if self._start["app"]:
+            if not self._runs_code:
+                raise PermissionError("the run sends code, and the device lacks accept-code=true")
             if self._start["app"] != self.app:
                 raise OSError(f"{self._archive} could not be written")
             zipfile.ZipFile(io.BytesIO(self._archive.read_bytes())).extractall(folder)

@@ -78,7 +78,7 @@ class Parts:
             if (old := model[name]).dtype.kind == "f":
                 model[name] = saturate(old + step, old.dtype)
             else:
-                model[name] = np.asarray(old + records.cast(step, np.int64)).astype(old.dtype)
+                model[name] = np.asarray(old + records.cast(step, "int64")).astype(old.dtype)
         return model
 
 
@@ -138,10 +138,11 @@ class Grid:
         return [*((size, bits) for size, (bits, _) in pairs), (len(self.parts.sizes), _ENERGY_BITS)]
 
     def _rounded(self, values: NDArray, examples: int, bits: int) -> NDArray[np.int64]:
-        # Two bits stay free in the widest words, which a float64 cannot bound exactly.
+        # The widest words keep two bits free, as a float64 cannot hold their limit exactly.
         largest = 2 ** (min(bits, 62) - 1) - 1
         limit = 1 + (largest - self.nodes) * examples // self.examples
-        return np.rint(np.clip(values * (examples / self.examples), -limit, limit)).astype(np.int64)
+        weighted = np.clip(values * (examples / self.examples), -limit, limit)
+        return np.asarray(np.rint(weighted), np.int64)
 
     def vector(self, parts: Sequence[NDArray], examples: int) -> NDArray[np.int64]:
         """Return the integers of a node that has so many `examples`."""

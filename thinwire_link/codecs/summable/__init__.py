@@ -47,10 +47,6 @@ class Summable(FloatCodec):
     sends_ties_once: ClassVar[bool] = False
     lookahead: ClassVar[float] = 0.6
 
-    def is_like(self, other: object) -> bool:
-        """Whether another codec has the same factors."""
-        return type(other) is type(self) and other == self
-
     @property
     def _word_bytes(self) -> float:
         return (self.bits + (self.nodes - 1).bit_length()) / 8
