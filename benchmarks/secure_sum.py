@@ -40,7 +40,7 @@ from thinwire_link.common import records
 from thinwire_link.protocol import frames
 from thinwire_link.secure import Stage, graph
 
-RATIO = 300
+RATIO = 240
 
 
 class Grid(CountingGrid):

@@ -27,7 +27,7 @@ def degree(nodes: int) -> int:
     A secret's threshold is a majority of its node and the neighbours.
 
     >>> [degree(nodes) for nodes in (10, 100, 1000, 10_000)]
-    [9, 42, 50, 56]
+    [9, 42, 54, 64]
     """
     colluding, dropping = int(COLLUDING * nodes), int(DROPPING * nodes)
     for half in range(1, (nodes - 1) // 2 + 1):

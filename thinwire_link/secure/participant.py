@@ -13,7 +13,7 @@ from thinwire_link.secure import Stage, primitives
 from thinwire_link.secure.primitives import PUBLIC_BYTES, SEALED_BYTES, SECRET_BYTES
 
 MAX_HOLDERS = 256
-"""The most nodes in a neighbourhood. A million nodes need 69."""
+"""The most nodes in a neighbourhood, which is far more than `graph.degree` gives."""
 
 
 def _secret() -> bytes:

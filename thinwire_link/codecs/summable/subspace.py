@@ -53,13 +53,13 @@ def layers_for(blocks: tuple[Block, ...], values: float) -> tuple[Layer, ...]:
     """
 
     def least(block: Block) -> Layer:
-        if block.max_rank or block.size <= values / 4:
-            return Layer(block, block.shape, 0).with_rank(1)
         side = math.isqrt(block.size - 1) + 1
-        return Layer(block, (side, side), 0).with_rank(1)
+        return Layer(block, block.shape if block.max_rank else (side, side), 0).with_rank(1)
 
     layers = list(map(least, blocks))
     left = values - sum(layer.values for layer in layers)
+    if not (last := layers[-1]).block.max_rank and last.block.size - last.values <= left / 4:
+        layers[-1], left = replace(last, rank=0), left - (last.block.size - last.values)
     queue = [(0.0, place) for place in range(len(layers))]
     while queue:
         old = layers[place := heapq.heappop(queue)[1]]
