@@ -41,6 +41,7 @@ def test_the_wheel_holds_the_package_and_nothing_else(tmp_path):
 
 def test_it_depends_on_just_what_it_imports_and_not_on_tensorflow_or_ray():
     imported = {name for source in SOURCES for name in imported_packages(source)}
+    imported = {{"Crypto": "pycryptodome"}.get(name, name) for name in imported}
     declared = requirements(OWN)
     assert imported - {"thinwire_link", *sys.stdlib_module_names} == set(declared)
     assert not {"tensorflow", "keras", "ray"} & set(declared)

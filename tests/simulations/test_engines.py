@@ -61,6 +61,14 @@ model = "own:small"
 "uplink, downlink" = "budget(ratio=10)"
 
 [[variants]]
+name = "private"
+active-nodes = 3
+model = "own:small(dropout=0.2)"
+privacy = "dp-sgd(rounds=4)"
+secure-aggregation = true
+"uplink, downlink" = "summable(ratio=4)"
+
+[[variants]]
 name = "local"
 strategy = "local"
 active-nodes = 3
@@ -99,7 +107,8 @@ def test_flower_on_two_workers_and_local_on_one_agree_bit_for_bit(thinwire, tmp_
     assert "endless-seed0: failed: a simulation worker died" in output
     assert "broken-seed0: failed: model: own:broken: RuntimeError: no such layer" in output
     assert "Traceback" in (flower / "broken-seed0" / "flwr.log").read_text()
-    for mode in ("fedavg", "asynchronous", "consensus", "parameter-server", "local", "centralized"):
+    modes = ("fedavg", "asynchronous", "consensus", "parameter-server", "private", "local")
+    for mode in (*modes, "centralized"):
         one, two = (out / f"{mode}-seed0" for out in (flower, local))
         assert same_results(one, two), mode
         trained = 0 if mode == "centralized" else 3

@@ -72,6 +72,13 @@ def test_devices_train_as_their_simulation_does_while_the_fleet_changes(
     assert (direct.message_bytes[2:] < direct.bytes_peer[2:] + 50).all()
     assert RunFolder(tmp_path / "direct").info()["status"] == "finished"
 
+    private = settings("privacy=dp-sgd(epsilon=2)", "secure-aggregation=true")
+    private += settings(*(f"{link}=summable(ratio=4)" for link in ("uplink", "downlink")))
+    printed = thinwire("run", "--federation", "ours", "--out", "private", *private).finish(0)
+    assert "ε=2 at δ=1e-05 for each sample of the worst node\n" in printed
+    assert table(tmp_path / "private", "rounds").nodes_trained.tolist() == [0, 2, 2, 2]
+    assert same_weights(tmp_path / "private", tmp_path / "ours/device0")
+
     assert main(["federate", "--add", third, "--out", "ours"]) == 0
     with (tmp_path / "ours/device2/device.toml").open("a") as file:
         file.write('uplink = "topk(k=10)"\nmonthly-megabytes = 50\n')
@@ -84,12 +91,21 @@ def test_devices_train_as_their_simulation_does_while_the_fleet_changes(
     assert nodes.status.tolist() == ["offline", "trained", "trained"]
     assert 0 < nodes.bytes_up.iloc[2] < 100 < nodes.bytes_up.iloc[1]
 
+    services[-1].process.terminate()
+    services.pop().process.wait(30)
+    with (tmp_path / "ours/device2/device.toml").open("a") as file:
+        file.write("accept-code = false\n")
+    services.append(thinwire("device", "ours/device2"))
+    services[0].until(lambda: [d["node"] for d in status() if d["online"]] == [1, 2])
+    refusal = thinwire("run", "--federation", "ours", "--out", "refused").finish(1)
+    assert "the run sends code, and the device lacks accept-code=true" in refusal
+
     for service in reversed(services):
         service.process.terminate()
         service.process.wait(30)
         service.until(lambda service=service: not service.survivors())
         assert service.process.returncode == 0
-    assert [(d["online"], d["round"]) for d in status()] == [(False, 3)] * 2
+    assert [(d["online"], d["round"]) for d in status()] == [(False, None)] * 2
 
 
 @pytest.mark.parametrize("library", ["flwr", "numpy"])
