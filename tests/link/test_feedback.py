@@ -95,7 +95,11 @@ NOISY = [
     "uniform(bits=1)",
     "sgq(bits=4)",
 ]
-NEEDED = {"topk": "topk(fraction=0.05, bits=2)", "budget": "budget(bytes=120)"}
+NEEDED = {
+    "summable": "summable(ratio=20)",
+    "topk": "topk(fraction=0.05, bits=2)",
+    "budget": "budget(bytes=120)",
+}
 
 
 def final_error(federation, error, rounds):
