@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from flwr.app import Context, Message, MetricRecord, RecordDict
+from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.client import Client
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
@@ -56,8 +56,10 @@ class Grid(CountingGrid):
         self, messages: Iterable[Message], *, timeout: Any = None
     ) -> list[Message]:
         messages = sorted(messages, key=lambda m: m.metadata.dst_node_id)
-        for message in messages:  # Flower's mod takes records out of what it is sent.
+        for message in messages:  # Flower's mod empties records that its messages share.
             self.whole.add(message)
+            own = {key: ConfigRecord(dict(r)) for key, r in message.content.config_records.items()}
+            message.content = RecordDict({**message.content, **own})
         replies = super().send_and_receive(messages)
         for message, reply in zip(messages, replies, strict=True):
             self.whole.add(reply)
