@@ -75,7 +75,8 @@ def _y_axis(axes: Axes, metric: str, title: str) -> None:
 def privacy(runs: Runs, *, last: int | None = None, error: ErrorBar = "sd") -> Figure:
     """Draw each private variant's final score against its ε. The others are dotted lines.
 
-    A line joins the variants that differ only in `privacy`.
+    A line joins the variants that differ only in `privacy` and the learning rate, since each ε
+    needs its own rate. It goes through the best rate for each `privacy`.
     """
     metric, summary = _metric(runs), _summary(runs, last, error)
     scored = summary[np.isfinite(summary.score)]
@@ -83,18 +84,19 @@ def privacy(runs: Runs, *, last: int | None = None, error: ErrorBar = "sd") -> F
         raise NothingToShow("no finished run is private")
     figure, colours = Plot(), _colours(summary, scored.index)
     axes, first = tidy(figure.subplots()), runs.runs.drop_duplicates("variant").set_index("variant")
-    apart = {*INCIDENTAL, "privacy"}
-    families = [
-        str([item for item in runs.infos[run]["config"].items() if item[0] not in apart])
-        for run in first.run[points.index]
-    ]
-    for _, family in points.groupby(np.array(families)):
+    apart = {*INCIDENTAL, "privacy", "learning-rate"}
+    configs = [runs.infos[run]["config"] for run in first.run[points.index]]
+    best = points.assign(
+        family=[str([item for item in each.items() if item[0] not in apart]) for each in configs],
+        privacy=[each["privacy"] for each in configs],
+        merit=merits(points),
+    ).sort_values("merit")
+    for _, family in best.drop_duplicates(["family", "privacy"], keep="last").groupby("family"):
         line = family.sort_values("epsilon")
         axes.plot(line.epsilon, line.score, color="#555555", linewidth=0.8)
     _marks(axes, summary, scored, points.epsilon, colours)
-    axes.set(
-        xlabel="ε of the worst node (dotted: no privacy)", xlim=(0, 1.1 * points.epsilon.max())
-    )
+    label = "ε of the worst node" + " (dotted: no privacy)" * (len(points) < len(scored))
+    axes.set(xlabel=label, xlim=(0, 1.1 * points.epsilon.max()))
     _y_axis(axes, metric, "final test")
     _legend(figure, summary, colours, len(scored), f"bars: {ERROR_BARS[error]}")
     return figure

@@ -17,6 +17,7 @@ def made_up(
     classes=("a", "b"),
     target=None,
     by_node=True,
+    epsilon=None,
     **settings,
 ):
     """Each round sends `sent` bytes up and as many down, in 2 simulated seconds and 5 joules."""
@@ -55,6 +56,7 @@ def made_up(
         row = {
             "round": number,
             "accuracy": accuracy,
+            "epsilon": epsilon,
             "disagreement": 1 / (number + 1) if linked else None,
         }
         folder.append("rounds", [row | {key: value * bool(number) for key, value in costs.items()}])

@@ -32,6 +32,18 @@ def test_errors_are_better_when_lower(tmp_path):
     assert plots.best_for_bytes(runs).axes[0].get_ylabel() == "final test MAE"
 
 
+def test_accuracy_against_epsilon_joins_the_best_rates(tmp_path):
+    made_up(tmp_path / "open", [0.1, 0.95])
+    with pytest.raises(plots.NothingToShow, match="no finished run is private"):
+        plots.privacy(analysis.load(tmp_path))
+    for n, (epsilon, rate, score) in enumerate([(8, 0.5, 0.9), (1, 0.2, 0.7), (1, 0.5, 0.6)]):
+        settings = {"privacy": f"dp-sgd(epsilon={epsilon})", "learning_rate": rate}
+        made_up(tmp_path / str(n), [0.1, score], epsilon=epsilon, **settings)
+    [axes] = plots.privacy(analysis.load(tmp_path)).axes
+    assert axes.lines[0].get_xydata().tolist() == [[1, 0.7], [8, 0.9]]
+    assert [line.get_ydata()[0] for line in axes.lines if line.get_linestyle() == ":"] == [0.95]
+
+
 def test_multilabel_runs_are_compared_by_macro_f1(tmp_path):
     of_task(tmp_path / "a", "multilabel", [0.1, 0.6, 0.8], outputs="xy")
     table = analysis.presented(analysis.summarize(runs := analysis.load(tmp_path), target=0.6))
