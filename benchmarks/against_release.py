@@ -4,7 +4,8 @@
     python -m benchmarks.against_release ../released
 
 The release runs on Flower's engine, and this checkout on its default. The exit code is 1 unless
-all saved weights and all bytes that were sent are the same.
+all saved weights and all bytes that were sent are the same. `budget` and `lowrank` are left out,
+since their encoder is not the released one.
 """
 
 import argparse
@@ -22,22 +23,22 @@ import tomli_w
 
 from benchmarks.common import print_table
 
-BUDGET = {"uplink": "budget(ratio=100)", "downlink": "budget(ratio=100)"}
+LOSSY = {"uplink": "topk(k=500, bits=8)", "downlink": "qsgd"}
 SERVER = {"strategy": "parameter-server"}
 ASYNCHRONOUS = {**SERVER, "asynchronous": True, "node-speeds": "1,1,1,1,0.1"}
-CONSENSUS = {"strategy": "consensus", "uplink": "budget(ratio=100)"}
+CONSENSUS = {"strategy": "consensus", "uplink": "qsgd"}
 VARIANTS = {
     "fedavg": {},
-    "fedavg, budget, 3 of 10 nodes": {**BUDGET, "active-nodes": 3},
+    "fedavg, compressed, 3 of 10 nodes": {**LOSSY, "active-nodes": 3},
     "fedavg, nested, median, Adam": {
         "uplink": "nested",
         "aggregation": "median",
         "optimizer": "adam",
     },
-    "parameter-server, delayed nodes": {**SERVER, **BUDGET, "server-step": 0.8, "delayed-nodes": 2},
-    "asynchronous, budget": {**ASYNCHRONOUS, **BUDGET, "buffer-size": 4},
+    "parameter-server, delayed nodes": {**SERVER, **LOSSY, "server-step": 0.8, "delayed-nodes": 2},
+    "asynchronous, compressed": {**ASYNCHRONOUS, **LOSSY, "buffer-size": 4},
     "asynchronous, compensated": {**ASYNCHRONOUS, "uplink": "qsgd", "delay-compensation": 0.3},
-    "consensus, budget, lossy": {**CONSENSUS, "max-lag": 1, "message-loss": 0.1},
+    "consensus, lost packets": {**CONSENSUS, "max-lag": 1, "message-loss": 0.1},
     "consensus, CFA-GE": {**CONSENSUS, "uplink": "topk(k=500)", "gradient-exchange": "on"},
     "local": {"strategy": "local"},
     "centralized": {"strategy": "centralized"},
