@@ -72,11 +72,16 @@ def test_devices_train_as_their_simulation_does_while_the_fleet_changes(
     assert (direct.message_bytes[2:] < direct.bytes_peer[2:] + 50).all()
     assert RunFolder(tmp_path / "direct").info()["status"] == "finished"
 
+    shutil.copy("deployed/model.keras", "saved.keras")
     private = settings("privacy=dp-sgd(epsilon=2)", "secure-aggregation=true")
     private += settings(*(f"{link}=summable(ratio=4)" for link in ("uplink", "downlink")))
+    private += ["--send-code", *settings("model=saved.keras")]
     printed = thinwire("run", "--federation", "ours", "--out", "private", *private).finish(0)
     assert "ε=2 at δ=1e-05 for each sample of the worst node\n" in printed
-    assert table(tmp_path / "private", "rounds").nodes_trained.tolist() == [0, 2, 2, 2]
+    tuned = table(tmp_path / "private", "rounds")
+    assert tuned.nodes_trained.tolist() == [0, 2, 2, 2]
+    assert tuned.accuracy[0] == rounds.accuracy[3]
+    assert tuned.link_bytes.sum() > 2 * 300_000 > 10 * rounds.link_bytes[1:].sum()  # The code.
     assert same_weights(tmp_path / "private", tmp_path / "ours/device0")
 
     assert main(["federate", "--add", third, "--out", "ours"]) == 0

@@ -1,5 +1,7 @@
 """A federation's folders under Flower's own `flower-superlink` and `flower-supernode`."""
 
+from cryptography.hazmat.primitives import serialization
+
 from fl_app.run_folder import RunFolder
 from simulations.engines import bundle
 from simulations.engines.environment import service_environment
@@ -12,27 +14,35 @@ from thinwire.cli import main
 SETTINGS = {"num-server-rounds": 1, "uplink": "qsgd", "downlink": "qsgd"}
 
 
-def test_flowers_own_commands_train_as_the_simulation_does(thinwire, tmp_path):
+def test_flowers_own_commands_with_tls_train_as_the_simulation_does(thinwire, tmp_path):
     port, node_port = free_ports(2)
     address, lab = f"127.0.0.1:{port}", tmp_path / "lab"
     assert main(["federate", "--out", str(lab), "--server", address, "--nodes", "1"]) == 0
     environment = service_environment(tmp_path / "flwr")
-    name_connection(environment, {"address": address, "insecure": True})
+    server, device = lab / "server", lab / "device0"
+    name_connection(environment, {"address": address, "root-certificates": str(server / "ca.pem")})
+    key = serialization.load_ssh_private_key((device / "node.key").read_bytes(), None).public_key()
+    (tmp_path / "device0.pub").write_bytes(
+        key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
+    )
     (tmp_path / "strategies.py").unlink()
 
     def start(program, *arguments):
         return thinwire(*arguments, program=THINWIRE.with_name(program), **environment)
 
-    node = f"partition-id=0 num-partitions=1 device='{lab / 'device0'}'"
+    node = f"partition-id=0 num-partitions=1 device='{device}'"
     place = ["--superlink", address, "--port", node_port, "--node-config", node]
-    services = [
-        start("flower-superlink", "--insecure", "--host", "127.0.0.1", "--port", port),
-        start("flower-supernode", "--insecure", *place),
-    ]
+    place += ["--root-certificates", device / "ca.pem"]
+    files = {"ca-certfile": "ca.pem", "certfile": "certificate.pem", "keyfile": "tls.key"}
+    secure = ["--enable-supernode-auth", *(f"--ssl-{k}={server / v}" for k, v in files.items())]
+    services = [start("flower-superlink", *secure, "--host", "127.0.0.1", "--port", port)]
     try:
         given = {"federation": str(lab), "output-dir": str(tmp_path / "run"), **SETTINGS}
         bundle.write_app(tmp_path / "app", gather(None, given, None)[0].as_run_config())
         services[0].until(lambda: services[0].process.net_connections())
+        start("flwr", "supernode", "register", "device0.pub").finish(0, alone=True)
+        node_key = ["--auth-supernode-private-key", device / "node.key"]
+        services.append(start("flower-supernode", *place, *node_key))
         start("flwr", "run", "app")
         run_app(tmp_path / "simulated", 1, **SETTINGS)
         services[0].until(lambda: RunFolder(tmp_path / "run").info().get("ended"))
@@ -42,4 +52,4 @@ def test_flowers_own_commands_train_as_the_simulation_does(thinwire, tmp_path):
                 process.kill()
     assert RunFolder(tmp_path / "run").info()["status"] == "finished"
     assert same_weights(tmp_path / "run", tmp_path / "simulated")
-    assert same_weights(tmp_path / "run", lab / "device0")
+    assert same_weights(tmp_path / "run", device)
