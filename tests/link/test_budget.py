@@ -289,15 +289,17 @@ def test_beyond_the_limit_on_memory_a_node_gets_the_steps_that_it_missed(monkeyp
     assert checksum(shared_model(federation.grid.context(1))) == shared
 
 
-@pytest.mark.parametrize(("feedback", "share"), [("auto", 0.6), ("on", 0)])
-def test_a_node_trains_from_the_lookahead_and_nothing_is_lost(feedback, share, rng):
+@pytest.mark.parametrize(
+    ("feedback", "first", "share"), [("auto", 256, 0.6), ("auto", 0, 0), ("on", 256, 0)]
+)
+def test_a_node_trains_from_the_lookahead_and_nothing_is_lost(feedback, first, share, rng):
     step = low_rank(rng, 60, 40, 9)
     link = link_of("budget(bytes=120)", error_feedback=feedback)
-    federation = Federation({"w": 0 * step}, lambda s, n, w: {"w": w["w"] + step}, 1, link)
+    federation = Federation({"w": 0 * step + first}, lambda s, n, w: {"w": w["w"] + step}, 1, link)
     for number in range(1, 5):
         federation.round()
         shared = federation.weights["w"]
         [residual] = federation.grid.context(0).state[mod.RESIDUAL].to_numpy_ndarrays()
-        np.testing.assert_allclose(shared + residual, number * step, atol=1e-4)
+        np.testing.assert_allclose(shared + residual - first, number * step, atol=2e-4)
     federation.round()
     np.testing.assert_allclose(federation.received[5, 0]["w"], shared + share * residual, atol=1e-4)

@@ -88,6 +88,19 @@ def test_a_users_codec_sets_the_lookahead_under_either_name(attributes, expected
     assert channel.with_lookahead({"w": np.zeros(1)}, [np.array([8.0])])["w"] == expected
 
 
+@pytest.mark.parametrize(
+    ("residual", "batch_norm", "expected"), [(4.9, False, 32.94), (5.1, False, 30), (50, True, 60)]
+)
+def test_a_residual_beyond_a_tenth_of_the_model_gives_no_lookahead_but_with_batch_norm(
+    residual, batch_norm, expected
+):
+    model = {"w": np.array([30.0, 40.0]), "mean": np.zeros(1), "var": np.array([1e6])}
+    pairs = (("mean", "var"),) if batch_norm else ()
+    channel = Channel(parse("budget(bytes=99)"), exact=frozenset({"mean", "var"}), statistics=pairs)
+    start = channel.with_lookahead(model, [np.array([residual, 0])])
+    assert start["w"] == pytest.approx([expected, 40])
+
+
 NOISY = [
     "qcs(k=64)",
     "qcs(variant=mmse)",

@@ -170,10 +170,18 @@ class Channel:
 
         A node that trains from `base` alone learns again what it has not yet been able to send.
         `head_start` is the attribute's earlier name, which a user's codec may have.
+
+        A residual whose norm is over the codec's `lookahead_radius` times the model's is mostly the
+        node's own drift, which training from there would amplify. With batch norm, the model's norm
+        says nothing of its function, so no radius applies.
         """
         share = getattr(self.codec, "head_start", getattr(self.codec, "lookahead", 0))
         if not (share and residual and self.feedback_mode == "auto"):
             return base
+        if (radius := getattr(self.codec, "lookahead_radius", None)) and not self.statistics:
+            weights = [base[name] for name in self.coded(base)]
+            if dot(residual, residual) > radius**2 * dot(weights, weights):
+                return base
         return self.moved(base, (share * array for array in residual))
 
     def send(

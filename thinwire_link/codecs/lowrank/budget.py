@@ -45,6 +45,8 @@ class _LowRankCodec(FloatCodec):
     lookahead: ClassVar[float] = 0.6
     """A node trains from the shared model plus this share of its residual. Above ½, the residual
     cannot grow to twice the distance to the node's optimum."""
+    lookahead_radius: ClassVar[float] = 0.1
+    """There is no lookahead while the residual's norm is over this share of the model's."""
 
     @abstractmethod
     def _rank(self, shape: tuple[int, int]) -> int:
