@@ -187,6 +187,11 @@ class Config(  # Pydantic lists the fields of the last base first.
     def _source(self, text: str) -> str:
         return canonical_name(text) or str(self.path(text))
 
+    @property
+    def horizons(self) -> tuple[int, ...]:
+        """The numbers in the setting `horizon`. With 0 there are none."""
+        return tuple(int(item) for item in items(str(self.horizon)) if item != "0")
+
     def data_options(self, *, format_1: bool = False) -> DataOptions:
         """Return the settings by which the data set is read."""
         values = {

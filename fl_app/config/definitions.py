@@ -63,6 +63,23 @@ def _evaluations(value: Any) -> str:
     return "all" if "all" in names else ",".join(names) or "none"
 
 
+def _horizon(value: Any) -> int | str:
+    """Return one horizon as a number, and several as text, in rising order."""
+    texts = [text.removesuffix(".0") for text in items(str(joined(value)).strip("[]()"))]
+    if not texts or not all(text.isdecimal() and int(text) < 2**31 for text in texts):
+        raise ValueError(f"should be a whole number from 0, or several as in 1,2,6, not {value!r}")
+    horizons = sorted({int(text) for text in texts})
+    if len(horizons) == 1:
+        return horizons[0]
+    if horizons[0] == 0:
+        raise ValueError("each of several horizons should be at least 1")
+    return ",".join(map(str, horizons))
+
+
+def _missing(text: str) -> str:
+    return text.lower() if text.lower() in ("auto", "none") else ",".join(items(text)) or "none"
+
+
 def _named(parse: Callable[[str], object], text: str) -> None:
     if not notation.is_path(text):  # A file is read once `base-dir` is known.
         parse(text)
@@ -418,10 +435,14 @@ class Tables(Section):
     """The rows in one sample."""
     stride: Annotated[PositiveCount, Flag.DEALING] = 1
     """The rows from the start of one sample to that of the next."""
-    horizon: Annotated[Count, Field(lt=2**31), Flag.DEALING] = 0
-    """The target is so many rows after the window's last. Above 0, its own past is a feature."""
+    horizon: Annotated[int | str, BeforeValidator(_horizon), Flag.DEALING] = 0
+    """The target is so many rows after the window's last. Several are written as `1,2,6`."""
     sequence: Annotated[str, Flag.DEALING] = ""
-    """A column that names each row's recording. No window crosses a change in it."""
+    """The column that names each row's device or recording, where it is not evident."""
+    time: Annotated[Columns, Flag.DEALING] = ""
+    """The column of times, where it is not evident."""
+    missing: Annotated[Listed, AfterValidator(_missing), Flag.DEALING] = "auto"
+    """The values that mean "no reading": `auto`, `none`, or a list such as `-999,offline`."""
 
 
 class Training(Section):

@@ -47,6 +47,7 @@ def test_the_lists_of_keys_follow_from_the_declarations():
         *("dataset", "input-scaling", "partition", "shards", "shared-indices", "shared-per-class"),
         *("noisy-nodes", "validation-fraction", "task", "test-dataset", "test-fraction"),
         *("target", "features", "ignore", "window", "stride", "horizon", "sequence"),
+        *("time", "missing"),
     }
 
 
