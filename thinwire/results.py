@@ -120,7 +120,7 @@ class Run:
         described: Any = read_json(path) if path.exists() else {"task": names, "columns": None}
         task, index = tasks.restored(described["task"]), None
         if described["columns"] and isinstance(data, pd.DataFrame | str | os.PathLike):
-            x, rows = tables.samples(data, described["columns"])
+            x, rows, _ = tables.samples(data, described["columns"])
             index = data.index[rows] if isinstance(data, pd.DataFrame) else rows
         elif (x := np.asarray(data, np.float32)).shape[1:] != (shape := self.model.input_shape[1:]):
             raise InputError(f"predict: each sample needs the shape {shape}, not {x.shape[1:]}")

@@ -20,7 +20,7 @@ from clients.data.source import DataOptions
 from clients.data.sources import locate
 from thinwire_link.common.errors import InputError
 
-_FORMAT = 2
+_FORMAT = 3
 """Raise this when preparing gives another result, so that older entries are made again."""
 _KINDS = {".npz": "arrays", ".parquet": "frame"}
 _ABOUT = "about.json"

@@ -22,8 +22,11 @@ class DataOptions:
     ignore: tuple[str, ...] = ()
     window: int = 1
     stride: int = 1
-    horizon: int = 0
+    horizons: tuple[int, ...] = ()
+    """The numbers in the setting `horizon`, in rising order. Without a horizon there are none."""
     sequence: str = ""
+    time: str = ""
+    missing: str = "auto"
     test_dataset: str = ""
     test_fraction: float = TEST_FRACTION
     format_1: bool = False
@@ -51,3 +54,8 @@ class Source:
     """For each test sample, its value of the group `file`, if it was held out of those files."""
     columns: Mapping[str, Any] | None = None
     """Of a table: how its columns became features, as JSON values. Its samples may hold NaN."""
+    forecast: list[tuple[int, int]] | None = None
+    """Of a forecast: for each column of targets, the feature that is its past, and its horizon.
+
+    The feature is -1 where the target is no feature, or is a category.
+    """

@@ -18,7 +18,10 @@ from clients.tasks.labels import number_labels
 from thinwire_link.common.errors import InputError
 
 Reader = Callable[[], Source]
-_TABLE_SETTINGS = ("target", "features", "ignore", "window", "stride", "horizon", "sequence")
+_TABLE_OPTIONS = (
+    *("target", "features", "ignore", "window", "stride", "horizons"),
+    *("sequence", "time", "missing"),
+)
 
 
 def locate(
@@ -29,7 +32,7 @@ def locate(
     `like` is the shape that images are brought to, where a federation has fixed one.
     """
     usual, path = DataOptions(), Path(dataset)
-    given = [key for key in _TABLE_SETTINGS if getattr(options, key) != getattr(usual, key)]
+    given = [key for key in _TABLE_OPTIONS if getattr(options, key) != getattr(usual, key)]
     found = [] if canonical_name(dataset) or not path.exists() else tables.find(path)
     # Beside images or matrices, a folder may have a list or a note that is not the data.
     is_table = given and any(file.suffix.lower() != ".txt" for file in found)
@@ -40,7 +43,8 @@ def locate(
         tests = tables.find(Path(options.test_dataset)) if options.test_dataset else []
         return partial(tables.read, path, options), found + [t for t in tests if t.exists()]
     if given:
-        raise InputError(f"{given[0]}: only a CSV or Parquet table has columns and rows to choose")
+        setting = given[0].replace("horizons", "horizon")
+        raise InputError(f"{setting}: only a CSV or Parquet table has columns and rows to choose")
     read, paths = arrays
     if not options.test_dataset:
         return read, paths

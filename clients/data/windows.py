@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 class Windows:
     """Sample i is `rows[starts[i] : starts[i] + length]`. It is indexed as an array of samples is.
 
-    `horizon` is how many rows after a window's last its target lies.
+    `horizon` is how many rows after a window's last its farthest target lies.
 
     >>> windows = Windows(np.arange(5.0)[:, None], np.array([0, 2]), length=3)
     >>> windows.shape, windows[np.array([1])].tolist()

@@ -203,7 +203,7 @@ def test_a_frame_is_the_same_data_as_its_file(tmp_path):
     times = pd.date_range("2025-01-01", periods=400, freq="h", name="time")
     frame = sensor_log(0).round(3).set_axis(times).assign(mode=["eco", "full"] * 200)
     frame.to_csv(tmp_path / "log.csv")
-    options = DataOptions(target=("pressure",), window=3, horizon=1)
+    options = DataOptions(target=("pressure",), window=3, horizons=(1,))
     given = data.load(Inputs().settings({"dataset": frame})["dataset"], options)
     assert given.sample_shape == (3, 10)  # Two cycles, four numbers and two categories.
     assert given.digest == data.load(str(tmp_path / "log.csv"), options).digest

@@ -38,30 +38,34 @@ def find(path: Path) -> list[Path]:
     return tables or [file for file in found if file.suffix.lower() == ".txt"]
 
 
-def read(path: Path, options: DataOptions) -> Source:
-    """Read a table or a folder of them, and `options.test_dataset` with the same columns."""
+def read(path: Path, options: DataOptions, columns: Mapping[str, Any] | None = None) -> Source:
+    """Read a table or a folder of them, and `options.test_dataset` with the same columns.
+
+    With the `columns` of an earlier reading, nothing is inferred, and no other option counts.
+    """
     from clients.data.tables import files, sampling, schema
 
     paths = _required(path)
     tests = _required(Path(options.test_dataset)) if options.test_dataset else []
-    names = [*options.target, *options.features, *options.ignore, options.sequence]
-    tables = files.read_files(paths, names)
-    layout, notes = schema.infer(tables, options)
+    if columns is None:
+        names = [*options.target, *options.features, *options.ignore, options.sequence]
+        tables = files.read_files(paths, names)
+        layout, notes = schema.infer(tables, options)
+    else:
+        layout = schema.Schema.restored(columns)
+        tables = files.read_files(paths, layout.names)
+        notes = []
     test_tables = files.read_files(tests, layout.names)
     return sampling.source(tables, test_tables, layout, [*_skipped(path, paths), *notes])
 
 
 def read_like(dataset: str, columns: Mapping[str, Any]) -> Source:
     """Read a device's own table with a federation's `columns`, and hold out its own test set."""
-    from clients.data.tables import files, sampling, schema
-
-    layout, paths = schema.Schema.restored(columns), _required(Path(dataset))
-    tables = files.read_files(paths, layout.names)
-    return sampling.source(tables, [], layout, _skipped(Path(dataset), paths))
+    return read(Path(dataset), DataOptions(), columns)
 
 
-def samples(table: Any, columns: Mapping[str, Any]) -> tuple[Samples, NDArray]:
-    """Return the samples of a new table, and the position of each one's last row in it.
+def samples(table: Any, columns: Mapping[str, Any]) -> tuple[Samples, NDArray, NDArray]:
+    """Return a new table's samples, the position of each one's last row in it, and its series.
 
     Args:
         table: A DataFrame, or the path of a file or a folder. It needs only the features' columns.
@@ -78,6 +82,16 @@ def samples(table: Any, columns: Mapping[str, Any]) -> tuple[Samples, NDArray]:
     else:
         tables = [files.from_frame(table, "the table")]
     return sampling.for_prediction(tables, layout)
+
+
+def upgraded_columns(description: Mapping[str, Any]) -> dict[str, Any]:
+    """Return stored `columns` with the values by which they give the samples that they gave."""
+    if "horizon" not in description:
+        return dict(description)
+    upgraded = dict(description)
+    horizon = upgraded.pop("horizon")
+    ordered = bool(horizon or upgraded.get("window") != 1 or upgraded.get("sequence"))
+    return upgraded | {"horizons": [horizon] if horizon else [], "ordered": ordered}
 
 
 def _required(path: Path) -> list[Path]:

@@ -44,13 +44,14 @@ def source(
     if test_tables:
         cuts = np.where(sequences.files < len(tables), sequences.stops, sequences.starts)
     else:
-        held = schema.test_fraction if schema.is_sequential else 0
+        held = schema.test_fraction if schema.ordered else 0
         cuts = sequences.stops - np.rint(held * lengths).astype(np.int64)
-    span, has_test = schema.window + schema.horizon, bool(test_tables) or schema.is_sequential
+    span, has_test = schema.window + schema.horizon, bool(test_tables) or schema.ordered
     if span > lengths.max():
         raise _too_short(span, lengths.max(), "the longest sequence", schema)
     bounds = {"training": (sequences.starts, cuts)} | {"test": (cuts, sequences.stops)}
     y, known = _targets(everything, schema)
+    ahead = schema.window - 1 + np.array(schema.horizons or [0])
     parts, dropped = {}, 0
     for part, (first, stop) in list(bounds.items())[: 1 + has_test]:
         starts, owners = _window_starts(first, stop, span, schema.stride)
@@ -58,7 +59,7 @@ def source(
             raise _too_short(span, (stop - first).max(), f"the longest {part} part", schema)
         if short := ((stop - first < span) & ((stop > first) | (not test_tables))).sum():
             notes.append(f"{short} sequences give no {part} sample, which needs {span} rows")
-        usable = known[starts + span - 1]
+        usable = known[starts[:, None] + ahead].all(axis=1)
         if not usable.any():
             raise InputError(f"target: it is empty in all {part} samples")
         parts[part], dropped = (starts[usable], owners[usable]), dropped + (~usable).sum()
@@ -73,7 +74,7 @@ def source(
     if not test_tables and has_test:
         notes.append(f"the last {100 * schema.test_fraction:g}% of each sequence is the test set")
     x = {part: _samples(rows, firsts, schema) for part, (firsts, _) in parts.items()}
-    targets = {part: y[firsts + span - 1] for part, (firsts, _) in parts.items() if y is not None}
+    targets = {part: _at(y, firsts, ahead) for part, (firsts, _) in parts.items() if y is not None}
     return Source(
         x["training"],
         targets.get("training"),
@@ -81,25 +82,26 @@ def source(
         targets.get("test"),
         groups=_groups(sequences, owners, schema),
         notes=notes,
-        target_names=[column.name for column in schema.targets],
+        target_names=schema.target_names,
         test_files=sequences.files[parts["test"][1]] if has_test and not test_tables else None,
         columns=schema.description(),
+        forecast=schema.forecast,
     )
 
 
-def for_prediction(tables: Sequence[Table], schema: Schema) -> tuple[Samples, NDArray]:
-    """Return a sample for each row that ends a window, and the positions of those rows."""
+def for_prediction(tables: Sequence[Table], schema: Schema) -> tuple[Samples, NDArray, NDArray]:
+    """Return a sample for each row that ends a window, that row's position, and its series."""
     if not any(table.has(schema.sequence) for table in tables):
         schema = schema.model_copy(update={"sequence": ""})
     notes: list[str] = []
     rows, sequences = schema.feature_rows(tables, notes), _sequences(tables, schema, [])
     for note in notes:
         warnings.warn(note, stacklevel=3)
-    starts, _ = _window_starts(sequences.starts, sequences.stops, schema.window, 1)
+    starts, owners = _window_starts(sequences.starts, sequences.stops, schema.window, 1)
     if not len(starts):
         longest = (sequences.stops - sequences.starts).max()
         raise InputError(f"a sample needs {schema.window} rows of a sequence, and it has {longest}")
-    return _samples(rows, starts, schema), starts + schema.window - 1
+    return _samples(rows, starts, schema), starts + schema.window - 1, owners
 
 
 def _too_short(span: int, longest: int, what: str, schema: Schema) -> InputError:
@@ -114,6 +116,13 @@ def _targets(tables: Sequence[Table], schema: Schema) -> tuple[NDArray | None, N
         return None, np.ones(sum(map(len, tables)), bool)
     values, known = zip(*map(schema.target_rows, tables), strict=True)
     return np.concatenate(values), np.concatenate(known)
+
+
+def _at(y: NDArray, starts: NDArray, ahead: NDArray) -> NDArray:
+    """Return the targets that lie so many rows after the starts: each column at each distance."""
+    if len(ahead) == 1:
+        return np.asarray(y[starts + ahead[0]])
+    return np.stack([y[starts + rows] for rows in ahead], axis=-1).reshape(len(starts), -1)
 
 
 def _window_starts(
@@ -135,7 +144,7 @@ def _samples(rows: NDArray, starts: NDArray, schema: Schema) -> Samples:
 
 def _groups(sequences: _Sequences, owners: NDArray, schema: Schema) -> dict[str, NDArray]:
     groups = {"file": sequences.files[owners]}
-    if schema.is_sequential:
+    if schema.ordered:
         groups["sequence"] = owners
     if schema.sequence:
         ordered = sorted(set(sequences.labels), key=lambda label: (natural_key(label), label))

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from clients.data.listing import listed
 from clients.data.source import DataOptions
-from clients.data.tables import cells, dates
+from clients.data.tables import cells, dates, upgraded_columns
 from clients.data.tables.files import MOST_VALUES, Table, key
 from clients.natural import natural_key
 from thinwire_link.common.errors import InputError, one_line
@@ -70,22 +70,29 @@ class Schema(BaseModel, frozen=True):
     targets: list[Column]
     window: Annotated[int, Field(ge=1)]
     stride: Annotated[int, Field(ge=1)]
-    horizon: Annotated[int, Field(ge=0)]
+    horizons: list[Annotated[int, Field(ge=1)]]
     sequence: str
     test_fraction: Annotated[float, Field(gt=0, lt=1)]
+    ordered: bool
+    """Whether rows follow each other in time, and so may not be held out at random."""
 
     @classmethod
     def restored(cls, description: Mapping[str, Any]) -> Self:
         """Return the schema that gave this `description`, which may come from another machine."""
         try:
-            return cls.model_validate(description)
+            return cls.model_validate(upgraded_columns(description))
         except ValidationError as error:
             problem = one_line(str(error), 200)
             raise InputError(f"the description of the columns is damaged: {problem}") from None
 
     def description(self) -> dict[str, Any]:
         """Return the schema as JSON values, with the names of the `features`."""
-        return self.model_dump() | {"features": self.features}
+        owners = [column for column in self.inputs for _ in column.features]
+        return self.model_dump() | {
+            "features": self.features,
+            "feature_columns": [column.name for column in owners],
+            "feature_kinds": [column.kind for column in owners],
+        }
 
     @property
     def features(self) -> list[str]:
@@ -99,9 +106,23 @@ class Schema(BaseModel, frozen=True):
         return used + [self.sequence] * bool(self.sequence)
 
     @property
-    def is_sequential(self) -> bool:
-        """Whether rows follow each other in time, and so may not be held out at random."""
-        return self.window > 1 or self.horizon > 0 or bool(self.sequence)
+    def horizon(self) -> int:
+        """The largest horizon, or 0."""
+        return max(self.horizons, default=0)
+
+    @property
+    def target_names(self) -> list[str]:
+        """The name of each column of the targets."""
+        if len(self.horizons) < 2:
+            return [target.name for target in self.targets]
+        return [f"{target.name}+{ahead}" for target in self.targets for ahead in self.horizons]
+
+    @property
+    def forecast(self) -> list[tuple[int, int]] | None:
+        """As `Source.forecast`."""
+        places = {feature: place for place, feature in enumerate(self.features)}
+        pasts = [places.get(target.name, -1) for target in self.targets]
+        return [(past, ahead) for past in pasts for ahead in self.horizons] or None
 
     def feature_rows(self, tables: Sequence[Table], notes: list[str]) -> NDArray[np.float32]:
         """Return the features of all rows, one table after the other, and add to `notes`."""
@@ -123,7 +144,7 @@ class Schema(BaseModel, frozen=True):
 
     def target_rows(self, table: Table) -> tuple[NDArray, NDArray[np.bool_]]:
         """Return each row's target, and whether it has one."""
-        if len(self.targets) > 1 or self.targets[0].kind == "number":
+        if len(self.target_names) > 1 or self.targets[0].kind == "number":
             values = np.column_stack([column.numbers(table) for column in self.targets])
             known = np.asarray(~np.isnan(values).any(axis=1))
             return values if len(self.targets) > 1 else values[:, 0], known
@@ -142,7 +163,7 @@ def infer(tables: Sequence[Table], options: DataOptions) -> tuple[Schema, list[s
     """Return the schema that the settings and the training files give, and notes on it."""
     options = _with_names_of(tables[0], options)
     targets = [] if options.task == "reconstruction" else _targets(tables, options)
-    sequential = options.window > 1 or options.horizon > 0 or bool(options.sequence)
+    sequential = options.window > 1 or bool(options.horizons or options.sequence)
     kinds = {target.name: target.kind for target in targets}
     columns = [
         _feature(tables, name, kinds.get(name) or _kind(tables, name), sequential)
@@ -170,8 +191,9 @@ def infer(tables: Sequence[Table], options: DataOptions) -> tuple[Schema, list[s
                 f"{column.name!r} only rises, as a timestamp or a row number does, and is a "
                 "feature as it stands; if it is no reading, leave it out with ignore"
             )
-    same = ("window", "stride", "horizon", "sequence", "test_fraction")
-    return Schema(inputs=inputs, targets=targets, **{k: getattr(options, k) for k in same}), notes
+    same = ("window", "stride", "horizons", "sequence", "test_fraction")
+    settings = {name: getattr(options, name) for name in same}
+    return Schema(inputs=inputs, targets=targets, ordered=sequential, **settings), notes
 
 
 def _with_names_of(table: Table, options: DataOptions) -> DataOptions:
@@ -186,10 +208,10 @@ def _with_names_of(table: Table, options: DataOptions) -> DataOptions:
 
 
 def _feature_names(table: Table, options: DataOptions) -> list[str]:
-    if options.horizon and options.task == "reconstruction":
+    if options.horizons and options.task == "reconstruction":
         raise InputError("horizon: task=reconstruction has no target that could lie ahead")
     barred = {options.sequence: "the sequence column"}
-    if not options.horizon:
+    if not options.horizons:
         barred |= dict.fromkeys(options.target, "the target, which needs a horizon to be a feature")
     for name in options.features:
         if name in barred:
@@ -214,6 +236,8 @@ def _targets(tables: Sequence[Table], options: DataOptions) -> list[Column]:
         elif options.task == "classification" and kind == "number" and len(options.target) == 1:
             words = [~(cells.is_number(t, name) | cells.missing(t.cells(name))) for t in tables]
             kind = "category" if np.concatenate(words).mean() >= _WORDS_AMONG_CLASSES else kind
+        if kind == "category" and len(options.horizons) > 1:
+            raise InputError(f"horizon: {name!r} holds text, which is predicted for one horizon")
         targets.append(Column(name=name, kind=kind))
     return targets
 

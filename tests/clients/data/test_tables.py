@@ -98,7 +98,7 @@ def test_parquet_and_frames_read_as_the_text_does(read, tmp_path):
         (CLEAN, {"window": 2}, "needs 2 rows, but the longest test part has 1"),
         (
             "t,x,y\n2024-01-02,1,1\n2024-01-01,2,2",
-            {"horizon": 1, "ignore": ("t",)},
+            {"horizons": (1,), "ignore": ("t",)},
             "log9.csv, column 't', row 3: '2024-01-01' is earlier than the row above",
         ),
     ],
@@ -110,7 +110,7 @@ def test_errors_name_the_place(read, text, options, message):
 
 def test_windows_cross_neither_sequences_nor_files_nor_the_split(read):
     first, second = counting(20, Set=[7] * 10 + [3] * 10), counting(10, 20, Set=3)
-    options = {"window": 2, "stride": 2, "horizon": 1, "sequence": "set", "test_fraction": 0.3}
+    options = {"window": 2, "stride": 2, "horizons": (1,), "sequence": "set", "test_fraction": 0.3}
     source = read(first, second[["Set", "y", "x"]], **options)
     starts = [0, 2, 4, 10, 12, 14, 20, 22, 24]
     assert source.x_train[:].tolist() == [[[n, n + 0.5], [n + 1, n + 1.5]] for n in starts]
@@ -166,10 +166,10 @@ def test_a_devices_table_takes_the_federations_columns(read, tmp_path):
 
 
 def test_samples_of_a_new_table_reach_its_last_row(read):
-    options = {"window": 2, "stride": 3, "horizon": 2, "sequence": "s", "features": ("x",)}
+    options = {"window": 2, "stride": 3, "horizons": (2,), "sequence": "s", "features": ("x",)}
     columns = read(counting(30, s=1), **options).columns
     new = pd.DataFrame({"x": [1, 2, 3, 4, 5], "s": list("aaabb")}, index=[9, 8, 7, 6, 5])
-    x, last = tables.samples(new, columns)
+    x, last, _ = tables.samples(new, columns)
     assert (x[:][..., 0].tolist(), last.tolist()) == ([[1, 2], [2, 3], [4, 5]], [1, 2, 4])
     assert tables.samples(new[["x"]], columns)[1].tolist() == [1, 2, 3, 4]
 
