@@ -1,4 +1,4 @@
-"""What users stored with a release still opens. `make_fixtures.py` made the files."""
+"""What users stored with the release d4fd53f still opens. `make_d4fd53f.py` made the files."""
 
 import json
 import shutil

@@ -1,7 +1,7 @@
 """Makes the files in `stored/` with a released commit. It runs only in a checkout of that commit.
 
     git worktree add /tmp/released d4fd53f && cd /tmp/released
-    PYTHONPATH=. python CHECKOUT/tests/released/make_fixtures.py
+    PYTHONPATH=. python CHECKOUT/tests/released/make_d4fd53f.py
 
 Each `d4fd53f-NAME.zip` has a run folder `run/` that was killed after round 3 of 6, and in
 `expected/` the rounds and the weights with which that commit ended the same run.
