@@ -1,7 +1,7 @@
 """The Flower `NumPyClient` that trains a Keras model on one shard."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -60,7 +60,7 @@ class ModelCache:
         return Evaluator(self.model, self.data.task)
 
     @cached_property
-    def full_scale(self) -> tuple[float, float]:
+    def full_scale(self) -> Sequence[float]:
         """The range of values that augmentation stays within."""
         return self.data.full_scale or full_scale(values_of(self.data.x_train))
 

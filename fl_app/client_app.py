@@ -10,7 +10,7 @@ from flwr.clientapp.typing import ClientAppCallable
 import clients
 from clients.faults import drops_out
 from fl_app.client.worker import OPTIMIZER, identity, worker_for
-from fl_app.deployment import device_state, latest_model
+from fl_app.deployment import device_state, latest_model, ranges
 from fl_app.deployment.folders import RESIDENT, DeviceFolder
 from fl_app.server import series
 from strategies.asynchronous.compensation import CompensationMod
@@ -73,6 +73,13 @@ def node_info(message: Message, context: Context) -> Message:
         (budget := PrivacyBudget(worker, context)).check_run()
         info = info.model_copy(update={"epsilon": budget.earlier_epsilon})
     return info.reply_to(message)
+
+
+@app.query("range")
+def own_range(message: Message, context: Context) -> Message:
+    """Tell the range of the device's readings, if they lie far outside the federation's example."""
+    worker = worker_for(context)
+    return Message(ranges.answer(worker.experiment.data, worker.config), reply_to=message)
 
 
 @app.query("save")

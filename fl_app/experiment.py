@@ -1,21 +1,24 @@
 """From a config to the parts of a run. The server and every node build the same ones."""
 
 import contextlib
+import json
 import os
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import thinwire_link
 from clients import data, shards
+from clients.data import rescaling
 from clients.data.scaling import Scaling, chosen_scaling
 from clients.data.windows import values_of
 from clients.models import choice, saved
 from clients.models.from_python import PythonModel
 from clients.training import optimizers
 from clients.training.config import TrainConfig
+from fl_app import old_runs
 from fl_app.config import Config, conditions, peers, privacy
 from fl_app.run_folder import RunFolder
 from strategies.consensus.graphs.network import Network
@@ -28,12 +31,17 @@ if TYPE_CHECKING:
     from clients.backend import keras
     from clients.models.building import ModelSpec
 
+_HIGHEST_ADAPTIVE_RATE = 0.01
+"""A learning rate above this is meant for SGD: Adam would diverge with it."""
+
 
 class Experiment:
     """A config with its data. Only `build_model` and `link` need TensorFlow."""
 
     has_public_test_set = True
     """Whether the test samples are the server's, and not a device's own."""
+    is_dealt = False
+    """Whether this machine was handed its part of the data, and has not read the data set."""
     knows_labels = True
     """Whether the plan's label counts are real. Private devices tell only their totals."""
 
@@ -54,7 +62,15 @@ class Experiment:
 
     def _data_options(self) -> data.DataOptions:
         folder = RunFolder(self.config.path(self.config.output_dir))
-        return self.config.data_options(format_1=self.config.resume and folder.is_of_format_1())
+        resumed = self.config.resume and (folder.path / "rounds.csv").exists()
+        stored = old_runs.description_of(folder) if resumed else None
+        return self.config.data_options(json.dumps(stored) if stored else "")
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether some training samples are kept for validation, and from every node."""
+        config = self.config
+        return config.validates or (self.data.validated and not (config.shards or config.dp_sgd))
 
     @cached_property
     def sharding(self) -> shards.Sharding:
@@ -65,7 +81,7 @@ class Experiment:
             folder=config.path(config.shards) if config.shards else None,
             shared_files=config.shared_files,
             shared_per_class=config.shared_per_class,
-            validation_fraction=config.validation_fraction if config.validates else 0.0,
+            validation_fraction=config.validation_fraction if self.holds_out else 0.0,
             seed=config.seed,
         )
 
@@ -105,7 +121,8 @@ class Experiment:
             schedule.check(nodes)
         network = self.network(nodes)
         # The last two checks are slow with many nodes.
-        self.plan(nodes)
+        if not len(self.plan(nodes).validation) and config.validates and not self.is_dealt:
+            raise InputError("validation-fraction: it holds out no sample of so small a data set")
         if config.has_peers:
             peers.check_graph(config, network)
 
@@ -165,16 +182,29 @@ class Experiment:
             *(peers.notes(config, self.network(nodes)) if config.has_peers else ()),
         ]
 
+    @property
+    def optimizer(self) -> tuple[str, float]:
+        """The optimizer and its learning rate, with what `auto` stands for."""
+        name = self.config.optimizer
+        rate = None if self.config.learning_rate == "auto" else self.config.learning_rate
+        if name == "auto" and rate and rate > _HIGHEST_ADAPTIVE_RATE:
+            name = "sgd"
+        elif name == "auto":
+            name, suited = choice.optimizer_for(self.model_name, self.data)
+            rate = suited if rate is None else rate
+        return name, optimizers.parse(name).default_rate if rate is None else rate
+
     @cached_property
     def train_config(self) -> TrainConfig:
         """How a node trains."""
         config = self.config
+        optimizer, rate = self.optimizer
         return TrainConfig(
             epochs=config.local_epochs,
             steps=config.local_steps,
             batch_size=config.batch_size,
-            optimizer=optimizers.parse(config.optimizer),
-            learning_rate=config.rate,
+            optimizer=optimizers.parse(optimizer),
+            learning_rate=rate,
             decay=config.learning_rate_decay,
             decay_steps=config.learning_rate_decay_steps,
             clip_norm=config.clip_norm,
@@ -200,12 +230,16 @@ class Experiment:
             seed=config.seed,
             scales_itself=config.input_scaling == "auto",
             is_table=dataset.columns is not None,
-            format_1=dataset.format_1,
+            input_shapes=dataset.input_shapes,
+            loss=config.loss,
+            detected=dataset.detected,
         )
         if name.startswith(choice.PYTHON_PREFIX):
             spec = replace(spec, load=PythonModel.read(config.launcher_dir).build)
         elif notation.is_path(name):
-            spec = replace(spec, load=lambda *_: saved.load(config.path(name), config.is_remote))
+            with_loss = config.loss == "auto" and "loss" in dataset.detected
+            load = partial(saved.load, config.path(name), config.is_remote, with_loss=with_loss)
+            spec = replace(spec, load=lambda *_: load())
         if not choice.is_saved(name):
             return spec
         # A saved model takes and gives raw values. A model object may be new, and need scaling.
@@ -244,17 +278,29 @@ class Experiment:
         )
 
     def resolved_config(self) -> dict[str, Any]:
-        """Return the config with the model and the learning rate that `auto` stands for."""
-        resolved = {"model": self.model_name, "learning-rate": self.config.rate}
+        """Return the config with the model, optimizer and rate that `auto` stands for."""
+        optimizer, rate = self.optimizer
+        resolved = {"model": self.model_name, "optimizer": optimizer, "learning-rate": rate}
+        resolved["window"] = (self.data.columns or {}).get("window", 1)
         return self.config.as_run_config() | resolved
 
 
 class DealtExperiment(Experiment):
     """An experiment on a machine that is handed its data and its plan, and reads no data set."""
 
+    is_dealt = True
+
     def __init__(self, config: Config, given: data.Dataset, plan: shards.Plan) -> None:
         super().__init__(config, given)
         self._plan = plan
+        self.rescale(config.pooled_range)
+
+    def rescale(self, pooled_range: str) -> None:
+        """Take the scale that a value of the setting `pooled-range` gives, if it is not empty."""
+        if pooled_range:
+            self.config = self.config.model_copy(update={"pooled_range": pooled_range})
+            wider = np.array(pooled_range.split(","), float).reshape(4, -1)
+            self.data = rescaling.rescaled(self.data, wider)
 
     def plan(self, nodes: int) -> shards.Plan:
         """Return the plan."""

@@ -126,6 +126,8 @@ def _run(
         experiment.check(registry.nodes, deployed=fleet is not None)
         if not resumption.has_results(folder):
             checkpoint.update_start(nodes=registry.nodes)
+            if fleet and isinstance(experiment, ServerExperiment):
+                experiment.fit_scale_to_devices(registry, run_grid, fleet)
         ServerRun(experiment, registry, folder, run_grid, fleet).run(key, begin)
 
 

@@ -1,5 +1,6 @@
 """Turns the arguments of the Python API into settings, which are plain numbers and text."""
 
+import json
 import numbers
 import os
 from collections.abc import Iterable, Mapping
@@ -12,13 +13,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from clients.data import cache
+from clients.data import cache, several_inputs
+from clients.data.array_files import ABOUT
 from clients.models.choice import OBJECT_PREFIX, PYTHON_PREFIX
 from clients.models.from_python import PythonModel
 from fl_app.checkpoints import resumption
 from fl_app.checkpoints.checkpoint import FIRST_MODEL, Checkpoint
 from fl_app.run_folder import RunFolder
 from simulations.sweep_file import Sweep
+from thinwire import batches
 from thinwire_link.common.errors import InputError, describe, one_line
 
 _ARRAYS = "(x, y), (x_train, y_train, x_test, y_test) or ((x_train, y_train), (x_test, y_test))"
@@ -120,7 +123,9 @@ def _stored(key: str, given: Any) -> str:
                 pd.util.hash_pandas_object(frame).to_numpy(),
             ]
             return cache.store(partial(frame.to_parquet, index=False), ".parquet", content)
-        arrays: dict[str, Any] = _arrays(given)
+        arrays, about = _arrays(_unbatched(given))
+        if about:
+            arrays[ABOUT] = np.array([json.dumps(about)])
         content = [repr([(a.shape, a.dtype) for a in arrays.values()]).encode()]
         content += [array.view(np.uint8).ravel() for array in arrays.values()]
         return cache.store(partial(np.savez, **arrays), ".npz", content)
@@ -128,27 +133,55 @@ def _stored(key: str, given: Any) -> str:
         raise InputError(f"{key}: {one_line(describe(error), 300)}") from error
 
 
-def _arrays(given: Any) -> dict[str, NDArray]:
+def _unbatched(given: Any) -> Any:
+    """Return a data set of Keras' batches, or one for training and one for testing, as arrays."""
+    if batches.is_dataset(given):
+        return batches.as_arrays(given)
+    if isinstance(given, tuple | list) and len(given) == 2 and all(map(batches.is_dataset, given)):
+        return tuple(map(batches.as_arrays, given))
+    return given
+
+
+def _arrays(given: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the arrays of an .npz file, and what it says about them."""
     if isinstance(given, np.ndarray):
-        return {"x": _array("x", given)}
+        return {"x": _array("x", given)}, {}
     if not isinstance(given, tuple | list) or len(given) not in (2, 4):
         kind = type(given).__name__
         raise InputError(f"should be a name, a path, a DataFrame, {_ARRAYS}, not a {kind}")
     if len(given) == 2 and all(isinstance(part, tuple) and len(part) == 2 for part in given):
         given = (*given[0], *given[1])
-    if isinstance(given[0], Mapping) or (
-        isinstance(given[0], tuple | list) and len(given[0]) != len(given[1])
-    ):
-        raise InputError("a sample is one array; join several inputs, and split them in the model")
     names = ("x", "y") if len(given) == 2 else ("x_train", "y_train", "x_test", "y_test")
-    x, y, *test = arrays = list(map(_array, names, given))
+    parts = list(given)
+    parts[::2], about = _samples(parts[::2], len(parts[1]))
+    x, y, *test = arrays = list(map(_array, names, parts))
     swapped = test and x.shape[1:] == y.shape[1:] and len(x) == len(test[0])
     if swapped and (len(x) != len(y) or test[0].shape[1:] != x.shape[1:]):
         raise InputError(
             "the arrays seem to be (x_train, x_test, y_train, y_test), "
             "as train_test_split returns them; pass (x_train, y_train, x_test, y_test)"
         )
-    return dict(zip(names, arrays, strict=True))
+    return dict(zip(names, arrays, strict=True)), about
+
+
+def _samples(parts: list[Any], count: int) -> tuple[list[Any], dict[str, Any]]:
+    """Match the columns of frames by name, and join the several inputs of `count` samples."""
+    first = parts[0]
+    if isinstance(first, pd.DataFrame) and first.columns.is_unique:
+        columns = list(first.columns)
+        alike = [isinstance(x, pd.DataFrame) and set(x.columns) == set(columns) for x in parts]
+        ordered = [x[columns] if same else x for x, same in zip(parts, alike, strict=True)]
+        return ordered, {"feature_names": list(map(str, columns))}
+    if isinstance(first, Mapping) or (isinstance(first, tuple | list) and len(first) != count):
+        named = [several_inputs.by_name(x) for x in parts]
+        inputs = [{name: _array(name, value) for name, value in x.items()} for x in named]
+        if len(inputs[0]) == 1:
+            return [next(iter(x.values())) for x in inputs], {}
+        shapes = {name: array.shape[1:] for name, array in inputs[0].items()}
+        if any(array.shape[:1] != (count,) for array in inputs[0].values()):
+            raise InputError(f"x should be {count} samples, or several inputs with {count} each")
+        return [several_inputs.joined(x, shapes) for x in inputs], {"input_shapes": shapes}
+    return parts, {}
 
 
 def _array(name: str, value: Any) -> NDArray:

@@ -1,24 +1,23 @@
 """The functions that read run folders: `load` and `report`."""
 
 import os
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from clients import tasks
-from clients.data import tables
+from clients.alarms import Alarms
 from clients.models.from_python import custom_objects_of
-from fl_app import run_folder
+from fl_app import old_runs, run_folder
 from simulations import analysis
 from simulations.analysis.summaries import ErrorBar
-from strategies.text_file import read_json
+from thinwire.prediction import Predictor
+from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError, describe, one_line
 
 PathLike = str | os.PathLike[str]
-_BATCH = 1024
 
 
 class Settings(dict[str, Any]):
@@ -48,18 +47,22 @@ class Run:
 
     Attributes:
         folder: The run folder.
-        config: The settings, with what `auto` came to for the model and the learning rate.
+        config: The settings, with what `auto` came to for the model and its optimizer.
         status: `finished`, `interrupted`, `failed` or `running`.
         info: All of `run.json`.
     """
 
-    def __init__(self, folder: Path, custom_objects: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, folder: Path, custom_objects: dict[str, Any] | None = None, network: Any = None
+    ) -> None:
         self._runs = analysis.load(folder)
         self.folder, [self.info] = folder, self._runs.infos.values()
         self.status: str = self.info.get("status", "running")
         given = self.info.get("config", {})
         self.config = Settings({key.replace("-", "_"): value for key, value in given.items()})
         self._custom_objects = custom_objects or {}
+        self._network = network
+        self._models: dict[str, Any] = {}
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -102,66 +105,89 @@ class Run:
 
     @cached_property
     def errors(self) -> pd.DataFrame:
-        """Of an autoencoder: each test sample's `error`."""
+        """Of a reconstruction: each test sample's `error`. Above 1 it is an alarm."""
         return self._table("errors")
 
-    def predict(self, data: Any) -> pd.DataFrame:
+    def predict(self, data: Any, *, node: int | None = None) -> pd.DataFrame:
         """Return the model's answers for new data, in the user's terms.
 
         A classifier gives `class` and `probability`, a multilabel model each label's probability,
-        a regression each target, and an autoencoder each sample's `error`.
+        a regression each target, and a reconstruction `error`, `alarm` and `cause`.
 
         Args:
             data: An array of raw samples. For a run on a table, also a DataFrame or a path; the
                 result then has a row for each window, under the index of the window's last row.
+            node: Answer as this node does: with its own model, scale and threshold.
         """
-        path = self.folder / run_folder.TASK
-        names = {"name": "classification", "outputs": self.info.get("data", {}).get("classes")}
-        described: Any = read_json(path) if path.exists() else {"task": names, "columns": None}
-        task, index = tasks.restored(described["task"]), None
-        if described["columns"] and isinstance(data, pd.DataFrame | str | os.PathLike):
-            x, rows, _ = tables.samples(data, described["columns"])
-            index = data.index[rows] if isinstance(data, pd.DataFrame) else rows
-        elif (x := np.asarray(data, np.float32)).shape[1:] != (shape := self.model.input_shape[1:]):
-            raise InputError(f"predict: each sample needs the shape {shape}, not {x.shape[1:]}")
-        if not len(x):
-            raise InputError("predict: there is no sample")
-        batches = (x[first : first + _BATCH] for first in range(0, len(x), _BATCH))
-        parts = [
-            pd.DataFrame(task.predicted_columns(b, self.model.predict_on_batch(b))) for b in batches
-        ]
-        answers = pd.concat(parts, ignore_index=True)
-        return answers if index is None else answers.set_axis(index)
+        nodes = self.info.get("nodes", 0)
+        if node is not None and node not in range(nodes):
+            raise InputError(f"node: should be from 0 to {nodes - 1}, not {node!r}")
+        node = self.info.get("model_node") if node is None else node
+        own = f"{run_folder.NODE_MODELS}/node{node}.keras"
+        model = self._loaded(own if "model_node" in self.info else run_folder.MODEL)
+        description = old_runs.description_of(run_folder.RunFolder(self.folder))
+        assert description
+        path = self.folder / run_folder.ALARMS
+        alarms = Alarms.read(path) if path.exists() else None
+        return Predictor(model, description, alarms).predict(data, node)
 
-    @cached_property
+    @property
     def model(self) -> Any:
         """The trained Keras model, which takes raw samples. It loads in Keras' safe mode."""
-        if not (path := self.folder / run_folder.MODEL).exists():
-            raise InputError(f"{self.folder} has no model: the run has not made a round")
+        return self._loaded(run_folder.MODEL)
+
+    def _loaded(self, name: str) -> Any:
+        if name in self._models:
+            return self._models[name]
+        if not (path := self.folder / name).exists():
+            raise InputError(f"{self.folder} has no {name}: the run has not made a round")
         import keras  # With the user's own backend.
 
+        from clients.models import opaque
+
+        objects = custom_objects_of() | {opaque.Opaque.__name__: opaque.Opaque}
+        if self._network:
+            objects |= opaque.opened_by(_builder(self._network))
         try:
-            return keras.saving.load_model(path, custom_objects_of() | self._custom_objects)
+            self._models[name] = keras.saving.load_model(path, objects | self._custom_objects)
         except Exception as error:
             raise InputError(
-                f"{path} cannot be loaded ({one_line(describe(error), 200)}); for layers of your "
-                "own, pass custom_objects to thinwire.load, or use keras.saving.load_model"
+                f"{path} cannot be loaded ({one_line(describe(error), 200)}); for code of your "
+                "own, pass thinwire.load the model's function or object as model, "
+                "or its layers as custom_objects"
             ) from error
+        return self._models[name]
 
 
-def load(folder: PathLike, *, custom_objects: dict[str, Any] | None = None) -> Run:
+def _builder(model: Any) -> Callable[..., Any]:
+    """Return the function that builds a network, given that, its name, or a model to copy."""
+    import keras
+
+    from clients.models import opaque
+
+    if isinstance(model, str):
+        name, options = notation.parse_call(model)
+        return partial(notation.lookup(name, {}), **options)
+    return opaque.copier(model) if isinstance(model, keras.Model) else model
+
+
+def load(
+    folder: PathLike, *, custom_objects: dict[str, Any] | None = None, model: Any = None
+) -> Run:
     """Open a run folder, whether its run is finished or not.
 
     Args:
         folder: The folder of one run. `simulations.analysis.load` opens many.
         custom_objects: The model's own layers, by name. Those of your script or notebook are found
             without it.
+        model: The function or the object of a subclassed model that Keras cannot rebuild, as it
+            was given to `run`. The run's weights are put into a copy.
     """
     path = Path(folder).expanduser().absolute()
     if not (path / run_folder.INFO).is_file():
         found = len(analysis.load(path).runs)  # It raises if there are none.
         raise InputError(f"{path} holds {found} runs; name one, or use simulations.analysis.load")
-    return Run(path, custom_objects)
+    return Run(path, custom_objects, model)
 
 
 def report(

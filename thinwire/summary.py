@@ -1,5 +1,6 @@
 """The summary that is printed at the end of a run."""
 
+import math
 import shlex
 from collections import Counter
 from statistics import fmean
@@ -17,6 +18,7 @@ from simulations.progress import Rows, last_scored, plain_console, shown_score, 
 from thinwire_link.common.errors import one_line
 
 _SCORES = {"accuracy": "Accuracy", "macro_f1": "Macro F1", "mae": "Mean error", "rmse": "RMS error"}
+_ROUNDING = 1e-5
 _SIMULATED = ("simulated_seconds", "joules")
 
 
@@ -27,6 +29,8 @@ def print_summary(folder: RunFolder) -> None:
     if info["status"] == "failed":
         lines = {"Log": str(folder.path / run_folder.LOG)}
     else:
+        if verdict := _below_baseline(info, rows):
+            console.print(verdict)
         console.print(f"{info['status'].capitalize()} after {rounds} round{'s' * (rounds != 1)}.")
         nodes = folder.rows("nodes")
         lines = (
@@ -44,13 +48,46 @@ def print_summary(folder: RunFolder) -> None:
         console.print(f"{label + ':':<14}{text}")
 
 
+def _saved_scores(info: dict[str, Any], rows: Rows) -> dict[str, str]:
+    """Return the test scores of `model.keras`, or the mean of the nodes' own models."""
+    if "score" in info and "model_node" not in info:
+        return {key: str(value) for key, value in info["score"].items() if value is not None}
+    return last_scored(rows) or {}
+
+
+def _shown(scores: dict[str, Any], baseline: dict[str, Any]) -> str:
+    key = baseline["compared_by"]
+    value = math.nan if scores.get(key) is None else float(scores[key])
+    return f"loss {value:.4g}" if key == "loss" else shown_score(key, str(value), 2)
+
+
+def _below_baseline(info: dict[str, Any], rows: Rows) -> str:
+    """Return the sentence that says so if the model does not beat its baseline."""
+    baseline = info.get("baseline", {})
+    key = baseline.get("compared_by")
+    scores = _saved_scores(info, rows)
+    if baseline.get(key) is None or not scores.get(key):
+        return ""
+    gain = float(scores[key]) - baseline[key]
+    gain = gain if key in ("accuracy", "macro_f1") else -gain
+    if gain > _ROUNDING * abs(baseline[key]):
+        return ""
+    verdict = "worse than" if gain < -_ROUNDING * abs(baseline[key]) else "no better than"
+    figures = f"{_shown(scores, baseline)} against {_shown(baseline, baseline)}"
+    return f"The model is {verdict} its baseline, the {baseline['name']}: {figures}."
+
+
 def _figures(info: dict[str, Any], rows: Rows) -> dict[str, str]:
     up, down = total(rows, "bytes_up"), total(rows, "bytes_down")
     peer = total(rows, "bytes_peer")
     sent, plain = up + down + peer, total(rows, "bytes_uncompressed")
     lines: dict[str, str] = {}
-    if scored := last_scored(rows):
+    if scored := _saved_scores(info, rows):
         lines |= _scores(info, scored)
+    if baseline := info.get("baseline"):
+        lines["Baseline"] = f"{_shown(baseline, baseline)}, by the {baseline['name']}"
+    if (saved := info.get("model_round", len(rows))) < len(rows) - 1 and "score" in info:
+        lines["Model"] = f"that of round {saved}, as training got worse after it"
     ways = "between neighbours" if peer else f"({decimal(up)} up, {decimal(down)} down)"
     lines["Bytes sent"] = f"{decimal(sent)} {ways}"
     if sent < plain:

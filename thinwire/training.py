@@ -168,6 +168,7 @@ def _launch(
     from simulations.progress import RunProgress
     from thinwire.results import Run
     from thinwire.summary import print_summary
+    from thinwire_link.common import notation
     from thinwire_link.common.errors import FederationError, InputError
 
     if workers and config.is_remote:
@@ -195,6 +196,7 @@ def _launch(
         print_summary(folder)
     if (info := folder.info())["status"] == "failed":
         raise FederationError(f"the run failed: {info['error']}")
-    return Run(
-        folder.path, {k: v for m in inputs.models.values() for k, v in m.custom_objects.items()}
-    )
+    if given := inputs.models.get(config.model):
+        return Run(folder.path, dict(given.custom_objects), given.build)
+    is_function = notation.names_a_module(config.model)
+    return Run(folder.path, network=config.model if is_function else None)

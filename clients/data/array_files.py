@@ -1,5 +1,6 @@
 """Data sets in files of named arrays: NumPy's .npz, and mmWave radar maps in MATLAB's .mat."""
 
+import json
 import re
 import zipfile
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ _LAYOUTS = [
     ("data", "labels"),
 ]
 _CLASS_NAMES = "class_names"
+ABOUT = "thinwire_about"
+"""In a file of data from Python: `Source.feature_names` or `Source.input_shapes`, as JSON."""
 _RADAR_MAPS = re.compile(r"(?P<kind>mmwave_data|Data)_(?P<part>train|test)(?P<number>_\d+)?")
 _MOST_DEVICES = 1000
 _RADAR_FOLDER = re.compile(r"day ?_?\d+|(train|test)_data", re.IGNORECASE)
@@ -40,11 +43,12 @@ def read_npz(path: Path, as_test: bool = False) -> Source:
         layout = _layout(keys, as_test)
         arrays = {key: _array(file, keys[key]) for key in layout if key in keys}
         names = _array(file, keys[_CLASS_NAMES]) if _CLASS_NAMES in keys else None
-        others = [keys[key] for key in keys.keys() - {*layout, _CLASS_NAMES}]
+        about = json.loads(_text(_array(file, ABOUT).item())) if ABOUT in keys else {}
+        others = [keys[key] for key in keys.keys() - {*layout, _CLASS_NAMES, ABOUT}]
         groups = _groups(file, sorted(others), arrays[layout[0]].shape[:1], len(layout) > 2)
     y_train, x_test, y_test = map(arrays.get, (*layout, "", "")[1:4])
     class_names = None if names is None else [_text(name) for name in names.ravel().tolist()]
-    return Source(arrays[layout[0]], y_train, x_test, y_test, class_names, groups)
+    return Source(arrays[layout[0]], y_train, x_test, y_test, class_names, groups, **about)
 
 
 def _layout(keys: dict[str, str], as_test: bool) -> tuple[str, ...]:

@@ -1,7 +1,8 @@
 """A data set with its task, and the checks that any source goes through."""
 
 import hashlib
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -15,6 +16,13 @@ from clients.data.source import DataOptions
 from clients.data.source import Source as Source
 from clients.data.windows import Samples, Windows, values_of
 from thinwire_link.common.errors import InputError
+
+DETECTED = ("channels", "scaling", "masking", "activation", "axes", "loss")
+"""What is looked for in samples and in a user's model, so that the two are fitted together."""
+_AGREED = (
+    *("digest", "full_scale", "columns", "feature_names", "feature_means", "input_shapes"),
+    *("detected", "validated"),
+)
 
 
 @dataclass(frozen=True)
@@ -37,12 +45,19 @@ class Dataset:
     """The SHA-256 of the samples and targets."""
     notes: list[str]
     """What the user should know of how the data was read."""
-    full_scale: tuple[float, float] | None = None
+    full_scale: Sequence[float] | None = None
     """The range of values for augmentation, if the samples are a part of a larger set."""
     test_files: NDArray | None = None
     columns: Mapping[str, Any] | None = None
-    format_1: bool = False
-    """These three are as in `Source` and `DataOptions`."""
+    feature_names: Sequence[str] = ()
+    input_shapes: Mapping[str, Sequence[int]] | None = None
+    """These four are as in `Source`."""
+    feature_means: Sequence[float] = ()
+    """With `feature_names`: what `predict` puts in the place of an empty cell."""
+    detected: Sequence[str] = DETECTED
+    """A stored run keeps to those of `DETECTED` that it was begun with."""
+    validated: bool = False
+    """Whether validation samples are held out even without a stopping rule."""
 
     @property
     def class_names(self) -> list[str]:
@@ -73,15 +88,12 @@ class Dataset:
 
     def description(self) -> dict[str, Any]:
         """Return what all machines must agree on, as JSON values."""
-        same = {key: getattr(self, key) for key in ("digest", "full_scale", "columns", "format_1")}
+        same = {key: getattr(self, key) for key in _AGREED}
         return {"task": self.task.description(), "scaling": asdict(self.scaling), **same}
 
     @classmethod
     def restored(cls, arrays: Mapping[str, NDArray], description: Mapping[str, Any]) -> "Dataset":
         """Return the data set with these `arrays` and this `description`, without its groups."""
-        if "task" not in description:  # The first release wrote only the names of classes.
-            task = {"name": "classification", "outputs": description["class_names"]}
-            description = {**description, "task": task, "columns": None, "format_1": True}
         return cls(
             windows.from_arrays("x_train", arrays),
             arrays["y_train"],
@@ -90,11 +102,8 @@ class Dataset:
             tasks.restored(description["task"]),
             groups={},
             scaling=Scaling(**description["scaling"]),
-            digest=description["digest"],
             notes=[],
-            full_scale=description["full_scale"] and tuple(description["full_scale"]),
-            columns=description["columns"],
-            format_1=description["format_1"],
+            **{key: description[key] for key in _AGREED},
         )
 
 
@@ -105,8 +114,11 @@ def prepare(source: Source, options: DataOptions | None = None) -> Dataset:
     >>> data.task.name, data.class_names, data.x_train.shape, data.y_test.tolist().count(1)
     ('classification', ['cat', 'dog'], (8, 10), 1)
     """
-    options, groups, test_files = options or DataOptions(), dict(source.groups), source.test_files
-    kind, said = tasks.choose("classification" if options.format_1 else options.task, source)
+    options = options or DataOptions()
+    stored = json.loads(options.description or "{}")
+    groups = dict(source.groups)
+    test_files = source.test_files
+    kind, said = tasks.choose(stored["task"]["name"] if stored else options.task, source)
     notes = [*source.notes, *said]
     x_train, x_test = checked_samples(source)
     targets, outputs = kind.encoded(source)
@@ -122,23 +134,42 @@ def prepare(source: Source, options: DataOptions | None = None) -> Dataset:
         notes.append(f"the data has no test part, so {held.sum()} samples are held out as one")
     y_train, y_test = targets
     task = kind.fitted(outputs, x_train, y_train)
+    if source.forecast:
+        task = task.looking_ahead(source, x_train, y_train)
     notes += task.data_notes(y_train, y_test)
     if test_files is not None:
         known = np.unique(groups["file"])
         test_files = np.where(np.isin(test_files, known), np.searchsorted(known, test_files), -1)
     numbered = {key: np.unique(values, return_inverse=True)[1] for key, values in groups.items()}
+    detected = stored.get("detected", DETECTED)
     if source.columns is not None:
         scaling = by_column(values_of(x_train))
     else:
         scaling = source.scaling or default_scaling(
-            values_of(x_train), channels=not options.format_1
+            values_of(x_train), channels="channels" in detected
         )
-    data = Dataset(x_train, y_train, x_test, y_test, task, numbered, scaling, "", notes)
-    digest = hashlib.sha256(repr((x_train.shape, x_test.shape)).encode())
+    if "scaling" in stored:
+        task = tasks.restored(stored["task"])
+        scaling = Scaling(**stored["scaling"])
+    means = values_of(x_train).mean(axis=0, dtype=float).tolist() if source.feature_names else ()
+    data = Dataset(
+        *(x_train, y_train, x_test, y_test, task, numbered, scaling, "", notes),
+        test_files=test_files,
+        columns=source.columns,
+        feature_names=source.feature_names,
+        feature_means=means,
+        input_shapes=source.input_shapes,
+        detected=detected,
+        validated=stored.get("validated", bool(source.columns and source.y_train is not None)),
+    )
+    return replace(data, digest=_digest(data))
+
+
+def _digest(data: Dataset) -> str:
+    digest = hashlib.sha256(repr((data.x_train.shape, data.x_test.shape)).encode())
     for _, array in sorted(data.arrays().items(), key=lambda item: ("test" in item[0], item[0])):
         digest.update(np.ascontiguousarray(array).data)
-    extras = {"test_files": test_files, "columns": source.columns, "format_1": options.format_1}
-    return replace(data, digest=digest.hexdigest(), **extras)  # type: ignore[arg-type]
+    return digest.hexdigest()
 
 
 def stratified(labels: NDArray, fraction: float, rng: np.random.Generator) -> NDArray[np.bool_]:

@@ -1,7 +1,8 @@
 """Chooses the scaling of raw samples, which the model applies in its first layers."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,8 +10,12 @@ from numpy.typing import NDArray
 ScalingName = Literal["auto", "pixels", "standard", "channels", "none"]
 _BLOCK_VALUES = 1 << 22
 _WIDEST_SPAN = 10
+_SENSOR_SPAN = 20
+_LIMIT = 2 * _SENSOR_SPAN
 _TRIMMED = 0.005
-_MOST_CHANNELS = 32
+_MOST_WILD = 2
+_WILD_FACTOR = 4
+MOST_CHANNELS = 32
 _OTHER_UNIT = 10
 
 
@@ -36,6 +41,24 @@ class Scaling:
         """Return samples without NaN, which a model takes just as it takes `x`."""
         return x if self.fill is None else np.where(np.isnan(x), np.array(self.fill, x.dtype), x)
 
+    def exceeded(self, x: NDArray) -> NDArray[np.bool_]:
+        """Mark the values that lie beyond the limit."""
+        return np.asarray(np.abs(x * np.array(self.scale) + self.offset) > (self.limit or np.inf))
+
+    def applied(self, x: Any) -> Any:
+        """Return a Keras tensor scaled by Keras' own layers, which load in safe mode."""
+        from clients.backend import keras
+
+        ops = keras.ops
+        rescaling = partial(keras.layers.Rescaling, dtype="float32")
+        if self.rectify:
+            x = keras.layers.ReLU(dtype="float32")(x)
+        if self.fill is not None:
+            empty = rescaling(self.fill)(ops.cast(ops.isnan(x), "float32"))
+            x = ops.add(ops.nan_to_num(x), empty)
+        x = rescaling(self.scale, self.offset)(x)
+        return ops.clip(x, -self.limit, self.limit) if self.limit else x
+
 
 def is_pixels(x: NDArray) -> bool:
     """Whether the values are bytes that use their range, and not small counts or flags."""
@@ -54,8 +77,8 @@ def default_scaling(x: NDArray, *, channels: bool = True) -> Scaling:
     """
     if is_pixels(x):
         return Scaling(1 / 255, -float(x.mean()) / 255)
-    if channels and x.ndim > 2 and 1 < x.shape[-1] <= min(_MOST_CHANNELS, x.shape[-2] / 2):
-        mean, deviation = robust_moments(x)
+    if channels and x.ndim > 2 and 1 < x.shape[-1] <= min(MOST_CHANNELS, x.shape[-2] / 2):
+        mean, deviation, _, _ = moments(x)
         spreads = deviation[deviation > 0]
         if spreads.size and max(spreads.max(), np.ptp(mean)) > _OTHER_UNIT * spreads.min():
             return by_channel(x)
@@ -79,36 +102,54 @@ def standardizing(x: NDArray) -> Scaling:
     return Scaling(scale.tolist(), (-mean * scale).tolist())
 
 
-def robust_moments(x: NDArray) -> tuple[NDArray, NDArray]:
-    """Return each feature's mean and deviation, without NaN and whatever a few wild values are.
+def moments(x: NDArray) -> NDArray:
+    """Return four rows: each feature's mean, deviation, lowest value and highest value.
 
-    The highest and the lowest 0.5% are first moved in to the next value, unless that leaves a
-    constant. The deviation is at least a tenth of the range that remains.
+    Empty cells do not count, and neither do one or two wild values. The deviation is at least a
+    twentieth of the range, so that a rare spike does not become a huge input.
 
-    >>> [part.round(2) for part in robust_moments(np.array([[1.0], [2], [np.nan], [3], [1e9]]))]
-    [array([2.5]), array([0.5])]
+    >>> moments(np.array([[1.0], [2], [np.nan], [3], [1e9]])).ravel().round(2)
+    array([2.  , 0.82, 1.  , 3.  ])
     """
-    moments = np.zeros((2, x.shape[-1]))
+    found = np.zeros((4, x.shape[-1]))
     for feature in range(x.shape[-1]):
         values = x[..., feature].astype(np.float64).ravel()
-        if (values := values[~np.isnan(values)]).size:
-            low = np.quantile(values, _TRIMMED, method="higher")
-            high = np.quantile(values, 1 - _TRIMMED, method="lower")
-            values = values.clip(low, high) if low < high else values
-            moments[:, feature] = values.mean(), max(values.std(), np.ptp(values) / _WIDEST_SPAN)
-    return moments[0], moments[1]
+        values = values[~np.isnan(values)]
+        if values.size:
+            values = _without_wild(values)
+            deviation = max(values.std(), np.ptp(values) / _SENSOR_SPAN)
+            found[:, feature] = values.mean(), deviation, values.min(), values.max()
+    return found
+
+
+def _without_wild(values: NDArray) -> NDArray:
+    """Leave out at most two different values, if they lie far beyond all others."""
+    low = np.quantile(values, _TRIMMED, method="higher")
+    high = np.quantile(values, 1 - _TRIMMED, method="lower")
+    if low >= high:
+        return values
+    distances = np.abs(values - (low + high) / 2)
+    outside = np.unique(distances[distances > high - low])
+    usual = outside[-1 - _MOST_WILD] if len(outside) > _MOST_WILD else high - low
+    return np.asarray(values[distances <= _WILD_FACTOR * usual])
+
+
+def from_moments(mean: NDArray, deviation: NDArray) -> Scaling:
+    """Standardize each feature. The limit is at least twice the range that it was seen to have."""
+    scale = 1 / np.where(deviation > 0, deviation, np.inf)
+    return Scaling(scale.tolist(), (-mean * scale).tolist(), limit=_LIMIT)
 
 
 def by_channel(x: NDArray) -> Scaling:
-    """Standardize each feature by its `robust_moments`, and hold wild values at 10 deviations."""
-    mean, deviation = robust_moments(x)
-    scale = 1 / np.where(deviation > 0, deviation, np.inf)
-    return Scaling(scale.tolist(), (-mean * scale).tolist(), limit=_WIDEST_SPAN)
+    """Standardize each feature by its `moments`."""
+    mean, deviation, _, _ = moments(x)
+    return from_moments(mean, deviation)
 
 
 def by_column(rows: NDArray) -> Scaling:
     """Scale a table's features as `by_channel` does. An empty cell counts as its column's mean."""
-    return replace(by_channel(rows), fill=robust_moments(rows)[0].tolist())
+    mean, deviation, _, _ = moments(rows)
+    return replace(from_moments(mean, deviation), fill=mean.tolist())
 
 
 def chosen_scaling(name: ScalingName, x: NDArray, default: Scaling) -> Scaling:

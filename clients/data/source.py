@@ -29,8 +29,8 @@ class DataOptions:
     missing: str = "auto"
     test_dataset: str = ""
     test_fraction: float = TEST_FRACTION
-    format_1: bool = False
-    """The run was begun in run folder format 1, whose rules for data and models then still hold."""
+    description: str = ""
+    """No setting: the `Dataset.description`, as JSON, that a resumed run was begun with."""
 
 
 @dataclass(frozen=True)
@@ -59,3 +59,7 @@ class Source:
 
     The feature is -1 where the target is no feature, or is a category.
     """
+    feature_names: Sequence[str] = ()
+    """Of arrays that were a DataFrame: its columns."""
+    input_shapes: Mapping[str, Sequence[int]] | None = None
+    """Of several inputs, as `clients.data.several_inputs` joins them: the shape of each."""

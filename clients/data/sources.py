@@ -1,9 +1,11 @@
 """Chooses the reader for the setting `dataset`, and joins a `test-dataset` to what it reads."""
 
+import json
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +43,9 @@ def locate(
         if not found:
             raise InputError(_unknown(path))
         tests = tables.find(Path(options.test_dataset)) if options.test_dataset else []
-        return partial(tables.read, path, options), found + [t for t in tests if t.exists()]
+        return partial(tables.read, path, options, _columns(options)), found + [
+            t for t in tests if t.exists()
+        ]
     if given:
         setting = given[0].replace("horizons", "horizon")
         raise InputError(f"{setting}: only a CSV or Parquet table has columns and rows to choose")
@@ -49,6 +53,10 @@ def locate(
     if not options.test_dataset:
         return read, paths
     return partial(_with_test, read, options.test_dataset), paths + _test(options.test_dataset)[1]
+
+
+def _columns(options: DataOptions) -> dict[str, Any] | None:
+    return json.loads(options.description).get("columns") if options.description else None
 
 
 def _unknown(path: Path) -> str:

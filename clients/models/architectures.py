@@ -4,7 +4,10 @@ That layer has a softmax, which is taken off for other tasks than classification
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
+
+import numpy as np
 
 from clients.backend import keras
 
@@ -129,6 +132,28 @@ def sequence_cnn(shape: Shape, classes: int) -> keras.Model:
     return keras.Model(inputs, layers.Dense(classes, activation="softmax")(x))
 
 
+def forecaster(shape: Shape, classes: int) -> keras.Model:
+    """Four learnt summaries of each feature's past, with the last row, go into a dense layer of 32.
+
+    All features share the summaries. They start as means over ever longer and older stretches.
+    """
+    inputs = keras.Input(shape)
+    x = inputs
+    if len(shape) == 2 and shape[0] > 1:
+        rows = shape[0] - 1
+        ages = np.unique(np.geomspace(1, rows + 1, 5).round().astype(int)) - 1
+        means = np.zeros((rows, len(ages) - 1), np.float32)
+        for place, (young, old) in enumerate(pairwise(ages)):
+            means[rows - old : rows - young, place] = 1 / (old - young)
+        summaries = layers.Dense(means.shape[1], use_bias=False)
+        past = summaries(layers.Permute((2, 1))(layers.Cropping1D((0, 1))(inputs)))
+        summaries.set_weights([means])
+        last = layers.Cropping1D((rows, 0))(inputs)
+        x = layers.Concatenate()([layers.Flatten()(past), layers.Flatten()(last)])
+    x = layers.Dense(32, activation="relu")(layers.Flatten()(x))
+    return keras.Model(inputs, layers.Dense(classes, activation="softmax")(x))
+
+
 def autoencoder(shape: Shape, values: int) -> keras.Model:
     """Dense layers of 128 around a code of a quarter of the sample's values, and at most 32."""
     code = layers.Dense(min(max(values // 4, 1), 32))
@@ -146,5 +171,6 @@ ARCHITECTURES: dict[str, Architecture] = {
     "resnet": resnet,
     "table-mlp": table_mlp,
     "sequence-cnn": sequence_cnn,
+    "forecaster": forecaster,
     "autoencoder": autoencoder,
 }

@@ -3,7 +3,7 @@
 import math
 import random
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,11 +12,16 @@ from typing import Any
 import numpy as np
 
 from clients.backend import keras, tf
+from clients.data import several_inputs
+from clients.data.dataset import DETECTED
 from clients.data.scaling import Scaling
 from clients.data.windows import Samples
-from clients.models import choice, inspection
+from clients.models import choice, inspection, opaque
 from clients.models.architectures import ARCHITECTURES, Shape
+from clients.models.from_python import custom_objects_of
 from clients.tasks import Task
+from clients.tasks.forecast import Forecast
+from clients.training import losses
 from clients.training.evaluation import Evaluator
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError, describe, one_line
@@ -37,7 +42,9 @@ class ModelSpec:
         scales_itself: Whether a model that scales its own input is spared `scaling`.
         raw_targets: Whether the network already answers in the targets' units.
         is_table: Whether a sample is a row or a window of a table, and so never an image.
-        format_1: Keep the rules of the first release, for a run that it began.
+        input_shapes: The shape of each input, if a sample is several arrays.
+        loss: The setting `loss`.
+        detected: What is looked for in a user's network; see `Dataset.detected`.
     """
 
     name: str
@@ -45,15 +52,20 @@ class ModelSpec:
     task: Task
     scaling: Scaling = field(default_factory=Scaling)
     seed: int = 0
-    load: Callable[[Shape, int], Any] | None = None
+    load: Callable[[Any, int], Any] | None = None
     scales_itself: bool = True
     raw_targets: bool = False
     is_table: bool = False
-    format_1: bool = False
+    input_shapes: several_inputs.Shapes | None = None
+    loss: str = "auto"
+    detected: Collection[str] = DETECTED
 
 
 def build_model(spec: ModelSpec) -> keras.Model:
-    """Build a model. Weights that the network does not bring depend on the seed alone."""
+    """Build a model. Weights that the network does not bring depend on the seed alone.
+
+    Its attribute `loss` is the `losses.Loss` that takes the place of the task's, or None.
+    """
     try:
         # Keras seeds its initializers from Python's global generator, which Flower's heartbeat
         # thread draws from too. Two builds that agree were not disturbed.
@@ -62,13 +74,29 @@ def build_model(spec: ModelSpec) -> keras.Model:
             earlier, (network, offered) = network, _network(spec)
             if all(map(np.array_equal, earlier.get_weights(), network.get_weights())):
                 break
-        return _wrapped(network, offered, spec)
+        model, activation = _wrapped(network, offered, spec)
     except Exception as error:
         raise InputError(f"model: {spec.name}: {_cause(error)}") from error
+    compiled = network.loss if "loss" in spec.detected else None
+    gives_logits = activation == "linear" and not spec.task.lower_is_better
+    model.loss = losses.chosen(spec.loss, spec.task, compiled, gives_logits=gives_logits)
+    return model
+
+
+def for_user(model: keras.Model, input_shapes: several_inputs.Shapes | None) -> keras.Model:
+    """Return the model that is saved: with several inputs, it takes them as the user gave them."""
+    if not input_shapes:
+        return model
+    inputs = {name: keras.Input(shape or (1,), **_FLOAT) for name, shape in input_shapes.items()}
+    rows = [keras.layers.Flatten(**_FLOAT)(part) for part in inputs.values()]
+    joined = keras.layers.Concatenate(**_FLOAT)(rows)
+    return keras.Model(several_inputs.as_given(inputs), model(joined))
 
 
 def check_usable(model: keras.Model, spec: ModelSpec) -> None:
     """Take a gradient of a user's model and save it, so that neither can fail after training."""
+    if model.loss:
+        _check_loss(model, spec)
     if spec.name in ARCHITECTURES:
         return
     weights, step = model.get_weights(), "train"
@@ -84,6 +112,18 @@ def check_usable(model: keras.Model, spec: ModelSpec) -> None:
         raise InputError(f"model: {spec.name}: Keras cannot {step} it: {_cause(error)}") from error
     finally:
         model.set_weights(weights)  # Batch norm has moved its statistics.
+
+
+def _check_loss(model: keras.Model, spec: ModelSpec) -> None:
+    x = np.zeros((2, *spec.sample_shape), np.float32)
+    rows = np.zeros((2, len(spec.task.outputs)), np.float32)
+    y = np.zeros(2, np.int32) if spec.task.has_classes else rows
+    try:
+        Evaluator(model, spec.task).score(x, np.arange(2), y)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"loss: it fails on the model's outputs: {_cause(error)}") from error
 
 
 def _cause(error: Exception) -> str:
@@ -129,20 +169,42 @@ def _network(spec: ModelSpec) -> tuple[keras.Model, Shape]:
 
 
 def _network_for(spec: ModelSpec, offered: Shape) -> tuple[keras.Model, Shape]:
-    units = spec.task.units(spec.sample_shape)
+    is_built_in = spec.name in ARCHITECTURES
+    shapes = None if is_built_in else spec.input_shapes
+    told = several_inputs.as_given({k: tuple(v) for k, v in shapes.items()}) if shapes else offered
+    arguments = (told, spec.task.units(spec.sample_shape))
     with _isolated(spec.seed):
         if spec.load:
-            network = spec.load(offered, units)
+            network = spec.load(*arguments)
         else:
             function, options = notation.parse_call(spec.name)
-            network = notation.lookup(function, ARCHITECTURES)(offered, units, **options)
+            network = notation.lookup(function, ARCHITECTURES)(*arguments, **options)
         if not isinstance(network, keras.Model):
             raise InputError(f"it returned {type(network).__name__}, not a keras.Model")
-        if spec.name in ARCHITECTURES and not spec.task.has_classes:
-            network.layers[-1].activation = keras.activations.linear
-        taken = _declared_shape(network, offered)
-        _applied(network, keras.Input(taken, **_FLOAT))  # This builds a subclassed model.
+        if is_built_in:
+            _adapt_last_layer(network.layers[-1], spec.task)
+        elif "scaling" in spec.detected:
+            inspection.check_trainable(network)
+        taken = offered if shapes else _declared_shape(network, offered)
+        given = keras.Input(taken, **_FLOAT)
+        inputs = several_inputs.parted(given, shapes) if shapes else given
+        _applied(network, inputs)  # This builds a subclassed model.
+    loss = network.loss
+    with _isolated(spec.seed):
+        if not (is_built_in or opaque.can_be_rebuilt(network, custom_objects_of(network))):
+            network = opaque.Opaque(network, arguments)
+    if shapes:
+        network = keras.Model(given, _applied(network, inputs))
+    network.loss = loss
     return network, taken
+
+
+def _adapt_last_layer(layer: keras.Layer, task: Task) -> None:
+    """Take a built-in network's softmax off, and let a forecast start at the last value."""
+    if not task.has_classes:
+        layer.activation = keras.activations.linear
+    if isinstance(task, Forecast):
+        layer.set_weights([np.zeros_like(weight) for weight in layer.get_weights()])
 
 
 def _declared_shape(network: keras.Model, offered: Shape) -> Shape:
@@ -151,7 +213,7 @@ def _declared_shape(network: keras.Model, offered: Shape) -> Shape:
     if len(inputs) > 1:
         raise InputError(
             f"it has {len(inputs)} inputs, but a sample is one array; "
-            "give it one input, and split that inside the model"
+            "give one for each, as in dataset=([windows, values], y)"
         )
     declared: tuple[Any, ...] = tuple(inputs[0].shape[1:]) if inputs else (None,)
     if None not in declared and math.prod(declared) != math.prod(offered):
@@ -166,50 +228,52 @@ def _applied(network: keras.Model, x: Any) -> Any:
     structure = (
         getattr(network, "input", None) if not isinstance(network, keras.Sequential) else None
     )
-    given = keras.tree.pack_sequence_as(structure, [x]) if keras.tree.is_nested(structure) else x
-    if len(outputs := keras.tree.flatten(network(given))) != 1:
+    if keras.tree.is_nested(structure) and not keras.tree.is_nested(x):
+        x = keras.tree.pack_sequence_as(structure, [x])
+    if len(outputs := keras.tree.flatten(network(x))) != 1:
         raise InputError(
             f"it has {len(outputs)} outputs; give it one, with a value for each target"
         )
     return outputs[0]
 
 
-def _wrapped(network: keras.Model, taken: Shape, spec: ModelSpec) -> keras.Model:
-    shape, scaling, activation = spec.sample_shape, spec.scaling, "softmax"
+def _wrapped(network: keras.Model, taken: Shape, spec: ModelSpec) -> tuple[keras.Model, str]:
+    """Return the model, and the activation that its network ends in."""
+    scaling = spec.scaling
+    activation = "softmax"
     if spec.name not in ARCHITECTURES or not spec.task.has_classes:
-        bare = keras.Model(given := keras.Input(taken, **_FLOAT), _applied(network, given))
+        given = keras.Input(taken, **_FLOAT)
+        bare = keras.Model(given, _applied(network, given))
         activation = inspection.last_activation(bare)
-        if not spec.format_1:
-            inspection.check_trainable(network)
-            if spec.scales_itself and inspection.takes_raw_values(bare):
-                scaling = scaling.unscaled()
-        elif activation != "softmax":
+        if "activation" not in spec.detected and activation != "softmax":
             activation = "linear"
-    inputs = keras.Input(shape, **_FLOAT)
-    x = _scaled(inputs, scaling)
-    if order := _axis_order(network, taken, spec):
-        x = keras.layers.Permute(order, **_FLOAT)(x)
-    if taken != tuple(x.shape[1:]):
-        x = keras.layers.Reshape(taken, **_FLOAT)(x)
-    outputs = _applied(network, x)
-    if order and outputs.shape[1:] == taken:  # An autoencoder's image goes back as it came.
-        outputs = keras.layers.Permute((np.argsort(order) + 1).tolist(), **_FLOAT)(outputs)
+        if spec.scales_itself and spec.name not in ARCHITECTURES and _needs_raw_values(bare, spec):
+            scaling = scaling.unscaled()
     if not network.trainable_weights:
         raise InputError("it has no trainable weights")
+    order = _axis_order(network, taken, spec)
+
+    def fitted(x: Any) -> Any:
+        if order:
+            x = keras.layers.Permute(order, **_FLOAT)(x)
+        if taken != tuple(x.shape[1:]):
+            x = keras.layers.Reshape(taken, **_FLOAT)(x)
+        outputs = _applied(network, x)
+        if order and outputs.shape[1:] == taken:  # An autoencoder's image goes back as it came.
+            outputs = keras.layers.Permute((np.argsort(order) + 1).tolist(), **_FLOAT)(outputs)
+        return outputs
+
+    inputs = keras.Input(spec.sample_shape, **_FLOAT)
     raw = spec.raw_targets or activation == "rescaling"
-    return keras.Model(inputs, spec.task.with_output(outputs, activation, shape, raw))
+    outputs = spec.task.around(fitted, inputs, scaling, activation, raw)
+    return keras.Model(inputs, outputs), activation
 
 
-def _scaled(x: Any, scaling: Scaling) -> Any:
-    """Keras' own layers and operations do this, so that the saved model loads in safe mode."""
-    ops, layers = keras.ops, keras.layers
-    if scaling.rectify:
-        x = layers.ReLU(**_FLOAT)(x)
-    if scaling.fill is not None:
-        empty = layers.Rescaling(scaling.fill, **_FLOAT)(ops.cast(ops.isnan(x), "float32"))
-        x = ops.add(ops.nan_to_num(x), empty)
-    x = layers.Rescaling(scaling.scale, scaling.offset, **_FLOAT)(x)
-    return ops.clip(x, -scaling.limit, scaling.limit) if scaling.limit else x
+def _needs_raw_values(network: keras.Model, spec: ModelSpec) -> bool:
+    """Of several inputs, some may be ids or padding, so all come as `fit` would give them."""
+    if spec.input_shapes or ("masking" in spec.detected and inspection.masks_padding(network)):
+        return True
+    return "scaling" in spec.detected and inspection.takes_raw_values(network)
 
 
 def _axis_order(network: keras.Model, taken: Shape, spec: ModelSpec) -> tuple[int, ...] | None:
@@ -217,18 +281,19 @@ def _axis_order(network: keras.Model, taken: Shape, spec: ModelSpec) -> tuple[in
     shape, layers = spec.sample_shape, list(inspection.all_layers(network))
     first = any(getattr(layer, "data_format", "") == "channels_first" for layer in layers)
     moves = any(isinstance(layer, keras.layers.Permute) for layer in layers)
-    if first and len(taken) == 3 and not (moves or choice.channels_first(taken) or spec.format_1):
+    matched = "axes" in spec.detected
+    if matched and first and len(taken) == 3 and not (moves or choice.channels_first(taken)):
         raise InputError(
             f"its layers have data_format=channels_first, but it takes images as {taken}; "
             "use channels_last"
         )
     # A function was offered channels last, and gets them so unless it has declared otherwise.
-    offered_last = spec.format_1 or not (taken == shape or choice.is_saved(spec.name))
+    offered_last = not matched or not (taken == shape or choice.is_saved(spec.name))
     if choice.channels_first(shape) and offered_last:
         return (2, 3, 1)
     orders = _OTHER_AXIS_ORDERS.get(len(shape), [])
     fitting = (order for order in orders if tuple(shape[axis - 1] for axis in order) == taken)
-    return None if taken == shape or spec.format_1 else next(fitting, None)
+    return None if taken == shape or not matched else next(fitting, None)
 
 
 def better_fitting(specs: list[ModelSpec], x: Samples, y: np.ndarray) -> ModelSpec:
@@ -237,10 +302,8 @@ def better_fitting(specs: list[ModelSpec], x: Samples, y: np.ndarray) -> ModelSp
     So a trained model keeps taking and giving raw values, and a new one gets them scaled.
     """
     some = np.unique(np.linspace(0, len(y) - 1, 256).astype(int))
-    losses = [
-        Evaluator(build_model(spec), spec.task).score(x, some, y[some]).loss for spec in specs
-    ]
-    return specs[int(np.argmin(np.nan_to_num(losses, nan=np.inf)))]
+    found = [Evaluator(build_model(spec), spec.task).score(x, some, y[some]).loss for spec in specs]
+    return specs[int(np.argmin(np.nan_to_num(found, nan=np.inf)))]
 
 
 def get_weights(model: keras.Model) -> Weights:

@@ -23,6 +23,7 @@ SMALLEST_SIDE: dict[str, int | None] = {
     "resnet": 13,
     "table-mlp": None,
     "sequence-cnn": None,
+    "forecaster": None,
     "autoencoder": None,
 }
 """For each built-in model, the smallest side of an image; None takes samples of any shape."""
@@ -77,15 +78,28 @@ def automatic(data: "Dataset") -> str:
     shape = data.sample_shape
     if data.task.default_model:
         return data.task.default_model
+    if data.input_shapes:
+        return "table-mlp"
     if data.columns is not None:
         return "sequence-cnn" if len(shape) == 2 else "table-mlp"
     # An array is a sequence if it is too narrow for an image, or its channels have their own units.
     narrow = len(shape) == 2 and shape[1] < 10 and shape[0] >= max(2 * shape[1], 10)
-    if not data.format_1 and (narrow or (len(shape) == 2 and data.scaling.limit)):
+    if "channels" in data.detected and (narrow or (len(shape) == 2 and data.scaling.limit)):
         return "sequence-cnn"
     if (chosen := choose("auto", shape)) == "mlp" and not data.task.has_classes:
         return "table-mlp"
     return chosen
+
+
+def optimizer_for(model: str, data: "Dataset") -> tuple[str, float | None]:
+    """Return the optimizer that `auto` stands for, and its rate unless that is its usual one."""
+    if data.task.default_model == "forecaster":
+        return ("adamw(weight_decay=0.5)", 0.002) if model == "forecaster" else ("adam", None)
+    if model in FOR_SEQUENCES or data.task.default_model:
+        return "adam", None
+    if data.columns is not None or data.task.lower_is_better:
+        return "adam", 0.003
+    return "sgd", None
 
 
 def choose(model: str, sample_shape: tuple[int, ...]) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 
 from clients.models.choice import OBJECT_PREFIX, PYTHON_PREFIX
+from clients.models.saved import compiled_loss
 from thinwire_link.common.errors import InputError, describe, one_line
 
 _FILE = "model.pickle"
@@ -31,6 +32,8 @@ class PythonModel:
     function: Callable[..., Any] | None = None
     saved: bytes = b""
     custom_objects: Mapping[str, Any] = field(default_factory=dict)
+    loss: Any = None
+    """What the `saved` model was compiled with."""
     trusted: bool = True
     """Whether `saved` comes from the user's own object, so that it may hold a `Lambda` layer."""
 
@@ -58,14 +61,23 @@ class PythonModel:
 
     @classmethod
     def _of_object(cls, given: Any) -> "PythonModel":
+        from clients.models import opaque
+
         weights = hashlib.sha256(repr([type(layer).__name__ for layer in _layers(given)]).encode())
         for array in given.get_weights():
             weights.update(repr(array.shape).encode() + array.tobytes())
+        name = OBJECT_PREFIX + weights.hexdigest()[:8]
+        whole = given
+        objects = custom_objects_of(given)
         try:
             with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-                given.save(path := Path(folder, "model.keras"))
-                name, saved = OBJECT_PREFIX + weights.hexdigest()[:8], path.read_bytes()
-            (model := cls(name, None, saved, custom_objects_of(given))).load()
+                if not opaque.can_be_rebuilt(given, objects):
+                    whole = opaque.Opaque(given)
+                    whole.built = given.built
+                    objects = opaque.opened_by(opaque.copier(given))
+                whole.save(path := Path(folder, "model.keras"))
+                model = cls(name, None, path.read_bytes(), objects, given.loss)
+                model.load()
         except Exception as error:
             raise InputError(
                 f"model: Keras cannot save and load it ({one_line(describe(error), 200)}); "
@@ -94,7 +106,8 @@ class PythonModel:
         if first is None:
             raise InputError(f"model: {name} was given from Python; {advice}")
         try:
-            (model := cls(name, None, first.read_bytes(), trusted=False)).load()
+            model = cls(name, None, first.read_bytes(), loss=compiled_loss(first), trusted=False)
+            model.load()
         except Exception as error:
             raise InputError(f"model: it has code of your own; {advice}") from error
         return model
@@ -102,10 +115,10 @@ class PythonModel:
     def with_weights_of(self, file: Path) -> "PythonModel":
         """Return this model object with the weights in a `.keras` file, if they fit it."""
         try:
-            (model := self.load()).load_weights(file)
+            (whole := self._whole()).load_weights(file)
         except Exception:
             return self
-        return PythonModel.of(model)
+        return PythonModel.of(self._network(whole))
 
     def write(self, folder: Path) -> None:
         """Leave the model where `read` finds it."""
@@ -119,18 +132,28 @@ class PythonModel:
         model: PythonModel = cloudpickle.loads(Path(folder, _FILE).read_bytes())
         return model
 
-    def build(self, input_shape: tuple[int, ...], num_classes: int) -> Any:
+    def build(self, input_shape: Any, num_classes: int) -> Any:
         """Return a new Keras model."""
         return self.function(input_shape, num_classes) if self.function else self.load()
 
     def load(self) -> Any:
         """Return a copy of the saved model."""
+        return self._network(self._whole())
+
+    def _whole(self) -> Any:
         import keras  # With any backend: this may be the user's own process.
 
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "model.keras")).write_bytes(self.saved)
             options = {"compile": False, "safe_mode": not self.trusted}
             return keras.saving.load_model(path, dict(self.custom_objects), **options)
+
+    def _network(self, whole: Any) -> Any:
+        from clients.models.opaque import Opaque
+
+        network = whole.network if isinstance(whole, Opaque) else whole
+        network.loss = self.loss
+        return network
 
 
 def _layers(layer: Any) -> Iterator[Any]:

@@ -67,6 +67,14 @@ def takes_raw_values(model: keras.Model) -> bool:
     return False
 
 
+def masks_padding(model: keras.Model) -> bool:
+    """Whether a model finds padding by its value, which scaling would change."""
+    if any(isinstance(layer, _layers.Masking) for layer in all_layers(model)):
+        return True
+    graphs = (getattr(layer, "operations", ()) for layer in all_layers(model))
+    return any(type(step).__name__ == "NotEqual" for graph in graphs for step in graph)
+
+
 def last_activation(model: keras.Model) -> str:
     """Return the name of the activation that a model ends in, or `rescaling` for such a layer."""
     calls, outputs = _trace(model, _probe(model))

@@ -1,6 +1,7 @@
 """A `.keras` file as a run's first model, and its way to other machines."""
 
 import base64
+import json
 import tempfile
 import zipfile
 from importlib import import_module
@@ -45,7 +46,19 @@ def add_to_bundle(path: Path, app: Path) -> None:
     (app / f"{_MODULE}.py").write_text(f'DATA = "{text}"\n')
 
 
-def load(path: Path, remote: bool) -> Any:
+def compiled_loss(file: Path) -> Any:
+    """Return the loss that a saved model was compiled with, or None."""
+    import keras  # With any backend: this may be the user's own process.
+
+    with zipfile.ZipFile(file) as archive:
+        config = json.loads(archive.read("config.json")).get("compile_config") or {}
+    try:
+        return keras.saving.deserialize_keras_object(config.get("loss"), safe_mode=True)
+    except (TypeError, ValueError):
+        raise InputError("it was compiled with a loss of your own; name that in loss") from None
+
+
+def load(path: Path, remote: bool, *, with_loss: bool = False) -> Any:
     """Load a saved model in Keras' safe mode: from the app's bundle if it came with that."""
     from clients.backend import keras
 
@@ -54,4 +67,6 @@ def load(path: Path, remote: bool) -> Any:
             (path := Path(folder, "model.keras")).write_bytes(
                 base64.b64decode(import_module(_MODULE).DATA)
             )
-        return keras.saving.load_model(model_file(path), compile=False, safe_mode=True)
+        model = keras.saving.load_model(model_file(path), compile=False, safe_mode=True)
+        model.loss = compiled_loss(model_file(path)) if with_loss else None
+        return model

@@ -85,8 +85,6 @@ class Sharding:
         """Split `data` among `nodes` nodes. The `noisy` ones get random samples and labels."""
         (own, given), data = self.own_indices(data, nodes), data.by_strata()
         validation, held = self._validation(data)
-        if self.validation_fraction and not validation.any():
-            raise InputError("validation-fraction: it holds out no sample of so small a data set")
         shared = self.shared_indices(data)
         shared = shared[~held[shared]]
         shards = []
@@ -117,9 +115,11 @@ class Sharding:
         starts = x.starts if isinstance(x, Windows) else np.arange(len(x))
         span = x.length + x.horizon if isinstance(x, Windows) else 1
         for members in partitions.members_of(data.groups["sequence"]):
-            if count := min(round(fraction * len(members)), len(members) - 1):
+            count = round(fraction * len(members))
+            overlaps = starts[members] + span > starts[members[-count]]
+            if count and not overlaps.all():
                 marked[members[-count:]] = True
-                held[members] = starts[members] + span > starts[members[-count]]
+                held[members] = overlaps
         return marked, held
 
     def own_indices(self, data: Dataset, nodes: int) -> tuple[list[NDArray], list[NDArray]]:

@@ -1,8 +1,10 @@
 """The part of a data set that one machine of a federation holds."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,10 +95,10 @@ class LocalData:
         np.savez(folder / SAMPLES, allow_pickle=False, **self.data.arrays(), **indices)
 
     @classmethod
-    def read(cls, folder: Path) -> "LocalData":
-        """Read the files that `write` made."""
+    def read(cls, folder: Path, upgraded: Callable[[dict[str, Any]], Any]) -> "LocalData":
+        """Read the files that `write` made. `upgraded` brings an older `task.json` up to date."""
         try:
-            task = json.loads((folder / TASK).read_bytes())
+            task = upgraded(json.loads((folder / TASK).read_bytes()))
             with np.load(folder / SAMPLES, allow_pickle=False) as file:
                 arrays = dict(file)
             data = Dataset.restored(arrays, task)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clients.tasks.classification import Classification, Multilabel
+from clients.tasks.forecast import Forecast
 from clients.tasks.regression import Reconstruction, Regression
 from clients.tasks.task import Task
 from thinwire_link.common.errors import InputError
@@ -29,7 +30,9 @@ _MOST_IMBALANCE = 10
 
 def restored(description: Mapping[str, Any]) -> Task:
     """Return the task that gave this `description`."""
-    return TASKS[description["name"]](**{k: v for k, v in description.items() if k != "name"})
+    fields = {key: value for key, value in description.items() if key != "name"}
+    kind = Forecast if "pasts" in fields else TASKS[description["name"]]
+    return kind(**fields)
 
 
 def choose(name: str, source: "Source") -> tuple[type[Task], list[str]]:
@@ -58,7 +61,11 @@ def _evident(source: "Source") -> tuple[type[Task], str]:
     ):
         return Reconstruction, "the targets are the samples"
     if y.ndim < 2 or y.size == len(y):
+        if source.forecast and len(np.unique(y)) > _FEW_CLASSES:
+            return Regression, "the target lies ahead, and has many values"
         return _of_one_target(y.ravel())
+    if source.forecast and len(source.forecast) > 1 and not np.isin(y, (0, 1)).all():
+        return Regression, "the targets are several numbers"
     if np.isin(y, (0, 1)).all():
         if _is_multi_hot(y):
             return Multilabel, "each target is 0 or 1, and a sample may have any number of ones"

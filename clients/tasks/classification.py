@@ -1,6 +1,6 @@
 """The tasks whose targets are classes: one for each sample, or any number."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -27,6 +27,13 @@ def macro_f1(found: NDArray, true: NDArray, predicted: NDArray) -> float:
     return float(np.mean(2 * found[occurs] / (true + predicted)[occurs])) if occurs.any() else 1.0
 
 
+def last_rows(x: "Samples") -> NDArray:
+    """Return the last row of each sample of a table."""
+    if isinstance(x, np.ndarray):
+        return x[:, -1] if x.ndim == 3 else x
+    return np.asarray(x.rows[x.starts + x.length - 1])
+
+
 def _rarely_found(names: list[str], found: NDArray, true: NDArray) -> list[str]:
     poor = np.flatnonzero(found < _POOR_RECALL * true)
     if not len(poor):
@@ -49,6 +56,8 @@ class Classification(Task):
 
     shares: list[float] = field(default_factory=list)
     """Each class's share of the training samples."""
+    present: list[list[float]] = field(default_factory=list)
+    """If the class lies ahead: for each one, the feature and the value that show it in a row."""
 
     @classmethod
     def encoded(cls, source: "Source") -> tuple[list[NDArray], list[str]]:
@@ -64,6 +73,31 @@ class Classification(Task):
     def fitted(cls, outputs: list[str], x: "Samples", y: NDArray) -> Self:
         """Count the classes."""
         return cls(outputs, (np.bincount(y, minlength=len(outputs)) / len(y)).tolist())
+
+    def looking_ahead(self, source: "Source", x: "Samples", y: NDArray) -> Self:
+        """Find the class in a sample's last row, if that is right more often than the commonest."""
+        assert source.columns is not None
+        features = source.columns["features"]
+        [target] = source.target_names
+        if target in features:
+            values = ({"False": 0, "True": 1}.get(name, name) for name in self.outputs)
+            present = [[features.index(target), float(value)] for value in values]
+        elif all(f"{target}={name}" in features for name in self.outputs):
+            present = [[features.index(f"{target}={name}"), 1] for name in self.outputs]
+        else:
+            return self
+        task = replace(self, present=present)
+        _, outputs = task.baseline(last_rows(x))
+        return task if np.mean(outputs.argmax(axis=1) == y) > max(self.shares) else self
+
+    def baseline(self, x: NDArray) -> tuple[str, NDArray]:
+        """Return the classes' shares, so that the commonest wins; or else the last class."""
+        shares = np.tile(self.shares or np.ones(len(self.outputs)), (len(x), 1))
+        if not self.present:
+            return "commonest class", shares
+        features, values = np.array(self.present).T
+        outputs = shares + 10 * (last_rows(x)[:, features.astype(int)] == values)
+        return "last class", outputs / outputs.sum(axis=1, keepdims=True)
 
     def check_targets(self, y: NDArray) -> None:
         """Refuse a label that names no class."""
@@ -240,6 +274,10 @@ class Multilabel(Task):
         """Give the samples with a label and those without it the same total weight."""
         shares = np.array([share if 0 < share < 1 else 0.5 for share in self.shares], np.float32)
         return y / (2 * shares) + (1 - y) / (2 * (1 - shares))
+
+    def baseline(self, x: NDArray) -> tuple[str, NDArray]:
+        """Return each label's share, so that those are named that most samples have."""
+        return "commonest labels", np.tile(self.shares, (len(x), 1))
 
     def predictions(self, x: NDArray, outputs: NDArray) -> NDArray:
         """Return whether each label is more probable than not."""

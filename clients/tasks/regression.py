@@ -51,6 +51,19 @@ class Regression(Task):
         deciles = np.quantile(y[:, 0], np.arange(1, _STRATA) / _STRATA, method="lower")
         return cls(outputs, *_measured(y), np.unique(deciles[deciles > y[:, 0].min()]).tolist())
 
+    def looking_ahead(self, source: "Source", x: "Samples", y: NDArray) -> Task:
+        """Return a `Forecast`, if each target's own past is a feature."""
+        from clients.tasks.forecast import Forecast
+
+        assert source.forecast
+        if any(feature < 0 for feature, _ in source.forecast):
+            return self
+        return Forecast.of(self, source.forecast, x, y)
+
+    def baseline(self, x: NDArray) -> tuple[str, NDArray]:
+        """Return the mean of the training targets."""
+        return "mean", np.broadcast_to(self.mean, (len(x), *self._output_shape(x.shape[1:])))
+
     @property
     def strata_names(self) -> list[str]:
         """Ranges of the first target."""
@@ -84,8 +97,17 @@ class Regression(Task):
     def _output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (len(self.outputs),)
 
-    def _errors(self, x: Tensor, y: Tensor, outputs: Tensor) -> Tensor:
-        return outputs - y
+    def truth(self, x: Tensor, y: Tensor, outputs: Tensor) -> Tensor:
+        """Return what the outputs should be."""
+        return y
+
+    def errors(self, x: Tensor, y: Tensor, outputs: Tensor) -> Tensor:
+        """Return how far the outputs lie above the truth, in the targets' units."""
+        return outputs - self.truth(x, y, outputs)
+
+    def error_unit(self, x: Tensor) -> Tensor:
+        """Return what training divides the errors by, so that the targets' units do not matter."""
+        return self.deviation
 
     def losses(
         self, x: Tensor, y: Tensor, outputs: Tensor, activation: str
@@ -93,10 +115,13 @@ class Regression(Task):
         """Return Huber's loss of the standardized errors, and the squared error."""
         from clients.backend import tf
 
-        errors = self._errors(x, y, tf.cast(outputs, tf.float32))
-        size, axes = tf.abs(errors) / self.deviation, list(range(1, len(errors.shape)))
-        near = tf.minimum(size, _HUBER_DEVIATIONS)
-        return tf.reduce_mean(near * (2 * size - near), axes), tf.reduce_mean(errors**2, axes)
+        errors = self.errors(x, y, tf.cast(outputs, tf.float32))
+        trained = self._cost(tf.abs(errors) / self.error_unit(x))
+        axes = list(range(1, len(errors.shape)))
+        return tf.reduce_mean(trained, axes), tf.reduce_mean(errors**2, axes)
+
+    def _cost(self, size: Tensor) -> Tensor:
+        return huber(size, _HUBER_DEVIATIONS)
 
     def predictions(self, x: NDArray, outputs: NDArray) -> NDArray:
         """Return the outputs."""
@@ -127,19 +152,12 @@ class Regression(Task):
             )
         }
 
-    def warnings(self, y: NDArray, predictions: NDArray) -> list[str]:
-        """Say so if the model has learnt nothing."""
-        if np.abs(predictions - y).mean() < np.abs(y - np.array(self.mean)).mean():
-            return []
-        return ["the model does no better than always answering the mean of the training targets"]
-
 
 @dataclass(frozen=True)
 class Reconstruction(Regression):
     """An autoencoder: the target is the sample itself, and an anomaly shows as a large error.
 
-    A sample's `error` is the mean square of its values' errors, each in deviations of its feature.
-    Empty cells of a table do not count.
+    Empty cells of a table do not count. `clients.alarms` turns the errors into alarms.
     """
 
     name, default_model = "reconstruction", "autoencoder"
@@ -168,10 +186,11 @@ class Reconstruction(Regression):
     def _output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return shape
 
-    def _errors(self, x: Tensor, y: Tensor, outputs: Tensor) -> Tensor:
+    def truth(self, x: Tensor, y: Tensor, outputs: Tensor) -> Tensor:
+        """Return the sample. Any output is right for an empty cell."""
         from clients.backend import tf
 
-        return outputs - tf.where(tf.math.is_nan(x), tf.stop_gradient(outputs), x)
+        return tf.where(tf.math.is_nan(x), tf.stop_gradient(outputs), x)
 
     def predictions(self, x: NDArray, outputs: NDArray) -> NDArray:
         """Return each sample's sums of absolute and squared errors, its values, and its `error`."""
@@ -193,23 +212,22 @@ class Reconstruction(Regression):
         return {"error": self.predictions(x, outputs)[:, -1]}
 
     def test_tables(self, y: NDArray, predictions: NDArray) -> dict[str, Rows]:
-        """Return each test sample's error."""
-        return {"errors": ({"sample": n, "error": e} for n, e in enumerate(predictions[:, -1]))}
+        """Return none: the errors of the test samples come from the run's `Alarms`."""
+        return {}
 
-    def warnings(self, y: NDArray, predictions: NDArray) -> list[str]:
-        """Return none: a test set may well consist of anomalies."""
-        return []
+
+def huber(size: Tensor, bend: float) -> Tensor:
+    """Return the square of an error's size up to `bend`, continued as a straight line."""
+    from clients.backend import tf
+
+    near = tf.minimum(size, bend)
+    return near * (2 * size - near)
 
 
 def _measured(values: NDArray) -> tuple[list[float], list[float], list[float], list[float]]:
     """Return the mean, the deviation, the lowest and the highest of each feature."""
-    from clients.data.scaling import robust_moments
+    from clients.data.scaling import moments
 
-    (mean, deviation), flat = robust_moments(values), values.reshape(-1, values.shape[-1])
-    low, high = (np.nan_to_num(pick.reduce(flat).astype(float)) for pick in (np.fmin, np.fmax))
-    return (
-        mean.tolist(),
-        np.where(deviation > 0, deviation, 1).tolist(),
-        low.tolist(),
-        high.tolist(),
-    )
+    mean, deviation, low, high = moments(values)
+    deviation = np.where(deviation > 0, deviation, 1)
+    return mean.tolist(), deviation.tolist(), low.tolist(), high.tolist()

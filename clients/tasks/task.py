@@ -1,7 +1,7 @@
 """The interface of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from thinwire_link.common.errors import InputError
 
 if TYPE_CHECKING:
+    from clients.data.scaling import Scaling
     from clients.data.source import Source
     from clients.data.windows import Samples
 
@@ -51,6 +52,10 @@ class Task(ABC):
     def fitted(cls, outputs: list[str], x: "Samples", y: NDArray) -> Self:
         """Return the task for these training samples and encoded targets."""
 
+    def looking_ahead(self, source: "Source", x: "Samples", y: NDArray) -> "Task":
+        """Return the task for a table whose targets lie a `horizon` ahead of their samples."""
+        return self
+
     def encoded_alike(self, source: "Source") -> list[NDArray]:
         """Do as `encoded` for a device's own data, which must have this task's outputs."""
         targets, outputs = self.encoded(source)
@@ -84,6 +89,22 @@ class Task(ABC):
         """Return how many values a network must give for a sample."""
         return len(self.outputs)
 
+    def around(
+        self,
+        network: Callable[[Tensor], Tensor],
+        samples: Tensor,
+        scaling: "Scaling",
+        activation: str,
+        raw: bool,
+    ) -> Tensor:
+        """Return the model's output for raw samples. The last arguments are `with_output`'s."""
+        outputs = network(scaling.applied(samples))
+        return self.with_output(outputs, activation, tuple(samples.shape[1:]), raw)
+
+    def beyond_limit(self, x: NDArray, scaling: "Scaling") -> NDArray[np.bool_]:
+        """Mark the values of samples that the model does not take as they are."""
+        return scaling.exceeded(x)
+
     @abstractmethod
     def with_output(self, x: Tensor, activation: str, shape: tuple[int, ...], raw: bool) -> Tensor:
         """Return the model's output, given the network's, or raise `InputError`.
@@ -101,6 +122,10 @@ class Task(ABC):
     def balanced_weights(self, y: Tensor) -> Tensor:
         """Return the weight of each sample's loss under `class-weights=balanced`."""
         raise NotImplementedError
+
+    @abstractmethod
+    def baseline(self, x: NDArray) -> tuple[str, NDArray]:
+        """Return the name of the plain method that a model must beat, and its outputs for `x`."""
 
     @abstractmethod
     def predictions(self, x: NDArray, outputs: NDArray) -> NDArray:

@@ -1,5 +1,6 @@
 """Data augmentation for images: random flips, brightness, hue and contrast."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,7 +34,7 @@ class Changes:
         )
 
 
-def augment(samples: NDArray, changes: Changes, scale: tuple[float, float]) -> NDArray:
+def augment(samples: NDArray, changes: Changes, scale: Sequence[float]) -> NDArray:
     """Apply the changes, clipping to `scale` (black, white). Hue needs three channels."""
     low, span = scale[0], (scale[1] - scale[0]) or 1.0
     planar = channels_first(samples.shape[1:])

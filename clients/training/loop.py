@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from clients.backend import keras, tf
 from clients.models import inspection
 from clients.tasks import Task
 from clients.training.config import TrainConfig
+from clients.training.losses import Loss
 
 _CHUNK_VALUES = 1 << 22
 """Batches go to the compiled loop in chunks of about this many values, which bounds memory."""
@@ -28,9 +30,14 @@ def signature(model: keras.Model, task: Task) -> list[tf.TensorSpec]:
     return [x, tf.TensorSpec((None,), tf.int32) if task.has_classes else rows]
 
 
-def output_activation(model: keras.Model, task: Task) -> str:
-    """Return the activation that a model ends in, where its task's loss depends on that."""
-    return inspection.last_activation(model) if task.has_classes else ""
+def loss_function(
+    model: keras.Model, task: Task
+) -> Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tuple[tf.Tensor, tf.Tensor]]:
+    """Return the function from samples, targets and outputs to what `Task.losses` returns."""
+    if isinstance(model.loss, Loss):
+        return partial(model.loss.losses, task)
+    activation = inspection.last_activation(model) if task.has_classes else ""
+    return partial(task.losses, activation=activation)
 
 
 class Trainer:
@@ -38,7 +45,7 @@ class Trainer:
 
     def __init__(self, model: keras.Model, task: Task, train_config: TrainConfig) -> None:
         self.model, self._task, self._config = model, task, train_config
-        self._activation = output_activation(model, task)
+        self._loss_function = loss_function(model, task)
         proximal = model.trainable_variables if train_config.proximal_mu else []
         self._anchors = [
             (weight, tf.Variable(weight.value, trainable=False)) for weight in proximal
@@ -142,9 +149,10 @@ class Trainer:
 
     def _losses(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Return the examples' losses as training weighs them, and as they are reported."""
-        losses, reported = self._task.losses(x, y, self.model(x, training=True), self._activation)
+        losses, reported = self._loss_function(x, y, self.model(x, training=True))
         if self._config.class_weights:
-            losses *= self._task.balanced_weights(y)
+            weights = self._task.balanced_weights(y)
+            losses *= tf.reduce_mean(weights, list(range(losses.shape.rank, weights.shape.rank)))
         return losses, reported
 
     def _loss(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -13,7 +13,6 @@ from clients.data.named import canonical_name
 from clients.data.source import DataOptions
 from clients.privacy import DPSGD
 from clients.privacy import parse as parse_privacy
-from clients.training import optimizers
 from fl_app.config import definitions as sections
 from fl_app.config import privacy as privacy_rules
 from fl_app.config.types import Applies, Flag, Needs, Replaces, UsedWith, items
@@ -25,6 +24,7 @@ from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError
 
 _Mark = TypeVar("_Mark")
+_FORECAST_WINDOW = 24
 
 
 class Config(  # Pydantic lists the fields of the last base first.
@@ -63,6 +63,8 @@ class Config(  # Pydantic lists the fields of the last base first.
             if {key, other.key} <= given:
                 yield f"{key}: it takes the place of {other.key}; give only one of them"
         yield from (f"{key}: it needs {text}" for key, text in self.unmet(Needs).items())
+        if self.validates and not self.validation_fraction:
+            yield "validation-fraction: a target or patience needs it above 0"
         yield from self.strategy_class.conflicts(self)
         yield from privacy_rules.conflicts(self)
 
@@ -156,13 +158,6 @@ class Config(  # Pydantic lists the fields of the last base first.
         return math.ceil(self.num_server_rounds * self.buffer_size / active)
 
     @property
-    def rate(self) -> float:
-        """The learning rate, which by default is the optimizer's own."""
-        if self.learning_rate == "auto":
-            return optimizers.parse(self.optimizer).default_rate
-        return self.learning_rate
-
-    @property
     def dp_sgd(self) -> DPSGD | None:
         """What the setting `privacy` names."""
         return parse_privacy(self.privacy)
@@ -192,14 +187,22 @@ class Config(  # Pydantic lists the fields of the last base first.
         """The numbers in the setting `horizon`. With 0 there are none."""
         return tuple(int(item) for item in items(str(self.horizon)) if item != "0")
 
-    def data_options(self, *, format_1: bool = False) -> DataOptions:
-        """Return the settings by which the data set is read."""
+    @property
+    def window_rows(self) -> int:
+        """The setting `window`, with what `auto` stands for. A user's model may expect one row."""
+        if self.window != "auto":
+            return self.window
+        return _FORECAST_WINDOW if self.horizons and self.model in ("auto", "forecaster") else 1
+
+    def data_options(self, description: str = "") -> DataOptions:
+        """Return the settings by which the data set is read, or a resumed run's `description`."""
         values = {
-            f.name: getattr(self, f.name) for f in fields(DataOptions) if f.name != "format_1"
+            f.name: getattr(self, f.name) for f in fields(DataOptions) if f.name != "description"
         }
         values |= {key: tuple(items(values[key])) for key in ("target", "features", "ignore")}
+        values["window"] = self.window_rows
         values["test_dataset"] = self.test_dataset and self._source(self.test_dataset)
-        return DataOptions(**values, format_1=format_1)
+        return DataOptions(**values, description=description)
 
     @property
     def shared_files(self) -> list[Path]:

@@ -18,7 +18,7 @@ from clients.models import choice
 from clients.privacy import parse as parse_privacy
 from clients.shards import partitions
 from clients.tasks import TASKS
-from clients.training import optimizers
+from clients.training import losses, optimizers
 from fl_app.config import per_node
 from fl_app.config.types import (
     Amount,
@@ -88,6 +88,18 @@ def _named(parse: Callable[[str], object], text: str) -> None:
 def _or_auto(text: str, least: float = per_node.SMALLEST) -> None:
     if text != "auto":
         per_node.numbers(text, least=least)
+
+
+def _window(value: Any) -> int | str:
+    text = str(value).strip().lower().removesuffix(".0")
+    if text != "auto" and not (text.isdecimal() and 0 < int(text) < 2**31):
+        raise ValueError(f"should be auto or a whole number from 1, not {value!r}")
+    return text if text == "auto" else int(text)
+
+
+def _optimizer(text: str) -> None:
+    if text != "auto":
+        optimizers.parse(text)
 
 
 def _strategy(name: str) -> None:
@@ -431,8 +443,8 @@ class Tables(Section):
     """The columns to predict from. By default, all others."""
     ignore: Annotated[Columns, Flag.DEALING] = ""
     """Instead of `features`: the columns to leave out."""
-    window: Annotated[PositiveCount, Flag.DEALING] = 1
-    """The rows in one sample."""
+    window: Annotated[Literal["auto"] | int, BeforeValidator(_window), Flag.DEALING] = "auto"
+    """The rows in one sample. `auto` is 24 with a `horizon` and `model=auto`, and otherwise 1."""
     stride: Annotated[PositiveCount, Flag.DEALING] = 1
     """The rows from the start of one sample to that of the next."""
     horizon: Annotated[int | str, BeforeValidator(_horizon), Flag.DEALING] = 0
@@ -458,17 +470,20 @@ class Training(Section):
     """Above 0, so many full batches instead of epochs. 1 is FedSGD."""
     batch_size: PositiveCount = 32
     """A smaller shard is one batch."""
-    optimizer: Annotated[str, parsed_by(optimizers.parse)] = "sgd"
-    """`sgd(momentum, nesterov, weight_decay)`, `adam(beta_1, beta_2, epsilon)`, `adamw(…,
-    weight_decay)`, `rmsprop(rho, momentum, epsilon)` or `adagrad(initial_accumulator_value,
-    epsilon)`. Options have Keras' meanings and defaults, so `sgd` is plain.
+    loss: Annotated[str, parsed_by(losses.check_name)] = "auto"
+    """`auto`, a Keras name, `quantile(q=0.9)` or `module:function`: see [losses](tasks.md#losses).
+    """
+    optimizer: Annotated[str, parsed_by(_optimizer)] = "auto"
+    """[`auto`](tasks.md#optimizers), `sgd(momentum, nesterov, weight_decay)`, `adam(beta_1,
+    beta_2, epsilon)`, `adamw(…, weight_decay)`, `rmsprop(rho, momentum, epsilon)` or
+    `adagrad(initial_accumulator_value, epsilon)`. Options have Keras' meanings and defaults.
     """
     optimizer_state: Literal["fresh", "kept"] = "fresh"
     """`fresh` each round, or `kept` by each node."""
     learning_rate: Annotated[
         Literal["auto"] | float, number_or(("auto",), "a number from 0", lambda x: 0 <= x < 1e38)
     ] = "auto"
-    """0.05 for `sgd` and 0.001 for the others."""
+    """`auto` [follows the optimizer and the model](tasks.md#optimizers)."""
     learning_rate_decay: PositiveShare = 1.0
     """γ in η₀·γ^floor(step/T)."""
     learning_rate_decay_steps: Annotated[
@@ -562,11 +577,16 @@ class Evaluation(Section):
     """Above 0, stop after more than so many rounds with no new best validation score."""
     validation_fraction: Annotated[
         Amount,
-        Field(gt=0, lt=1),
+        Field(lt=1),
         Flag.DEALING,
-        Applies("target-accuracy, target-loss or patience", lambda c: c.validates),
+        Applies(
+            "a table's target, target-accuracy, target-loss or patience",
+            lambda c: c.validates or c.target,
+        ),
     ] = 0.1
-    """The share of each training class held out of every shard, for the stopping rules."""
+    """The share of the training samples that is held out of every shard, to stop and to choose the
+    [best round](tasks.md#the-model-that-is-saved).
+    """
 
 
 class Files(Section):
@@ -632,6 +652,8 @@ class Files(Section):
     """
     series: Annotated[str, Flag.INCIDENTAL, SetBySweep("the sweep sets it")] = ""
     """A JSON list of configs, which are run one after the other. [Sweeps](sweeps.md) set it."""
+    pooled_range: Annotated[str, Flag.INTERNAL, SetBySweep("thinwire sets it")] = ""
+    """The scale of a run on devices, if some have readings far outside the federation's example."""
     launcher_dir: Annotated[str, Flag.INTERNAL, SetBySweep("thinwire sets it")] = ""
     """The temporary folder through which a run reaches the process that started it, which sets it.
     """

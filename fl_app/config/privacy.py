@@ -81,6 +81,6 @@ def notes(config: "Config", examples: Sequence[int]) -> Iterator[str]:
         yield f"privacy: δ={wanted.delta:g} is not below one over the samples of: {listed(weak)}"
     if config.shared_per_class or config.shared_indices:
         yield "privacy: ε does not hold for the shared samples, which all nodes train on"
-    if config.window > config.stride:
-        windows = math.ceil(config.window / config.stride)
+    if config.window_rows > config.stride:
+        windows = math.ceil(config.window_rows / config.stride)
         yield f"privacy: ε holds for one window, and a row is in up to {windows} windows"

@@ -9,7 +9,7 @@ from fl_app.config import Config
 from fl_app.deployment import envelope
 from fl_app.server.grid import PollingGrid
 from thinwire_link.common import records
-from thinwire_link.common.errors import PayloadError
+from thinwire_link.common.errors import FederationError, PayloadError
 from thinwire_link.common.flower_internals import is_deployment, make_message
 from thinwire_link.common.records import Weights
 
@@ -41,6 +41,13 @@ class DeviceGrid(PollingGrid):
     def begin(self, key: bytes, config: Config, nodes: int) -> None:
         """Start a run. This comes before any message."""
         self._key, self._config = key, config
+
+    def change_settings(self, config: Config) -> None:
+        """Give all devices other settings, before the first round."""
+        raise FederationError(
+            "a device's readings lie far outside the federation's example, and Flower's SuperLink "
+            "cannot change the scale; run thinwire federate with an example that covers them"
+        )
 
     def life(self, message: Message) -> float:
         """Return the seconds after which a message is dropped, so that no device does old rounds.

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from filelock import FileLock, Timeout
+from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
 from clients.data.brought import load_like
@@ -20,6 +21,8 @@ from clients.shards.local_data import LocalData
 from fl_app.checkpoints.checkpoint import Checkpoint
 from fl_app.config import Config, absolute, keys_with, load_config
 from fl_app.config.types import Flag
+from fl_app.deployment import ranges
+from fl_app.deployment.device_grid import DeviceGrid
 from fl_app.deployment.folders import (
     STATE,
     DeviceFolder,
@@ -28,8 +31,9 @@ from fl_app.deployment.folders import (
     server_folder,
 )
 from fl_app.experiment import DealtExperiment, Experiment
+from fl_app.old_runs import upgraded_description
 from fl_app.run_folder import RunFolder
-from strategies.registry import NodeInfo
+from strategies.registry import NodeInfo, NodeRegistry
 from thinwire_link import Codec, Link
 from thinwire_link.codecs.catalog import parse, parse_built_in, spell
 from thinwire_link.codecs.summable import Summable
@@ -61,7 +65,7 @@ class DeviceExperiment(DealtExperiment):
 
     def __init__(self, config: Config, device: DeviceFolder, nodes: int = 0) -> None:
         self.settings = settings = DeviceSettings.read(device.folder)
-        local_data = LocalData.read(device.folder)
+        local_data = LocalData.read(device.folder, upgraded_description)
         if own := device.data or settings.data:
             try:
                 brought = load_like(str(absolute(own, str(device.folder))), local_data.data)
@@ -125,7 +129,7 @@ class ServerExperiment(DealtExperiment):
         self._spent: dict[int, float] = {}
         self.knows_labels = not config.dp_sgd
         self._prepared = load_config({**self.settings.settings, "base-dir": config.base_dir})
-        local_data = LocalData.read(self.folder)
+        local_data = LocalData.read(self.folder, upgraded_description)
         self._counts = np.zeros((self.nodes, local_data.data.num_classes), np.int64)
         plan = _ReportedPlan(**vars(local_data.plan(None, self.nodes)), counts=self._counts)
         super().__init__(config, local_data.data, plan)
@@ -142,7 +146,10 @@ class ServerExperiment(DealtExperiment):
             raise InputError(f"nodes: the federation has {self.nodes}, not {nodes}")
         if self.removed and config.quorum > (left := nodes - len(self.removed)):
             raise InputError(f"quorum: it is {config.quorum}, but only {left} devices are left")
-        given, dealt = config.as_run_config(), prepared.as_run_config()
+        given = config.as_run_config()
+        dealt = prepared.as_run_config() | {"window": (self.data.columns or {}).get("window", 1)}
+        if config.window == "auto":
+            given["window"] = dealt["window"]
         for key in (key for key in keys_with(Flag.DEALING) if given[key] != dealt[key]):
             raise InputError(f"{key}: the devices' data was dealt with {dealt[key]!r}; {again}")
         if (config.validates and not prepared.validates) or (
@@ -156,6 +163,13 @@ class ServerExperiment(DealtExperiment):
                 f"{config.strategy} they need the server's test set; {again}"
             )
         super().check(nodes, deployed=deployed)
+
+    def fit_scale_to_devices(self, registry: NodeRegistry, grid: Grid, fleet: DeviceGrid) -> None:
+        """Widen the model's scale if devices have readings far outside the example's."""
+        if self.settings.own_data and not self.config.pooled_range:
+            self.rescale(ranges.pooled_range(self.data, self.config, registry, grid))
+            if self.config.pooled_range:
+                fleet.change_settings(self.config)
 
     def _stored_keys(self) -> list[str]:
         prepared = self._prepared.as_run_config()
@@ -222,6 +236,8 @@ class ServerExperiment(DealtExperiment):
         notes = super().notes(nodes)
         if self.config.strategy_class.aggregates:
             notes += [f"node {n} sends with {spell(c)}" for n, c in self._own_uplinks.items()]
+        if self.config.pooled_range:
+            notes.append("the scale is widened for readings far outside the federation's example")
         if earlier := max(self._spent.values(), default=0):
             notes.append(
                 f"privacy: epsilon leaves out earlier runs, which spent up to ε={earlier:.3g}"

@@ -19,7 +19,7 @@ from thinwire_link.codecs.catalog import parse_built_in
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError
 
-FORMAT = 2
+FORMAT = 3
 AUTHORITY, CERTIFICATE, TLS_KEY = "ca.pem", "certificate.pem", "tls.key"
 NODE_KEY, PUBLIC_KEYS = "node.key", "keys"
 AUTHORITY_KEY = "authority.key"

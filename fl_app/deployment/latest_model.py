@@ -2,13 +2,15 @@
 
 import logging
 from functools import cache
+from pathlib import Path
 
 from flwr.app import Context
 
+from clients.tasks.regression import Reconstruction
 from fl_app import atomic
 from fl_app.checkpoints.timer import CheckpointTimer
-from fl_app.client.worker import identity, worker_for
-from fl_app.run_folder import MODEL
+from fl_app.client.worker import Worker, identity, worker_for
+from fl_app.run_folder import ALARMS, MODEL
 from thinwire_link.common.errors import describe
 from thinwire_link.mod import SHARED_MODEL, shared_model
 
@@ -25,6 +27,7 @@ def save(context: Context, *, regardless: bool = False) -> None:
     """Write the shared model, or the node's own where there is none, if that is affordable."""
     if not (regardless or _timer().is_due()) or not (worker := worker_for(context)).device:
         return
+    from clients.models.building import for_user
     from clients.training.evaluation import set_weights
     from fl_app.client.peer_node import PeerNode
 
@@ -37,6 +40,19 @@ def save(context: Context, *, regardless: bool = False) -> None:
     try:
         with _timer().timing(), atomic.replacing(worker.device.folder / MODEL) as draft:
             set_weights(model := worker.parts[0].model, list(weights.values()))
-            model.save(draft)
+            for_user(model, worker.experiment.data.input_shapes).save(draft)
+            _save_alarms(worker, worker.device.folder, identity(context)[0])
     except OSError as error:
         logging.getLogger("flwr").warning("The model was not saved: %s", describe(error))
+
+
+def _save_alarms(worker: Worker, folder: Path, shard: int) -> None:
+    """Write what is normal for this device under the model that the worker holds."""
+    from fl_app import alarms
+
+    data = worker.experiment.data
+    own = worker.plan.shards[shard].train
+    if isinstance(data.task, Reconstruction) and len(own):
+        normal = alarms.normal_of(data, own, worker.parts[0].evaluator.outputs)
+        with atomic.replacing(folder / ALARMS) as draft:
+            alarms.alarms_of(data, [normal], [None] * shard + [0]).write(draft)

@@ -4,6 +4,7 @@ import itertools
 import secrets
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from typing import Any
 
 from flwr.app import Message, RecordDict
 
@@ -43,10 +44,12 @@ class StreamGrid(DeviceGrid):
     def begin(self, key: bytes, config: Config, nodes: int) -> None:
         """Send the devices the settings that are not at their defaults, and the app."""
         super().begin(key, config, nodes)
-        values = config.as_run_config()
-        given = {name: values[name] for name in config.given() if name not in _OF_THE_SERVER}
-        self._hub.call("begin", RunStart(key.hex(), nodes, given, self._app))
+        self._hub.call("begin", RunStart(key.hex(), nodes, _for_devices(config), self._app))
         self.limit_replies(WITHOUT_MODEL)
+
+    def change_settings(self, config: Config) -> None:
+        """Send the settings again."""
+        self._hub.call("change_settings", _for_devices(config))
 
     def limit_replies(self, size: int) -> None:
         """Have the server cut off a device that announces a longer reply."""
@@ -98,6 +101,11 @@ class StreamGrid(DeviceGrid):
             self._fetch(0)
         self._is_fresh = False
         return [_reply(*self._answers.pop(key)) for key in message_ids if key in self._answers]
+
+
+def _for_devices(config: Config) -> dict[str, Any]:
+    values = config.as_run_config()
+    return {name: values[name] for name in config.given() if name not in _OF_THE_SERVER}
 
 
 def _reply(request: Message, answer: Answer) -> Message:

@@ -21,11 +21,13 @@ from fl_app.run_folder.tables import read_columns
 from strategies.text_file import read_json
 from thinwire_link.common.errors import InputError, one_line
 
-FORMAT = 2
+FORMAT = 3
 INFO = "run.json"
 MODEL = "model.keras"
 TASK = "task.json"
 """The task, and for a table its columns: what turns new data into predictions."""
+ALARMS = "alarms.json"
+"""Of a reconstruction: what is normal for each node."""
 NODE_MODELS = "models"
 LOG = "flwr.log"
 CHECKPOINT = "checkpoint"
@@ -34,7 +36,7 @@ STOP = "STOP"
 BY_REQUEST, BY_FLOWER = "request", "flower"
 """Who interrupted a run: that file, or Flower, on `flwr stop` and when it crashes."""
 
-_ENDING = ("ended", "error", "stopped_by", "target", "warnings", "waiting", "awaited")
+_ENDING = ("ended", "error", "stopped_by", "target", "warnings", "score", "waiting", "awaited")
 """The keys of `run.json` that a resumed run forgets."""
 _FILES = {
     INFO,
@@ -75,6 +77,8 @@ class _Info(BaseModel):
     model_round: _Count | None = None
     data: _Data = _Data()
     target: _Target | None = None
+    baseline: dict[str, str | float | None] = {}
+    score: dict[str, float | None] = {}
     notes: list[str] = []
     warnings: list[str] = []
     resumed: list[str] = []
@@ -146,11 +150,6 @@ class RunFolder:
             if type(value := info.get("config", {}).get(key, 0)) is not int or value < 0:
                 raise InputError(f"{path} is damaged: config.{key} is not a whole number")
         return info
-
-    def is_of_format_1(self) -> bool:
-        """Whether the first release began this run, and got as far as describing its data."""
-        info = self.info()
-        return info.get("format") == 1 and "data" in info
 
     def append(self, table: str, rows: Iterable[Mapping[str, Any]]) -> None:
         """Add rows to a table. A value that is absent, None or NaN is an empty cell.

@@ -1,59 +1,50 @@
 """The recorder, which writes a run into its folder as the run goes."""
 
-import json
 import logging
 import math
 import platform
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib import metadata
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from clients.backend import keras
-from clients.training.evaluation import set_weights
-from fl_app import run_folder
 from fl_app.experiment import Experiment
 from fl_app.run_folder import RunFolder, rows
 from fl_app.server.stopping import Stop
 from strategies.registry import NodeInfo
 from thinwire_link.common.errors import InputError
-from thinwire_link.common.records import NEW, Weights
+from thinwire_link.common.records import NEW
 from thinwire_link.common.saving import Saved
 
-_SAVE_SECONDS = 60
 _MOST_LINKS = 20_000
 _PACKAGES = ("thinwire", "flwr", "ray", "tensorflow", "keras", "numpy")
 _log = logging.getLogger("flwr")
 
 
 class Recorder(Saved):
-    """Adds each round to the tables, and keeps `model.keras` at most a minute behind."""
+    """Adds each round to the tables. `on_written` is called whenever they are up to date."""
 
     SAVED = {"_bytes": "_bytes", "_round": "_round", "_rows": "_rows", "_heard": "_heard"}
 
-    def __init__(self, folder: RunFolder, experiment: Experiment, model: keras.Model) -> None:
+    def __init__(
+        self, folder: RunFolder, experiment: Experiment, on_written: Callable[[], None]
+    ) -> None:
         self.folder = folder
         self.experiment = experiment
-        self.model = model
-        self._unsaved: tuple[int, Weights] | None = None
-        self.saved_weights: Weights = {}
-        """Those of `model.keras`, once this recorder has written it."""
+        self._on_written = on_written
         self._events: Any = None
-        self._next_save = 0.0
         self._bytes = self._round = 0
         self._rows: dict[str, list[rows.Row]] = {}
         self._heard: set[int] = set()
 
-    def begin(self, nodes: int) -> None:
+    def begin(self, nodes: int, parameters: int) -> None:
         """Describe the run, before its first round."""
         data, plan = self.experiment.data, self.experiment.plan(nodes)
         config, notes = self.experiment.config, self.experiment.notes(nodes)
         self.folder.update_info(
             nodes=nodes,
-            parameters=self.model.count_params(),
+            parameters=parameters,
             versions=_versions(),
             data={
                 "hash": data.digest,
@@ -69,8 +60,6 @@ class Recorder(Saved):
             notes=notes,
             active_nodes=config.active(nodes),
         )
-        with self.folder.replacing(run_folder.TASK) as draft:
-            draft.write_text(json.dumps(data.description(), indent=2) + "\n", encoding="utf-8")
         if config.own_models:
             survey = self.experiment.network(nodes).survey(config.num_server_rounds)
             self.folder.update_info(mean_neighbors=survey.mean_neighbors)
@@ -113,11 +102,16 @@ class Recorder(Saved):
                 raise InputError(f"node {row['node']} has other data than the run started with")
 
     @property
+    def last_round(self) -> int:
+        """The round that was recorded last."""
+        return self._round
+
+    @property
     def next_round(self) -> int:
         """The first round whose rows were not yet written when this recorder was saved."""
         return int(self._rows["rounds"][0]["round"]) if self._rows else 0
 
-    def record(self, current: rows.Round, weights: Weights, checkpoint: Callable[[], bool]) -> None:
+    def record(self, current: rows.Round, checkpoint: Callable[[], bool]) -> None:
         """Write a round. Its row in `rounds.csv` comes last, and marks it complete.
 
         `checkpoint` is called first, and may save this recorder with the rows in it. If it returns
@@ -142,7 +136,7 @@ class Recorder(Saved):
         self._bytes += sent
         self._round = current.number
         if checkpoint():
-            self.write_round(weights)
+            self.write_round()
         for shard in sorted(lost):
             _log.warning("Node %d has lost its state, and starts afresh", shard)
         metric = self.experiment.data.task.metric
@@ -152,16 +146,14 @@ class Recorder(Saved):
             if outcome.reason:
                 _log.warning("Node %d %s: %s", outcome.shard, outcome.status, outcome.reason)
 
-    def write_round(self, weights: Weights) -> None:
+    def write_round(self) -> None:
         """Write the rows that are held back, as those of a restored recorder are."""
         for table, new in self._rows.items():
             self.folder.append(table, new)
         if self.experiment.config.tensorboard:
             self._write_events(self._rows["rounds"])
         self._rows = {}
-        self._unsaved = None if self.experiment.config.own_models else (self._round, weights)
-        if time.monotonic() >= self._next_save:
-            self.save_model()
+        self._on_written()
 
     def _write_events(self, new: list[rows.Row]) -> None:
         """A resumed run tells TensorBoard to forget the rounds that it makes again."""
@@ -180,42 +172,6 @@ class Recorder(Saved):
         """Write the TensorBoard events that are still in memory."""
         if self._events:
             self._events.close()
-
-    def describe_model(self, predictions: NDArray) -> None:
-        """Write how the saved model answers on the test set, and what its score may hide."""
-        task, y = self.experiment.data.task, self.experiment.data.y_test
-        for table, new in task.test_tables(y, predictions).items():
-            self.folder.replace(table, new)
-        self.folder.update_info(warnings=task.warnings(y, predictions))
-
-    def save_model(self) -> None:
-        """Bring `model.keras` up to the last recorded round."""
-        if self._unsaved is None:
-            return
-        (number, weights), self._unsaved = self._unsaved, None
-        self._save(weights, run_folder.MODEL)
-        self.folder.update_info(model_round=number)
-        self._next_save = time.monotonic() + _SAVE_SECONDS
-
-    def save_node_models(
-        self, models: Iterable[tuple[int, Weights]], infos: Mapping[int, NodeInfo]
-    ) -> None:
-        """Save each node's own model. That of the first one with data is `model.keras` too."""
-        (self.folder.path / run_folder.NODE_MODELS).mkdir(exist_ok=True)
-        first = True
-        for shard, weights in models:
-            self._save(weights, f"{run_folder.NODE_MODELS}/node{shard}.keras")
-            if first and infos[shard].examples:
-                self._save(weights, run_folder.MODEL)
-                self.folder.update_info(model_round=self._round, model_node=shard)
-                first = False
-
-    def _save(self, weights: Weights, name: str) -> None:
-        set_weights(self.model, list(weights.values()))
-        if name == run_folder.MODEL:
-            self.saved_weights = weights
-        with self.folder.replacing(name) as draft:
-            self.model.save(draft)
 
     def end(self, stop: Stop, last_round: int) -> None:
         """Say why the run ended, and what a target took. One that was missed has no figures."""

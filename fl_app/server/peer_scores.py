@@ -50,10 +50,9 @@ class PeerScores:
             raise FederationError(f"no node could score its model; {cause}")
         return {n: reply.content for n, (_, reply) in found.items() if not reply.has_error()}
 
-    @property
-    def scorers(self) -> Scorers:
+    def scorers(self, *, validates: bool) -> Scorers:
         """The nodes' mean scores. A node checks its own model for divergence."""
-        return Scorers(test=self._test, validate=self._validate)
+        return Scorers(test=self._test, validate=self._validate, validates=validates)
 
     def _test(self, _: Weights) -> dict[str, float]:
         replies = self._ask(TEST)

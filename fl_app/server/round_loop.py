@@ -11,6 +11,7 @@ from flwr.serverapp.strategy import Strategy
 from clients.tasks import Task
 from fl_app.config import Config
 from fl_app.run_folder.rows import Round
+from fl_app.server.best_round import BestRound
 from fl_app.server.grid import RunGrid
 from fl_app.server.stopping import Stop, Stopping
 from strategies.simulated.energy import Footprint
@@ -35,8 +36,10 @@ class Scorers:
 
     test: Scorer
     validate: Scorer
+    validates: bool
+    """Whether there are validation samples."""
     probe: Scorer = lambda weights: {}
-    """For a round that is not scored otherwise: only to see that its loss is still a number."""
+    """For a round that is not validated: to see that its loss is still a number."""
 
 
 class Progress(Saved):
@@ -53,7 +56,8 @@ class Progress(Saved):
         "spent": "spent",
     }
 
-    def __init__(self, config: Config, weights: Weights) -> None:
+    def __init__(self, config: Config, weights: Weights, best: BestRound) -> None:
+        self.best = best
         target_loss = 0.0 if config.nodes_stop else config.target_loss
         self.stopping = Stopping(config.target_accuracy, target_loss, config.patience)
         self.weights = weights
@@ -64,9 +68,18 @@ class Progress(Saved):
         self.spent = False
         """Whether any node has finished because its privacy budget is spent."""
 
+    def snapshot(self) -> State:
+        """Return the state. If the best model is the latest, it is in there only once."""
+        best = self.best.snapshot()
+        if self.best.number == self.number:
+            del best["weights"]
+        return super().snapshot() | {"best": best}
+
     def restore(self, state: State) -> None:
         """Load a state. One of format 1 knows nothing of privacy."""
         super().restore({"epsilon": None, "spent": False} | state)
+        if "best" in state:
+            self.best.restore({"weights": self.weights} | state["best"])
 
     def note_privacy(self, metrics: RoundMetrics) -> None:
         """Take in what the nodes of a round say that they have spent."""
@@ -81,7 +94,7 @@ class RoundLoop:
     """Runs a strategy's rounds. Unlike `Strategy.start`, it can stop early and resume.
 
     Args:
-        record: Gets each round as it ends, with its model.
+        record: Gets each round as it ends.
         cost: Returns a round's simulated seconds and energy.
         before_round: Called before a round's messages are made.
         ends_run: Gets each round before it is recorded, and may end the run with it.
@@ -92,7 +105,7 @@ class RoundLoop:
     config: Config
     task: Task
     scorers: Scorers
-    record: Callable[[Round, Weights], None]
+    record: Callable[[Round], None]
     cost: Callable[[int, RoundMetrics], tuple[float, Footprint]]
     before_round: Callable[[], None]
     ends_run: Callable[[Round], bool]
@@ -120,7 +133,7 @@ class RoundLoop:
                 if not self.config.tests_in(number):
                     current = replace(current, scores=scores | self.scorers.test(progress.weights))
             start = time.perf_counter()
-            self.record(current, progress.weights)
+            self.record(current)
         _check_last_rounds(progress, metrics)
         return progress.stop or Stop.ROUNDS, progress.number
 
@@ -142,7 +155,9 @@ class RoundLoop:
     def _score(self, progress: Progress, all_finished: bool) -> dict[str, float]:
         """Decide on the validation data alone whether to stop; only then look at the test set."""
         config, number, scores = self.config, progress.number, {}
-        if config.validates:
+        if not self.scorers.validates:
+            _finite(self.scorers.probe(progress.weights), number)
+        else:
             found = _finite(self.scorers.validate(progress.weights), number)
             scores = {f"validation_{name}": value for name, value in found.items()}
             accuracy, loss, score = (
@@ -158,8 +173,6 @@ class RoundLoop:
             progress.stop = Stop.PRIVACY
         if progress.stop or config.tests_in(number):
             return scores | _finite(self.scorers.test(progress.weights), number)
-        if not scores:
-            _finite(self.scorers.probe(progress.weights), number)
         return scores
 
 

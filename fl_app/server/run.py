@@ -1,9 +1,10 @@
 """One run on the server, from the moment that its nodes are connected to the saved models."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,6 @@ from clients.data.windows import Samples
 from clients.keras_client import PROBE_SAMPLES
 from clients.models.building import check_usable, get_weights, outline
 from clients.privacy.checks import check_private
-from clients.training.evaluation import Evaluator, set_weights
 from fl_app import atomic, run_folder
 from fl_app.checkpoints import resumption
 from fl_app.checkpoints.checkpoint import Checkpoint
@@ -24,9 +24,11 @@ from fl_app.run_folder import RunFolder
 from fl_app.run_folder.recorder import Recorder
 from fl_app.run_folder.rows import Round, round_row
 from fl_app.server.assembly import Assembly
+from fl_app.server.best_round import BestRound
 from fl_app.server.control import LauncherChannel
 from fl_app.server.grid import RunGrid
 from fl_app.server.peer_scores import PeerScores
+from fl_app.server.results import Results
 from fl_app.server.round_loop import Progress, RoundLoop, Scorer, Scorers
 from fl_app.server.stopping import Stop
 from fl_app.server.uncompressed import UncompressedSchedule
@@ -34,10 +36,13 @@ from strategies.base import RunHooks
 from strategies.registry import NodeRegistry
 from strategies.simulated.energy import Footprint
 from thinwire_link.common.errors import describe
+from thinwire_link.common.randomness import generator
 from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import RoundMetrics, Status
 
 _LAST_CALL_SECONDS = 5
+_WATCHED_SAMPLES = 256
+"""Without validation samples, so many training samples show whether training has got worse."""
 
 
 class ServerRun:
@@ -65,9 +70,13 @@ class ServerRun:
             check_private(self.model)
         self.initial = get_weights(self.model)
         self.assembly = Assembly(experiment, registry, self.model)
-        self.recorder = Recorder(folder, experiment, self.model)
+        self.results = Results(folder, experiment, registry.nodes, self.model)
+        self.recorder = Recorder(folder, experiment, self._offer_model)
+        task = experiment.data.task
+        by_metric = self.results.criterion == task.metric and self.config.class_weights == "none"
+        self.best = BestRound(task.metric * by_metric, lower_is_better=task.lower_is_better)
         self.peers = self._peer_scores(self.config.round_timeout)
-        self.progress = Progress(self.config, self.initial)
+        self.progress = Progress(self.config, self.initial, self.best)
         self._uncompressed: UncompressedSchedule | None = None
         if fleet:
             fleet.limit_replies(largest_reply(self.config, self.initial, registry.nodes))
@@ -133,44 +142,63 @@ class ServerRun:
         self.folder.update_info(config=resumption.recorded(self.experiment.resolved_config()))
         if restored:
             self.grid.take_count()  # The nodes' first replies were counted in round 0.
-            self.recorder.write_round(self.progress.weights)
+            self.recorder.write_round()
         else:
-            self.recorder.begin(nodes)
+            self.results.describe_task()
+            self.recorder.begin(nodes, self.model.count_params())
 
     def _wait_for_quorum(self) -> None:
         if self.deployed and not (self.config.pools_samples and self.progress.has_trained):
             self.registry.wait_for_quorum(self.grid, self.config.quorum)
 
     def _scorers(self) -> Scorers:
-        if self.config.own_models:
-            return self.peers.scorers
-        data, held = self.experiment.data, self.experiment.plan(self.registry.nodes).validation
+        config = self.config
+        if config.own_models:
+            return self.peers.scorers(validates=config.validates)
+        data = self.experiment.data
+        plan = self.experiment.plan(self.registry.nodes)
         tested = np.arange(len(data.y_test))
+        validates = config.validates or (self.experiment.holds_out and len(plan.validation) > 0)
+        dealt = np.concatenate([shard.train for shard in plan.shards])
+        if len(dealt) and not config.dp_sgd:
+            rng = generator(config.seed, "watched")
+            watched = rng.permutation(np.unique(dealt))[:_WATCHED_SAMPLES]
+            probe = self._scorer(data.x_train, data.y_train, watched, chooses=True)
+        else:
+            probe = self._scorer(data.x_test, data.y_test, tested[:PROBE_SAMPLES])
         return Scorers(
             test=self._scorer(data.x_test, data.y_test, tested),
-            validate=self._scorer(data.x_train, data.y_train, held),
-            probe=self._scorer(data.x_test, data.y_test, tested[:PROBE_SAMPLES]),
+            validate=self._scorer(data.x_train, data.y_train, plan.validation, chooses=True),
+            validates=validates,
+            probe=probe,
         )
 
     def _peer_scores(self, timeout: float) -> PeerScores:
         return PeerScores(self.grid, self.registry, self.experiment.data.num_classes, timeout)
 
-    @cached_property
-    def _evaluator(self) -> Evaluator:
-        return Evaluator(self.model, self.experiment.data.task)
+    def _scorer(self, x: Samples, y: NDArray, indices: NDArray, *, chooses: bool = False) -> Scorer:
+        """`chooses` says that these samples decide which round's model is saved."""
 
-    def _scorer(self, x: Samples, y: NDArray, indices: NDArray) -> Scorer:
         def score(weights: Weights) -> dict[str, float]:
             if not len(indices):
                 return {}
-            set_weights(self.model, list(weights.values()))
-            return self._evaluator.score(x, indices, y[indices]).columns
+            found = self.results.score(weights, x, y, indices)
+            if chooses and math.isfinite(found.loss):
+                self.best.consider(self.progress.number, weights, found)
+            return found.columns
 
         return score
 
-    def _record(
-        self, checkpointer: Checkpointer, strategy: RunHooks, current: Round, weights: Weights
-    ) -> None:
+    def _offer_model(self) -> None:
+        """A run that has met its target ends with the model that met it."""
+        if self.config.own_models:
+            return
+        if self.best.is_preferred and self.progress.stop is not Stop.TARGET:
+            self.results.offer(self.best.number, self.best.weights)
+        else:
+            self.results.offer(self.progress.number, self.progress.weights)
+
+    def _record(self, checkpointer: Checkpointer, strategy: RunHooks, current: Round) -> None:
         if self.fleet:
             current = self._on_devices(self.fleet, strategy, current)
         if self.config.own_models:
@@ -178,7 +206,7 @@ class ServerRun:
         last = bool(self.progress.stop or self.progress.failed_rounds)
         paused = self.progress.stop is Stop.ON_ROUND
         save = partial(checkpointer.after_round, current.number, last=last, paused=paused)
-        self.recorder.record(current, weights, save)
+        self.recorder.record(current, save)
 
     def _on_devices(self, fleet: DeviceGrid, strategy: RunHooks, current: Round) -> Round:
         """End a round on devices, and return it with the bytes of their sockets."""
@@ -211,13 +239,9 @@ class ServerRun:
     def _save_models(self, strategy: RunHooks, timeout: float) -> None:
         models = self._node_models or self._collected(strategy, timeout)
         if self.config.own_models:
-            self.recorder.save_node_models(models, self.registry.infos)
-        self.recorder.save_model()
-        if weights := self.recorder.saved_weights:
-            data = self.experiment.data
-            set_weights(self.model, list(weights.values()))
-            score = self._evaluator.score(data.x_test, np.arange(len(data.y_test)), data.y_test)
-            self.recorder.describe_model(score.predictions)
+            with_data = {shard for shard, info in self.registry.infos.items() if info.examples}
+            self.results.save_node_models(models, with_data, self.recorder.last_round)
+        self.results.finish()
 
     def _rescue(self, strategy: RunHooks, cause: BaseException) -> None:
         """Save what the nodes hand in quickly. A fault here must not hide why the run ended."""

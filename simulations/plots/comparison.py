@@ -42,12 +42,24 @@ def score(runs: Runs, against: Against = "rounds", *, error: ErrorBar = "sd") ->
     The metric is the task's: accuracy, macro F1 or the mean absolute error.
     """
     figure, axes = _curves(runs, metric := _metric(runs), against, error)
+    _baselines(axes, runs, metric)
     _y_axis(axes, metric, "test")
     return figure
 
 
 accuracy = score
 """Another name of `score`."""
+
+
+def _baselines(axes: Axes, runs: Runs, metric: str) -> None:
+    """Draw a named line for the plain method on each of the runs' data sets."""
+    found = (info.get("baseline", {}) for info in runs.infos.values())
+    levels = {(each["name"], each[metric]) for each in found if each.get(metric) is not None}
+    for name, level in sorted(levels):
+        axes.axhline(level, color="#555555", linestyle="-.", linewidth=0.9)
+        place: dict[str, Any] = {"xycoords": ("axes fraction", "data"), "ha": "right"}
+        text: dict[str, Any] = {"xytext": (0, 3), "textcoords": "offset points", "fontsize": 8.5}
+        axes.annotate(f"baseline: {literal(name)}", (1, level), **place, **text)
 
 
 def _metric(runs: Runs) -> str:

@@ -1,6 +1,7 @@
 """Figures of what a run's last model answers. Given several runs, they show the first."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from fl_app.run_folder import ALARMS
 from simulations.analysis import Runs
 from simulations.plots.one_run import first_info, first_table
 from simulations.plots.style import COLOURS, NothingToShow, Plot, literal, tidy, whole_numbers
@@ -139,12 +141,13 @@ def reconstruction_errors(runs: Runs) -> Figure:
     figure, least = Plot(7.5, 3.8), max(errors[errors > 0].min(), errors.median() / 1000)
     axes, bins = tidy(figure.subplots()), np.geomspace(least / 1.1, errors.max() * 1.1, 61)
     axes.stairs(np.histogram(errors.clip(lower=least), bins)[0], bins, fill=True, color=COLOURS[0])
-    for name, share, dashes in (("median", 0.5, ":"), ("99th percentile", 0.99, "--")):
-        value = errors.quantile(share)
-        label = f"{name}: {value:.3g}"
+    marks = {":": (f"median: {errors.median():.3g}", errors.median())}
+    if (Path(runs.runs.folder.iloc[0]) / ALARMS).exists():
+        marks["--"] = f"alarm: {(every > 1).mean():.1%} of the samples lie above", 1
+    for dashes, (label, value) in marks.items():
         axes.axvline(max(value, least), color="black", linestyle=dashes, label=label)
     lost = f" ({len(every) - len(errors):,} more are not finite)" * (len(errors) < len(every))
     axes.set(xscale="log", yscale="log", ylim=(0.7, None), ylabel="test samples")
-    axes.set_xlabel(f"a sample's mean squared error, in deviations of each feature{lost}")
+    axes.set_xlabel(f"a sample's error{lost}")
     figure.legend(ncols=2, **_LEGEND)
     return figure

@@ -150,7 +150,6 @@ REFUSED = {
     "bfloat16": (
         lambda s, n: head(s, n, dtype="bfloat16", name="narrow"), "layer narrow .* type bfloat16",
     ),
-    "unsavable": (lambda s, n: Unsavable(lambda: n), "Keras cannot save it"),
     "mixed": (mixed_and_broken, "after it has set mixed precision"),
 }  # fmt: skip
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import threading
 import time
 from collections.abc import Iterator
@@ -33,6 +34,14 @@ class HubService:
             member.count()
         for member in self._members.values():
             member.join(run)
+
+    async def change_settings(self, settings: dict[str, Any]) -> None:
+        """Give the devices of this client's run other settings."""
+        assert self._run
+        self._run.start = dataclasses.replace(self._run.start, settings=settings)
+        self._run.head = self._run.start.head(self._run.app)
+        for member in self._members.values():
+            member.join(self._run)
 
     async def end(self) -> None:
         """End this client's run, if it has one."""

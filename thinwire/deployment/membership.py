@@ -1,6 +1,7 @@
 """`thinwire federate --add` and `--remove`: a federation's devices change while it runs."""
 
 import contextlib
+import json
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,12 +9,14 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from clients.data import load
 from clients.shards.local_data import LocalData
 from fl_app.config import load_config
 from fl_app.deployment import folders
 from fl_app.deployment.folders import ServerSettings, server_folder, split_address
 from fl_app.deployment.hub_client import HubClient
 from fl_app.experiment import Experiment
+from fl_app.old_runs import upgraded_description
 from strategies.registry import MAX_NODES
 from thinwire.deployment.credentials import Authority
 from thinwire.deployment.preparation import PEER_PORT, own_data_file, write_device
@@ -77,12 +80,13 @@ def _address(text: str, settings: ServerSettings) -> tuple[str, int]:
 
 def _local_data(server: Path, settings: ServerSettings, own_data: bool) -> LocalData:
     config = load_config(settings.settings | {"base-dir": settings.made_in})
-    known = LocalData.read(server)
+    known = LocalData.read(server, upgraded_description)
     extras = {"validation": config.nodes_validate, "whole_test_set": config.own_models}
     if own_data:
         return LocalData.cut(known.data, known.plan(None, 1), None, **extras)
     try:
-        experiment = Experiment(config)
+        options = config.data_options(json.dumps(known.data.description()))
+        experiment = Experiment(config, load(config.data_source, options))
         plan = experiment.plan(settings.nodes + 1)
         if experiment.data.digest != known.data.digest:
             raise InputError(f"{config.dataset} is not what the federation was made from")

@@ -83,7 +83,9 @@ def _experiment(config: Config, own_data: bool) -> Experiment:
         source = locate(cache.file_of(config.data_source), options := config.data_options())[0]()
         if source.x_test is None:
             whole = replace(source, x_test=source.x_train, y_test=source.y_train)
-            return Experiment(experiment.config, prepare(whole, options))
+            experiment = Experiment(experiment.config, prepare(whole, options))
+    if own_data:  # An example need not be like the devices' data, so it chooses no model.
+        return Experiment(experiment.config, replace(experiment.data, validated=False))
     return experiment
 
 

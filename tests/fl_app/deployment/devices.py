@@ -28,6 +28,9 @@ class Devices(DeviceGrid):
         reply = client_app.app(Message(content=content, metadata=message.metadata), context)
         return packing.unpack_reply(*packing.pack_reply(reply), message)
 
+    def change_settings(self, config):
+        self.inner.run_config.update(config.as_run_config())
+
     def note_trained(self, server_round, shards):
         if self.late and server_round == self.late:
             self.inner.join(self.inner.nodes - 1)

@@ -56,7 +56,7 @@ def test_an_added_device_gets_the_next_number_and_the_others_stay_as_they_are(la
 def test_an_added_device_may_bring_its_own_data(lab):
     assert change(lab, "--add", "c", "--own-data") == 0
     assert DeviceSettings.read(lab / "device2").data == "data.npz"
-    part = LocalData.read(lab / "device2").data
+    part = LocalData.read(lab / "device2", dict).data
     assert (len(part.y_train), len(part.y_test), part.num_classes) == (0, 0, 10)
 
 

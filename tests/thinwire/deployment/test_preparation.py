@@ -52,7 +52,7 @@ def test_each_device_has_its_shard_and_nothing_else(folder):
         assert len(part.x_test) <= len(shard.evaluation) + 20
         assert device.scaling == simulated.scaling
     assert np.array_equal(
-        LocalData.read(folder / "server").data.x_train, whole.x_train[plan.validation]
+        LocalData.read(folder / "server", dict).data.x_train, whole.x_train[plan.validation]
     )
 
 
@@ -148,7 +148,7 @@ def test_a_device_reads_its_own_table_by_the_federations_columns_and_scales(tmp_
     }
     out = tmp_path / "out"
     assert federate(out, "--own-data", "--nodes", "2", **settings) == 0
-    assert not len(LocalData.read(out / "device0").data.y_train)
+    assert not len(LocalData.read(out / "device0", dict).data.y_train)
     own = logs[1].assign(mode="full")
     own[own.columns[::-1]].to_csv(out / "device0" / "data.csv", index=False, sep=";", decimal=",")
     device = DeviceExperiment(load_config({}), DeviceFolder(out / "device0"))
