@@ -44,6 +44,8 @@ def files(folder: RunFolder) -> Iterator[tuple[str, bytes]]:
     saved.check(path, remote=False)
     with _silence():
         model = _load(path)
+        if len(model.inputs) > 1:  # Its last layer takes the inputs joined.
+            model = model.layers[-1]
         try:
             content = _checked_conversion(model)
         except Exception as error:

@@ -147,7 +147,7 @@ class Run:
 
         objects = custom_objects_of() | {opaque.Opaque.__name__: opaque.Opaque}
         if self._network:
-            objects |= opaque.opened_by(_builder(self._network))
+            objects |= opaque.opened_by(lambda *arguments: _builder(self._network)(*arguments))
         try:
             self._models[name] = keras.saving.load_model(path, objects | self._custom_objects)
         except Exception as error:

@@ -190,6 +190,9 @@ def _network_for(spec: ModelSpec, offered: Shape) -> tuple[keras.Model, Shape]:
         inputs = several_inputs.parted(given, shapes) if shapes else given
         _applied(network, inputs)  # This builds a subclassed model.
     loss = network.loss
+    if network.compiled:  # The saved model should need neither this optimizer nor this loss.
+        network.compiled = False
+        network.optimizer = None
     with _isolated(spec.seed):
         if not (is_built_in or opaque.can_be_rebuilt(network, custom_objects_of(network))):
             network = opaque.Opaque(network, arguments)

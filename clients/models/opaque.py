@@ -65,13 +65,13 @@ def can_be_rebuilt(network: keras.Model, custom_objects: dict[str, Any]) -> bool
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Copies the user's own layers attribute by attribute, where Keras would save them."""
+    """Copies layers attribute by attribute, where Keras would save them."""
 
     def reducer_override(self, thing: Any) -> Any:
-        is_own = not type(thing).__module__.startswith("keras.")
-        if isinstance(thing, keras.Layer) and is_own:
+        is_graph = isinstance(thing, keras.Sequential | keras.Function)
+        if isinstance(thing, keras.Layer) and not is_graph:
             state = vars(thing) | dict.fromkeys(vars(thing).keys() & _COMPILED)
-            state["_metrics"] = []
+            state |= {"_metrics": [], "_inbound_nodes": [], "_outbound_nodes": []}
             state = {key: value for key, value in state.items() if not key.startswith("_self_")}
             return object.__new__, (type(thing),), state, None, None, _set_attributes
         for plain in (list, dict, set):

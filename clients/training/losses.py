@@ -14,7 +14,7 @@ from clients.tasks import Task
 from clients.tasks.regression import Regression, huber
 from clients.tasks.task import Tensor
 from thinwire_link.common import notation
-from thinwire_link.common.errors import InputError
+from thinwire_link.common.errors import InputError, describe
 
 _HUBER_UNITS = 5
 
@@ -150,7 +150,11 @@ def chosen(text: str, task: Task, compiled: Any, *, gives_logits: bool) -> Loss 
     kind = classes.get({"mse": "meansquarederror"}.get(name, name).replace("_", ""))
     if kind is None:
         raise InputError(f"loss: unknown name {name!r}{notation.suggestion(name, classes)}")
-    return KerasLoss(_unreduced(kind(**options)))
+    floats = {key: float(value) if type(value) is int else value for key, value in options.items()}
+    try:
+        return KerasLoss(_unreduced(kind(**floats)))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"loss: {text}: {describe(error)}") from None
 
 
 def _compiled(given: Any, task: Task, gives_logits: bool) -> Loss | None:

@@ -5,16 +5,19 @@ import sys
 import numpy as np
 import pytest
 
+import thinwire
 from clients import data
-from clients.backend import keras
+from clients.backend import keras, tf
 from clients.models import saved
 from tests.support import run_app, saved_model, table
+from thinwire.inputs import Inputs
 from thinwire_link.common.errors import ThinwireError
 
 L, RNG = keras.layers, np.random.default_rng(0)
 PIXELS = RNG.integers(256, size=(24, 6, 6, 3), dtype=np.uint8)
 TOKENS = RNG.integers(300, size=(24, 5))
 SEQUENCES = RNG.normal(3, 2, size=(24, 8, 2)).astype(np.float32)
+PADDED = SEQUENCES * (np.arange(8) < RNG.integers(2, 8, size=(24, 1)))[..., None]
 THREE, TWO = np.arange(24) % 3, np.arange(24) % 2
 PROBABILITIES = "sparse_categorical_crossentropy"
 LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -52,6 +55,33 @@ class Subclassed(keras.Model):
         return {**super().get_config(), "units": self.units}
 
 
+class Unsavable(keras.Model):
+    """Keras cannot make a configuration of such arguments."""
+
+    def __init__(self, units):
+        super().__init__()
+        self.stages = [L.Flatten(), L.Dense(units())]
+
+    def call(self, x):
+        return self.stages[1](self.stages[0](x))
+
+
+def two_inputs(shapes, units):
+    window, fixed = (keras.Input(shape) for shape in shapes)
+    joined = L.Concatenate()([L.GlobalAveragePooling1D()(window), fixed])
+    return keras.Model([window, fixed], L.Dense(units)(joined))
+
+
+def margin(y, logits):
+    return keras.losses.categorical_hinge(y, logits)
+
+
+def compiled(shape, units):
+    model = head(shape, units)
+    model.compile("adam", margin)
+    return model
+
+
 def one_against_the_rest(y, outputs):
     return 3 * keras.losses.binary_crossentropy(keras.ops.one_hot(y, 3), outputs)
 
@@ -79,6 +109,14 @@ MODELS = {
     "frozen_base": (frozen_base, PIXELS, THREE, LOGITS, centred),
     "penalty": (lambda s, n: head(s, n, kernel_regularizer="l2"), PIXELS, THREE, LOGITS, centred),
     "lstm": (lambda s, n: stack(s, L.LSTM(3), L.Dense(n)), SEQUENCES, THREE, LOGITS, centred),
+    "masking": (
+        lambda s, n: stack(s, L.Masking(), L.GRU(3), L.Dense(n)), PADDED, THREE, LOGITS, raw,
+    ),
+    "no_config": (lambda s, n: Unsavable(lambda: n), SEQUENCES, THREE, LOGITS, centred),
+    "no_config_object": (lambda s, n: Unsavable(lambda: n), SEQUENCES, THREE, LOGITS, raw),
+    "own_loss": (compiled, SEQUENCES, THREE, margin, centred),
+    "two_inputs": (two_inputs, [SEQUENCES, SEQUENCES[:, 0]], THREE, LOGITS, raw),
+    "batches": (head, SEQUENCES, THREE, LOGITS, centred),
     "saved_file": (lambda s, n: head(s, n), SEQUENCES, THREE, LOGITS, raw),
 }  # fmt: skip
 
@@ -88,11 +126,14 @@ def seeded(shape, units, name):
     return (MODELS[name][0] if name in MODELS else REFUSED[name][0])(shape, units)
 
 
-def run(folder, x, y, model, **settings):
-    np.savez(folder / "data.npz", x_train=x, y_train=y, x_test=x, y_test=y)
-    settings = {"dataset": str(folder / "data.npz"), "learning_rate": 0.1, **settings}
-    run_app(folder / "run", settings.pop("nodes", 1), model=model, **settings)
-    return saved_model(folder / "run")
+def run(folder, x, y, model, dataset=None, **settings):
+    given = {"dataset": dataset or (x, y, x, y), "model": model, "learning_rate": 0.1}
+    inputs = Inputs()
+    values = inputs.settings(given | settings)
+    for python_model in inputs.models.values():
+        python_model.write(folder)
+    run_app(folder / "run", values.pop("nodes", 1), launcher_dir=str(folder), **values)
+    return thinwire.load(folder / "run", model=model).model
 
 
 def function(name):
@@ -103,37 +144,58 @@ def function(name):
 def test_a_run_reaches_what_fit_reaches(name, tmp_path):
     """With one node and one batch, two rounds are two epochs of `fit`."""
     _, x, y, loss, fed = MODELS[name]
-    theirs, setting = seeded(x.shape[1:], y.max() + 1, name), function(name)
-    before = theirs(inputs := fed(x).astype("f4") if name != "lists" else [fed(x).astype("f4")])
+    shape = [part.shape[1:] for part in x] if name == "two_inputs" else x.shape[1:]
+    theirs = seeded(shape, y.max() + 1, name)
+    inputs = keras.tree.map_structure(np.float32, [fed(x)] if name == "lists" else fed(x))
+    before = theirs(inputs)
+    setting = theirs if name == "no_config_object" else function(name)
     if name == "saved_file":
         theirs.save(setting := str(tmp_path / "first.keras"))
-    ours = run(tmp_path, x, y, setting, batch_size=len(x))
+    batches = tf.data.Dataset.from_tensor_slices((x, y)) if name == "batches" else None
+    dataset = batches and (batches.batch(5), batches)
+    ours = run(tmp_path, x, y, setting, dataset, batch_size=len(y))
     theirs.compile(keras.optimizers.SGD(0.1), loss, run_eagerly=True)
-    theirs.fit(inputs, y, batch_size=len(x), epochs=2, verbose=0)
+    targets = np.eye(3)[y] if loss is margin else y
+    theirs.fit(inputs, targets, batch_size=len(y), epochs=2, verbose=0)
     before, after = (keras.tree.flatten(outputs)[0] for outputs in (before, theirs(inputs)))
-    if loss is LOGITS:
+    if loss in (LOGITS, margin):
         before, after = keras.ops.softmax(before), keras.ops.softmax(after)
     assert np.abs(after - before).max() > 1e-3
-    np.testing.assert_allclose(ours(x.astype("f4")), after, atol=2e-5)
+    np.testing.assert_allclose(ours(keras.tree.map_structure(np.float32, x)), after, atol=2e-5)
+
+
+def test_a_subclass_without_a_configuration_needs_its_code_to_be_opened(tmp_path):
+    """The object has been trained, as it is by someone who tries `fit` first."""
+    model = Unsavable(lambda: 3)
+    model.compile("adam", LOGITS, metrics=["accuracy"])
+    model.fit(SEQUENCES, THREE, verbose=0)
+    trained = run(tmp_path, SEQUENCES, THREE, model)
+    anew = thinwire.load(tmp_path / "run", model=Unsavable(lambda: 3)).model
+    assert np.array_equal(anew(SEQUENCES), trained(SEQUENCES))
+    with pytest.raises(ThinwireError, match="function or object as model"):
+        thinwire.load(tmp_path / "run").predict(SEQUENCES)
+
+
+class Halves(keras.utils.PyDataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, number):
+        part = slice(12 * number, 12 * number + 12)
+        return {"window": SEQUENCES[part], "token": TOKENS[part, 0]}, THREE[part]
+
+
+def test_a_py_dataset_with_named_inputs_and_an_endless_one():
+    loaded = data.load(Inputs().settings({"dataset": (Halves(), Halves())})["dataset"])
+    assert loaded.input_shapes == {"window": [8, 2], "token": []}
+    assert np.array_equal(loaded.x_train[:, -1], TOKENS[:, 0])
+    with pytest.raises(ThinwireError, match="has no end"):
+        Inputs().settings({"dataset": tf.data.Dataset.from_tensors((TOKENS, THREE)).repeat()})
 
 
 class OwnStep(keras.Sequential):
     def train_step(self, data):
         return {}
-
-
-class Unsavable(keras.Model):
-    def __init__(self, units):
-        super().__init__()
-        self.flat, self.dense = L.Flatten(), L.Dense(units())
-
-    def call(self, x):
-        return self.dense(self.flat(x))
-
-
-def two_inputs(shape, units):
-    inputs = [keras.Input(shape), keras.Input(shape)]
-    return keras.Model(inputs, L.Dense(units)(L.Flatten()(L.Add()(inputs))))
 
 
 def mixed_and_broken(shape, units):
@@ -142,7 +204,7 @@ def mixed_and_broken(shape, units):
 
 
 REFUSED = {
-    "two_inputs": (two_inputs, "it has 2 inputs"),
+    "one_of_two_inputs": (lambda s, n: two_inputs([(8, 2), (3,)], n), "it has 2 inputs"),
     "channels_first": (
         lambda s, n: head(s, n, L.Conv2D(2, 3, data_format="channels_first")), "use channels_last",
     ),
