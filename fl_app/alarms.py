@@ -9,7 +9,13 @@ from clients.alarms import Alarms, Model, Normal, Sensors
 from clients.data import Dataset
 from clients.data.windows import Samples, subset
 from clients.shards import Plan
+from clients.tasks.regression import Reconstruction
 from fl_app.run_folder.rows import Row
+
+
+def are_raised(data: Dataset) -> bool:
+    """Whether a run on this data set measures what is normal."""
+    return isinstance(data.task, Reconstruction) and "alarms" in data.detected
 
 
 def series_of(data: Dataset, owners: NDArray) -> NDArray:

@@ -17,8 +17,8 @@ from clients.data.source import Source as Source
 from clients.data.windows import Samples, Windows, values_of
 from thinwire_link.common.errors import InputError
 
-DETECTED = ("channels", "scaling", "masking", "activation", "axes", "loss")
-"""What is looked for in samples and in a user's model, so that the two are fitted together."""
+DETECTED = ("channels", "scaling", "masking", "activation", "axes", "loss", "alarms")
+"""What a run looks for in its samples and in a user's model."""
 _AGREED = (
     *("digest", "full_scale", "columns", "feature_names", "feature_means", "input_shapes"),
     *("detected", "validated"),

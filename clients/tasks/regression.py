@@ -212,8 +212,8 @@ class Reconstruction(Regression):
         return {"error": self.predictions(x, outputs)[:, -1]}
 
     def test_tables(self, y: NDArray, predictions: NDArray) -> dict[str, Rows]:
-        """Return none: the errors of the test samples come from the run's `Alarms`."""
-        return {}
+        """Return each test sample's error, which the run's `Alarms` then put in thresholds."""
+        return {"errors": ({"sample": n, "error": e} for n, e in enumerate(predictions[:, -1]))}
 
 
 def huber(size: Tensor, bend: float) -> Tensor:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from flwr.app import Context
 
-from clients.tasks.regression import Reconstruction
 from fl_app import atomic
 from fl_app.checkpoints.timer import CheckpointTimer
 from fl_app.client.worker import Worker, identity, worker_for
@@ -52,7 +51,7 @@ def _save_alarms(worker: Worker, folder: Path, shard: int) -> None:
 
     data = worker.experiment.data
     own = worker.plan.shards[shard].train
-    if isinstance(data.task, Reconstruction) and len(own):
+    if alarms.are_raised(data) and len(own):
         normal = alarms.normal_of(data, own, worker.parts[0].evaluator.outputs)
         with atomic.replacing(folder / ALARMS) as draft:
             alarms.alarms_of(data, [normal], [None] * shard + [0]).write(draft)

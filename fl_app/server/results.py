@@ -14,7 +14,6 @@ from clients.alarms import Normal
 from clients.backend import keras
 from clients.data.windows import Samples
 from clients.models.building import for_user
-from clients.tasks.regression import Reconstruction
 from clients.training.evaluation import Evaluator, Score, set_weights
 from fl_app import alarms, run_folder
 from fl_app.experiment import Experiment
@@ -111,7 +110,7 @@ class Results:
         score = self.score(self._saved, self._data.x_test, y, np.arange(len(y)))
         for table, rows in task.test_tables(y, score.predictions).items():
             self._folder.replace(table, rows)
-        if isinstance(task, Reconstruction):
+        if alarms.are_raised(self._data):
             self._write_alarms()
         warnings = task.warnings(y, score.predictions)
         self._folder.update_info(score=_finite(score), warnings=warnings)
@@ -120,7 +119,7 @@ class Results:
     def _sees_normal_samples(self) -> bool:
         """Whether alarms come from the nodes' own samples, which a private run may not show."""
         may_see = not (self._experiment.config.federation or self._experiment.config.dp_sgd)
-        return may_see and isinstance(self._data.task, Reconstruction)
+        return may_see and alarms.are_raised(self._data)
 
     @property
     def _has_own_series(self) -> bool:

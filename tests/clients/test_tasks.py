@@ -84,7 +84,7 @@ def test_regression_trains_on_scaled_errors_and_reports_in_the_users_units():
     assert minimized.numpy().tolist() == [2**2, 5 * (2 * 10 - 5)]  # Linear beyond 5 deviations.
     assert reported.numpy().tolist() == [16, 400]
     assert task.metrics(y, outputs) == pytest.approx({"mae": 12, "rmse": 208**0.5})
-    assert "no better than" in task.warnings(y, outputs)[0]
+    assert task.baseline(np.zeros((2, 1)))[1].tolist() == [[100], [100]]
 
 
 def test_a_reconstructions_error_is_in_deviations_and_skips_empty_cells():

@@ -37,7 +37,7 @@ def run(tmp_path_factory):
 
 def test_run_json(run):
     about = info(run[0])
-    assert (about["format"], about["status"], about["nodes"]) == (2, "finished", 4)
+    assert (about["format"], about["status"], about["nodes"]) == (3, "finished", 4)
     assert (about["config"]["model"], about["config"]["learning-rate"]) == ("mlp", 0.05)
     assert about["parameters"] == 65 * 300 + 301 * 100 + 101 * 10
     assert about["data"]["hash"] == data.load("digits").digest

@@ -6,12 +6,15 @@ import pytest
 
 from fl_app.config import CHANGEABLE, INCIDENTAL, KEYS, UNREPORTED, Config, keys_with, load_config
 from fl_app.config.types import Flag, shown
+from fl_app.experiment import Experiment
 from simulations.engines import bundle
 from tests.support import ROOT
 from thinwire.cli import settings_page
 from thinwire_link.common.errors import InputError
 
 REGENERATE = "run: python -m thinwire.cli.settings_page"
+
+INTERNAL = {"launcher-dir", "pooled-range"}
 
 
 def test_pyproject_has_every_default_and_the_same_components():
@@ -26,7 +29,7 @@ def test_the_manual_has_every_key_with_its_default():
     page = (ROOT / "docs" / "settings.md").read_text()
     assert page == settings_page.page(), REGENERATE
     rows = re.findall(r"^\| `([a-z-]+)` \| (?:`(.*?)` )?\|", page, re.MULTILINE)
-    assert sorted(key for key, _ in rows) == sorted(set(KEYS) - {"launcher-dir"})
+    assert sorted(key for key, _ in rows) == sorted(set(KEYS) - INTERNAL)
     assert load_config(dict(rows)) == load_config({})
     assert "| asynchronous=true | |\n" in page
     assert "| The most rounds to run. | | yes |" in page
@@ -36,13 +39,13 @@ def test_the_lists_of_keys_follow_from_the_declarations():
     assert set(CHANGEABLE) == {
         *("num-server-rounds", "round-timeout", "join-timeout", "quorum", "checkpoint-share"),
         *("output-dir", "base-dir", "resume", "federation", "ray-address", "dataset", "shards"),
-        *("label", "engine", "launcher-dir", "test-dataset", "tensorboard"),
+        *("label", "engine", *INTERNAL, "test-dataset", "tensorboard"),
     }
     assert set(INCIDENTAL) == {
         *("seed", "label", "output-dir", "base-dir", "resume", "series", "checkpoint-share"),
-        *("ray-address", "round-timeout", "join-timeout", "engine", "launcher-dir", "tensorboard"),
+        *("ray-address", "round-timeout", "join-timeout", "engine", *INTERNAL, "tensorboard"),
     }
-    assert set(UNREPORTED) == {"output-dir", "base-dir", "label", "engine", "launcher-dir"}
+    assert set(UNREPORTED) == {"output-dir", "base-dir", "label", "engine", *INTERNAL}
     assert set(keys_with(Flag.DEALING)) == {
         *("dataset", "input-scaling", "partition", "shards", "shared-indices", "shared-per-class"),
         *("noisy-nodes", "validation-fraction", "task", "test-dataset", "test-fraction"),
@@ -119,7 +122,7 @@ def test_shards_and_a_partition_exclude_each_other():
 def test_text_is_typed_by_its_key():
     typed = {"seed": "3", "rebalance": "on", "error-feedback": "0.5", "learning-rate": "1e-3"}
     config = load_config(typed)
-    assert (config.seed, config.rebalance, config.error_feedback, config.rate) == (
+    assert (config.seed, config.rebalance, config.error_feedback, config.learning_rate) == (
         3,
         True,
         0.5,
@@ -130,8 +133,19 @@ def test_text_is_typed_by_its_key():
     assert load_config(config.as_run_config()) == config
 
 
-def test_each_optimizer_has_its_own_default_rate():
-    assert [load_config({"optimizer": name}).rate for name in ("sgd", "Adam")] == [0.05, 0.001]
+@pytest.mark.parametrize(
+    ("settings", "chosen"),
+    [
+        ({}, ("sgd", 0.05)),
+        ({"optimizer": "Adam"}, ("adam", 0.001)),
+        ({"task": "reconstruction"}, ("adam", 0.001)),
+        ({"task": "reconstruction", "learning-rate": 0.005}, ("adam", 0.005)),
+        ({"task": "reconstruction", "learning-rate": 0.1}, ("sgd", 0.1)),
+        ({"task": "reconstruction", "optimizer": "sgd"}, ("sgd", 0.05)),
+    ],
+)
+def test_the_task_chooses_the_optimizer_and_its_rate_unless_the_user_does(settings, chosen):
+    assert Experiment(load_config(settings)).optimizer == chosen
 
 
 def test_paths_start_where_the_user_stands(tmp_path, monkeypatch):

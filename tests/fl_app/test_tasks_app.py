@@ -21,7 +21,7 @@ STRATEGIES = {
     "centralized": {"strategy": "centralized"},
 }
 TASKS = {
-    "regression": {"target": "temperature,pressure", "horizon": 1, "window": 4},
+    "regression": {"target": "temperature,pressure", "horizon": 1, "window": 4, "loss": "mse"},
     "multilabel": {"target": "warm,high", "class_weights": "balanced"},
     "reconstruction": {"task": "reconstruction", "features": "temperature,pressure", "window": 4},
 }
@@ -59,7 +59,7 @@ def test_a_forecaster_answers_in_the_users_units_from_raw_rows_and_resumes(logs,
     run_app(tmp_path / "run", 2, num_server_rounds=3, patience=5, resume=True, **settings)
     assert same_results(tmp_path / "run", tmp_path / "whole")
     run = thinwire.load(tmp_path / "run")
-    assert run.config.model == "sequence-cnn"
+    assert run.config.model == "forecaster"
     errors = (run.predictions.prediction - run.predictions.truth).abs()
     assert errors.mean() == pytest.approx(run.rounds.mae.iloc[-1], rel=1e-4)
     assert run.nodes.mae.notna().any()

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from fl_app.config import load_config
+from fl_app.experiment import Experiment
 from strategies import moved
 from thinwire.cli.arguments import make_parser
 
@@ -68,5 +69,6 @@ def test_commands_keep_their_flags():
 def test_settings_keep_their_keys_and_defaults():
     released = RELEASED["settings"] | {"base-dir": "/"}
     assert len(released) == 93
-    for given in ({"base-dir": "/"}, released):
-        assert released.items() <= load_config(given).as_run_config().items()
+    assert released.items() <= load_config(released).as_run_config().items()
+    resolved = Experiment(load_config({"base-dir": "/"})).resolved_config()
+    assert (released | {"model": "mlp", "learning-rate": 0.05}).items() <= resolved.items()
