@@ -16,12 +16,17 @@ CODED = {"uplink": "budget(bytes=60)", "downlink": "budget(bytes=60)"}
 STRATEGIES = {
     "fedavg": {**CODED, "server_optimizer": "momentum", "proximal_mu": 0.01},
     "asynchronous": {**CODED, "strategy": "parameter-server", "asynchronous": True},
-    "consensus": {"strategy": "consensus", "uplink": "qsgd", "gradient_exchange": "on"},
+    "consensus": {
+        "strategy": "consensus",
+        "uplink": "qsgd",
+        "gradient_exchange": "on",
+        "gradient_step": 0.02,
+    },
     "local": {"strategy": "local"},
     "centralized": {"strategy": "centralized"},
 }
 TASKS = {
-    "regression": {"target": "temperature,pressure", "horizon": 1, "window": 4, "loss": "mse"},
+    "regression": {"target": "temperature,pressure", "horizon": 1, "window": 4},
     "multilabel": {"target": "warm,high", "class_weights": "balanced"},
     "reconstruction": {"task": "reconstruction", "features": "temperature,pressure", "window": 4},
 }
