@@ -68,9 +68,14 @@ class Experiment:
 
     @property
     def holds_out(self) -> bool:
-        """Whether some training samples are kept for validation, and from every node."""
+        """Whether some training samples are kept for validation, and from every node.
+
+        A classifier loses more by those samples than it gains by the choice of its round.
+        """
         config = self.config
-        return config.validates or (self.data.validated and not (config.shards or config.dp_sgd))
+        pays = self.data.task.lower_is_better and not (config.shards or config.dp_sgd)
+        is_asked = "validation-fraction" in config.given()
+        return config.validates or (self.data.validated and (pays or is_asked))
 
     @cached_property
     def sharding(self) -> shards.Sharding:

@@ -57,7 +57,7 @@ class Dataset:
     detected: Sequence[str] = DETECTED
     """A stored run keeps to those of `DETECTED` that it was begun with."""
     validated: bool = False
-    """Whether validation samples are held out even without a stopping rule."""
+    """Whether validation samples may be held out even without a stopping rule."""
 
     @property
     def class_names(self) -> list[str]:
