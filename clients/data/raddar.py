@@ -1,7 +1,6 @@
 """Matrices in CSV files, laid out as the radar data set RAD-DAR: CLASS/RECORDING/FRAME.csv."""
 
 from collections import Counter
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,6 @@ from numpy.typing import NDArray
 
 from clients.data.source import TEST_FRACTION, Source
 from clients.natural import files, subfolders
-from strategies.text_file import is_numbering, read_table, to_number
 from thinwire_link.common.errors import InputError
 
 _LARGEST = 3.4e38  # What float32 holds.
@@ -53,22 +51,16 @@ def read_raddar(frames: dict[Path, list[Path]], fraction: float | None = TEST_FR
 
 def read_matrix(path: Path) -> NDArray[np.float32]:
     """Read a table of numbers without a header. Unless commas separate them, a comma is decimal."""
-    table = read_table(path)
-    if not table.rows:
+    from strategies.sheet import is_numbering, read_sheet
+
+    sheet = read_sheet(path).without_titles()
+    if not len(sheet):
         raise InputError(f"{path} is empty")
-    rows, comma = list(table.rows.values()), table.separator != ","
-    try:
-        cells = [[cell.replace(",", ".") for cell in row] for row in rows] if comma else rows
-        matrix = np.array([list(map(float, row)) for row in cells])
-    except ValueError:
-        matrix = np.array([[np.nan]])
-    if not np.abs(matrix).max() < _LARGEST:
-        for line, column in product(table.rows, range(max(map(len, rows)))):
-            value = to_number(table.cell(line, column), decimal_comma=comma)
-            if value is None or abs(value) >= _LARGEST:
-                raise table.error(line, column, "is not a number; write plain numbers, no header")
+    matrix = sheet.numbers("." if sheet.separator == "," else ",")
+    if (bad := ~(np.abs(matrix) < _LARGEST)).any():
+        raise sheet.error(bad, "is not a number; write plain numbers, no header")
     for kind, edge in (("row", matrix[0]), ("column", matrix[:, 0])):
-        if len(edge) > 4 and is_numbering(edge.tolist()):
+        if len(edge) > 4 and is_numbering(edge):
             raise InputError(f"the first {kind} of {path} only counts; save it without the header")
     return matrix.astype(np.float32)
 

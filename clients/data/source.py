@@ -29,8 +29,20 @@ class DataOptions:
     missing: str = "auto"
     test_dataset: str = ""
     test_fraction: float = TEST_FRACTION
+    files_apart: bool = False
+    """The partition deals out whole files, so each is a device even if it goes on from another."""
     format_1: bool = False
     """The run was begun in run folder format 1, whose rules for data and models then still hold."""
+
+    @property
+    def has_windows(self) -> bool:
+        """Whether a sample spans several rows."""
+        return self.window > 1 or bool(self.horizons)
+
+    @property
+    def missing_entries(self) -> list[str]:
+        """The entries of the list `missing`."""
+        return [] if self.missing == "none" else self.missing.split(",")
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def locate(
     given = [key for key in _TABLE_OPTIONS if getattr(options, key) != getattr(usual, key)]
     found = [] if canonical_name(dataset) or not path.exists() else tables.find(path)
     # Beside images or matrices, a folder may have a list or a note that is not the data.
-    is_table = given and any(file.suffix.lower() != ".txt" for file in found)
+    is_table = given and any(file.suffix.lower() in tables.SUFFIXES for file in found)
     fraction = None if options.test_dataset else options.test_fraction
     if is_table or (arrays := _arrays(dataset, fraction, like)) is None:
         if not found:
@@ -48,7 +48,10 @@ def locate(
     read, paths = arrays
     if not options.test_dataset:
         return read, paths
-    return partial(_with_test, read, options.test_dataset), paths + _test(options.test_dataset)[1]
+    tests = _test(options.test_dataset)[1]
+    if path.is_dir() and {file.resolve() for file in paths} & {file.resolve() for file in tests}:
+        raise InputError("test-dataset: its files would be trained on; move it out of dataset")
+    return partial(_with_test, read, options.test_dataset), paths + tests
 
 
 def _unknown(path: Path) -> str:
@@ -56,7 +59,7 @@ def _unknown(path: Path) -> str:
         return f"no such file or folder; the built-in names are {', '.join(NAMED)}"
     if path.is_dir():
         return "the folder holds no tables, CLASS/*.png images, CLASS/RECORDING/*.csv or .mat files"
-    return "the data must be a .csv, .parquet, .npz or .mat file, or a folder"
+    return "the data must be a .csv, .dat, .parquet, .npz or .mat file, or a folder"
 
 
 def _arrays(

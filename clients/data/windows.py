@@ -7,6 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from thinwire_link.common.errors import InputError
+
+_MOST_VALUES = 500_000_000
+
 
 @dataclass(frozen=True)
 class Windows:
@@ -38,7 +42,13 @@ class Windows:
         return len(self.starts)
 
     def __getitem__(self, index: Any) -> NDArray:
-        return np.asarray(self.rows[self.starts[index][..., None] + np.arange(self.length)])
+        starts = self.starts[index]
+        if (size := starts.size * self.length * self.rows.shape[1]) > _MOST_VALUES:
+            raise InputError(
+                f"window: {starts.size:,} samples of {self.length:,} rows are {size:,} values, and "
+                f"at most {_MOST_VALUES:,} can be used at once; lower window, or raise stride"
+            )
+        return np.asarray(self.rows[starts[..., None] + np.arange(self.length)])
 
 
 Samples = NDArray | Windows

@@ -1,16 +1,15 @@
-"""The CSV tables of a run, and their reader. It also takes what a spreadsheet has saved again."""
+"""The CSV tables of a run, and their reader, which refuses one that is not as it was written."""
 
 import csv
 import io
 import math
 import re
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from strategies.text_file import decode, find_separator, read_bytes
-from thinwire_link.common.errors import InputError
+from strategies.text_file import opened
+from thinwire_link.common.errors import InputError, one_line
 
 Columns = dict[str, list[str]]
 # fmt: off
@@ -48,7 +47,7 @@ _ROUNDED_COUNT = re.compile(r"\d{1,3}\.\d{3}|.*E.*")
 
 
 def read_columns(folder: Path, table: str, info: Mapping[str, Any]) -> Columns:
-    """Return a table's cells by column, in the order of the rounds and with decimal points.
+    """Return a table's cells by column, in the order of the rounds.
 
     `info` is the run's `run.json`. A finished run's table must be complete. Any other may end in a
     half-written row, which is left out.
@@ -56,71 +55,70 @@ def read_columns(folder: Path, table: str, info: Mapping[str, Any]) -> Columns:
     path, finished = folder / f"{table}.csv", info.get("status") == "finished"
     if not path.exists() and table != "rounds":
         return {}
-    data = read_bytes(path) if path.exists() else b""
-    ended = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-    text = decode(data if finished else data[:ended], path)
+    text = ""
+    if path.exists():
+        # A writer may be halfway through a character.
+        with opened(path, errors="strict" if finished else "replace") as file:
+            text = file.read()
     try:
-        columns = _parse(text, table, finished) if text else {}
+        whole_lines = text[: text.rfind("\n") + 1]
+        columns = _parse(text if finished else whole_lines, table, finished)
         last = next(reversed(columns), "")
-        if finished and ended < len(data) and last.startswith("worst_") and any(columns[last]):
+        if finished and text != whole_lines and last.startswith("worst_") and any(columns[last]):
             _check_last_cell(columns, last, read_columns(folder, "nodes", info))
-        if "round" in columns:
-            rounds = list(map(int, columns["round"]))
-            order = sorted(range(len(rounds)), key=rounds.__getitem__)
-            columns = {name: [cells[n] for n in order] for name, cells in columns.items()}
         if table == "rounds":
             _check_rounds(columns.get("round", []), _last_round(info) if finished else -1)
         elif finished:
             _check_complete(folder, table, columns, info)
+    except InputError:  # It names another table.
+        raise
     except (ValueError, csv.Error) as error:
-        if isinstance(error, InputError):  # It names another table.
-            raise
-        raise InputError(f"{path} is not as the run wrote it: {error}") from None
+        raise InputError(f"{path} is not as the run wrote it: {one_line(str(error))}") from None
     return columns
 
 
 def _parse(text: str, table: str, finished: bool) -> Columns:
-    """Read from the header on. Lines above it, such as a title or `sep=;`, are passed over."""
-    first = TABLES[table][0]
-    header = re.search(rf'(?im)(?:^|(?<=\r))(?:.*[;,\t])?[" ]*{first}[" ]*(?:[;,\t].*|\r?$)', text)
-    if not header:
-        raise ValueError(f"it has no header with the column {first}")
-    separator, rest = find_separator([header[0]]), io.StringIO(text[header.start() :], newline="")
-    cells = csv.reader(rest, delimiter=separator, skipinitialspace=True)
-    names, *rows = (row for row in cells if "".join(row).strip())
-    names = ["_".join(name.lower().split()) for name in names]
-    if not finished and rows and len(rows[-1]) < len(names):
-        rows.pop()
-    for number, row in enumerate(rows, 1):
-        if len(row) < len(names) or any(row[len(names) :]):
-            raise ValueError(f"row {number} has {len(row)} cells, and the header {len(names)}")
-    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise ValueError(f"it has the column {twice[0][:30]!r} twice")
-    columns = {name: [row[place] for row in rows] for place, name in enumerate(names) if name}
-    numeric = [name for name in TABLES[table] if name in columns and name not in TEXT_COLUMNS]
-    comma = not any("." in "".join(columns[name]) for name in numeric)
-    for name in numeric:
-        clean = {cell: _number(cell, name, comma) for cell in dict.fromkeys(columns[name])}
-        columns[name] = [clean[cell] for cell in columns[name]]
-    return columns
+    import pandas as pd
+
+    if not finished and text.count('"') % 2:  # A writer is within a cell of several lines.
+        text += '"'
+    if not text:
+        return {}
+    # Only this engine tells a row that is cut short from one that ends in empty cells.
+    options = {"engine": "python", "sep": None, "dtype": object, "keep_default_na": False}
+    frame = pd.read_csv(io.StringIO(text), **options)
+    frame = frame.rename(columns=lambda name: "_".join(name.lower().split()))
+    if TABLES[table][0] not in frame or not isinstance(frame.index, pd.RangeIndex):
+        raise ValueError("its first line is not its header")
+    if not frame.columns.str.split(".").str[0].is_unique:  # pandas numbers a repeated name.
+        raise ValueError("it has a column twice")
+    short = frame.isna().any(axis=1)
+    if short.iloc[: None if finished else -1].any():
+        raise ValueError(f"row {short.argmax() + 1} has fewer cells than the header")
+    frame = frame[~short & (frame != "").any(axis=1)]
+    for name in TABLES[table]:
+        if name in frame and name not in TEXT_COLUMNS:
+            if name in _KEYS:
+                frame[name] = frame[name].str.removesuffix(".0")
+            for cell in frame[name].unique():
+                _check_number(cell, name)
+    if "round" in frame:
+        frame = frame.sort_values("round", key=pd.to_numeric, kind="stable")
+    return {name: cells.tolist() for name, cells in frame.items()}
 
 
-def _number(cell: str, column: str, decimal_comma: bool) -> str:
-    """Return a cell with a decimal point, or refuse what its column cannot have held."""
-    text = cell.strip().replace(",", ".") if decimal_comma else cell.strip()
+def _check_number(cell: str, column: str) -> None:
+    """Refuse what a column cannot have held."""
     try:
-        value = float(text or "nan")
+        value = float(cell or "nan")
     except ValueError:
         raise ValueError(f"{column} has {cell[:30]!r}, which is not a number") from None
-    if column in _KEYS:
-        if not (value.is_integer() and 0 <= value < 2**63):
-            raise ValueError(f"{column} has {cell[:30]!r}, which is not a whole number from 0")
-        return str(int(value))
-    if ("bytes" in column or column == "examples") and _ROUNDED_COUNT.fullmatch(text):
+    if column in _KEYS and not (cell.isdecimal() and value < 2**63):
+        raise ValueError(f"{column} has {cell[:30]!r}, which is not a whole number from 0")
+    if ("bytes" in column or column == "examples") and _ROUNDED_COUNT.fullmatch(cell):
         raise ValueError(f"{column} has {cell[:30]!r}; save counts as plain digits")
-    if column.endswith("accuracy") and text and not 0 <= value <= 1:
+    if column.endswith("accuracy") and cell and not 0 <= value <= 1:
         raise ValueError(f"{column} has {cell[:30]!r}, which is not from 0 to 1")
-    return text
 
 
 def _last_round(info: Mapping[str, Any]) -> int:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from strategies.text_file import is_numbering, read_table
 from thinwire_link.common.errors import InputError
 
 _SHARD = re.compile(r"\d{1,9}(\.\d*)?([eE]\+?\d{1,2})?")
@@ -25,19 +24,23 @@ class ScheduleFile:
     @classmethod
     def read(cls, path: Path) -> "ScheduleFile":
         """Read numbers between commas, semicolons or spaces, or as Python prints lists."""
-        table = read_table(path)
+        from strategies.sheet import COMMENT, is_numbering, read_sheet
+
+        whole = read_sheet(path, ignore=rf"""{COMMENT}|["'\[\]]""")
+        sheet = whole.without_titles()
         lines = {
             number: _shards(cells, f"{path}, line {number}")
-            for number, row in table.rows.items()
-            if (cells := re.findall(r"[^\s,;\"'\[\]]+", " ".join(row)))
+            for number, row in zip(sheet.lines.tolist(), sheet.rows(), strict=True)
+            if (cells := re.findall(r"[^\s,;]+", " ".join(row)))
         }
         if not lines:
             raise InputError(f"{path} is empty; {_FORM}")
         schedule, first_column = cls(path, lines), [shards[0] for shards in lines.values()]
-        may_be_header = table.titles and table.separator == " " and schedule.most_active > 1
+        titles = whole.lines[: len(whole) - len(sheet)]
+        may_be_header = titles.size and sheet.separator == " " and schedule.most_active > 1
         if may_be_header and is_numbering(list(dict.fromkeys(first_column))):
             raise InputError(
-                f"{path}, line {table.titles[-1]} may be a header above round numbers; {_FORM}. "
+                f"{path}, line {titles[-1]} may be a header above round numbers; {_FORM}. "
                 "If it is a title, start it with #"
             )
         return schedule

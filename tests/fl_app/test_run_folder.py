@@ -107,11 +107,10 @@ def without_line(number):
     "change",
     [
         reversed_rows,
-        with_semicolons,
+        lambda text: text.replace(",", ";"),
         str.rstrip,
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", "\r"),
-        lambda text: "sep=;\nMy run;;\n;;\n" + with_semicolons(text),
     ],
 )
 def test_a_table_that_was_saved_again_has_the_same_rows(finished, table, change):
@@ -131,6 +130,7 @@ def test_a_table_that_was_saved_again_has_the_same_rows(finished, table, change)
         without_line(0),
         lambda text: text[:-5],
         lambda text: "",
+        lambda text: "My run\n" + text,
         lambda text: text.encode("utf-16"),
         lambda text: text.encode("utf-16-le"),
     ],
@@ -149,7 +149,8 @@ def test_a_damaged_table_of_a_finished_run_is_named(finished, table, change):
         (lambda text: text.replace("0.125", "12.5%"), "which is not a number"),
         (lambda text: text.replace("2000", "1.2E+11"), "plain digits"),
         (lambda text: text.replace(",", ";").replace("2000", "2.000"), "plain digits"),
-        (lambda text: with_semicolons(text).replace("2000", "2,000"), "plain digits"),
+        (with_semicolons, "'0,125', which is not a number"),
+        (lambda text: text.replace("loss", "accuracy", 1), "has a column twice"),
     ],
 )
 def test_figures_that_a_spreadsheet_changed_are_refused(finished, change, message):

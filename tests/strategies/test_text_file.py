@@ -1,7 +1,8 @@
 import pytest
 
 from strategies.scheduling.schedule_file import ScheduleFile
-from strategies.text_file import read_json, read_table, read_toml
+from strategies.sheet import read_sheet
+from strategies.text_file import read_json, read_toml
 from thinwire_link.common.errors import InputError
 
 
@@ -21,9 +22,9 @@ def saved(tmp_path, content):
         (read_json, '{"a":' * 5000 + "1" + "}" * 5000, "nested more than 32"),
         (read_json, "[]", "damaged: it holds no keys"),
         (read_json, "", "damaged"),
-        (read_json, bytes(range(255, 0, -1)), "damaged"),
-        (read_table, "1,2".encode("utf-16-le"), "not UTF-8"),
-        (read_table, "1" * 200_000, "line 1 is not a row"),
+        (read_json, bytes(range(255, 0, -1)), "not UTF-8"),
+        (read_sheet, "1,2".encode("utf-16-le"), "not UTF-8"),
+        (read_sheet, "1" * 200_000, "line 1 is not a row"),
     ],
     ids=lambda value: getattr(value, "__name__", None) or ascii(value[:12]),
 )
@@ -32,7 +33,7 @@ def test_what_cannot_be_read_is_named_in_one_line(tmp_path, read, content, messa
         read(saved(tmp_path, content))
 
 
-@pytest.mark.parametrize("read", [read_toml, read_json, read_table])
+@pytest.mark.parametrize("read", [read_toml, read_json, read_sheet])
 def test_a_missing_file_is_named(tmp_path, read):
     with pytest.raises(InputError, match="absent: No such file"):
         read(tmp_path / "absent")
@@ -44,9 +45,10 @@ def test_documents_from_windows(tmp_path):
 
 
 def test_a_table_keeps_its_header_and_the_places_of_its_cells(tmp_path):
-    table = read_table(saved(tmp_path, "sep=;\nTitle\n\n;a;b\n;1,5;x # note\n"))
-    assert (table.titles, table.rows) == ([2], {4: ["a", "b"], 5: ["1,5", "x"]})
-    assert str(table.error(5, 1, "is bad")).endswith("file, line 5, column 3: 'x' is bad")
+    sheet = read_sheet(saved(tmp_path, "sep=;\nTitle\n\n;a;b\n;1,5;x # note\n")).without_titles()
+    assert (sheet.lines.tolist(), *sheet.rows()) == ([4, 5], ["a", "b"], ["1,5", "x"])
+    assert sheet.numbers()[1, 0] == 1.5
+    assert str(sheet.error(sheet.marked("x"), "is bad")).endswith("line 5, column 3: 'x' is bad")
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,21 @@
 """Tables of readings, as CSV or Parquet files or as DataFrames.
 
-    files.py     a file's header and cells, as text
-    cells.py     text as numbers, in any locale
-    dates.py     text as dates, and dates as cycles
-    schema.py    which columns are features and targets, and how they are encoded
-    sampling.py  sequences, the test split, and windows
+    files.py      text files, Parquet files and DataFrames as tables of text (table.py)
+    header.py     in a text file, the names and the rows of data
+    cells.py      text as numbers, in any locale
+    dates.py      text and epoch numbers as dates, whose cycles are features (cycles.py)
+    missing.py    words, codes and wild values that are no readings
+    inference.py  the schema of the training files, from survey.py and finding.py
+    schema.py     which columns are features and targets, and how they are encoded
+    order.py      series, in the order of their time
+    sampling.py   the test split, and windows
 
 Those modules import pandas and pyarrow. This one does so only when a table is read.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -22,41 +28,49 @@ from clients.natural import children
 from thinwire_link.common.errors import InputError
 
 PARQUET = (".parquet", ".pq")
-_TEXT = (".csv", ".tsv")
+SUFFIXES = (".csv", ".tsv", *PARQUET)
+_MAYBE_TABLES = (".txt", ".dat", ".log")
 _MOST_BYTES = 1 << 29
 
 
 def find(path: Path) -> list[Path]:
     """Return the tables that a path stands for: itself, or those of a folder in natural order.
 
-    In a folder, .txt files count only where there is no other table, and a README never does.
+    A folder without CSV or Parquet files stands for its .txt, .dat or .log files, whichever hold
+    most. A README is never a table.
     """
     if not path.is_dir():
-        return [path] if path.suffix.lower() in (*_TEXT, *PARQUET, ".txt") else []
+        return [path] if path.suffix.lower() in (*SUFFIXES, *_MAYBE_TABLES) else []
     found = [file for file in children(path) if file.is_file() and file.stem.lower() != "readme"]
-    tables = [file for file in found if file.suffix.lower() in (*_TEXT, *PARQUET)]
-    return tables or [file for file in found if file.suffix.lower() == ".txt"]
+    others = [[file for file in found if file.suffix.lower() == end] for end in _MAYBE_TABLES]
+    return [file for file in found if file.suffix.lower() in SUFFIXES] or max(others, key=_size)
 
 
 def read(path: Path, options: DataOptions, columns: Mapping[str, Any] | None = None) -> Source:
     """Read a table or a folder of them, and `options.test_dataset` with the same columns.
 
-    With the `columns` of an earlier reading, nothing is inferred, and no other option counts.
+    With the `columns` of an earlier reading, nothing is inferred, and of the options only
+    `test_dataset` and `files_apart` count.
     """
-    from clients.data.tables import files, sampling, schema
+    from clients.data.tables import inference, sampling
+    from clients.data.tables.schema import Schema
 
-    paths = _required(path)
+    found = _required(path)
     tests = _required(Path(options.test_dataset)) if options.test_dataset else []
-    if columns is None:
-        names = [*options.target, *options.features, *options.ignore, options.sequence]
-        tables = files.read_files(paths, names)
-        layout, notes = schema.infer(tables, options)
+    schema, notes = None if columns is None else Schema.restored(columns), _skipped(path, found)
+    apart = {test.resolve() for test in tests} if not schema or schema.test_files_apart else set()
+    if not (paths := [file for file in found if file.resolve() not in apart]):
+        raise InputError("test-dataset: it has all the files of dataset, so none is left to train")
+    if schema:
+        tables = _tables(paths, schema.names, schema.missing)
     else:
-        layout = schema.Schema.restored(columns)
-        tables = files.read_files(paths, layout.names)
-        notes = []
-    test_tables = files.read_files(tests, layout.names)
-    return sampling.source(tables, test_tables, layout, [*_skipped(path, paths), *notes])
+        names = [*options.target, *options.features, *options.ignore, options.sequence]
+        tables = _tables(paths, [*names, *options.time.split(",")], options.missing_entries)
+        schema, inferred = inference.infer(tables, options)
+        notes += inferred
+    test_tables = _tables(tests, schema.names, schema.missing)
+    source = sampling.source(tables, test_tables, schema, files_apart=options.files_apart)
+    return replace(source, notes=[*notes, *source.notes])
 
 
 def read_like(dataset: str, columns: Mapping[str, Any]) -> Source:
@@ -69,29 +83,49 @@ def samples(table: Any, columns: Mapping[str, Any]) -> tuple[Samples, NDArray, N
 
     Args:
         table: A DataFrame, or the path of a file or a folder. It needs only the features' columns.
-            Without the `sequence` column, each file is one sequence.
+            Without those of the series, each file is one. Without the time, rows stay in order.
         columns: The `columns` of the data set that the model was trained on.
 
     There is a sample for every row that ends a whole window, whatever the stride and the horizon.
+    They come series by series, oldest first.
     """
-    from clients.data.tables import files, sampling, schema
+    from clients.data.tables import sampling
+    from clients.data.tables.schema import Schema
 
-    layout = schema.Schema.restored(columns)
-    if isinstance(table, str | Path):
-        tables = files.read_files(_required(Path(table)), layout.names)
-    else:
-        tables = [files.from_frame(table, "the table")]
-    return sampling.for_prediction(tables, layout)
+    schema = Schema.restored(columns)
+    given = _required(Path(table)) if isinstance(table, str | PathLike) else [table]
+    return sampling.for_prediction(_tables(given, schema.names, schema.missing), schema)
 
 
 def upgraded_columns(description: Mapping[str, Any]) -> dict[str, Any]:
     """Return stored `columns` with the values by which they give the samples that they gave."""
     if "horizon" not in description:
         return dict(description)
-    upgraded = dict(description)
-    horizon = upgraded.pop("horizon")
-    ordered = bool(horizon or upgraded.get("window") != 1 or upgraded.get("sequence"))
-    return upgraded | {"horizons": [horizon] if horizon else [], "ordered": ordered}
+    horizon, sequence = description["horizon"], description.get("sequence")
+    return {name: value for name, value in description.items() if name != "horizon"} | {
+        "horizons": [horizon] if horizon else [],
+        "test_stride": description.get("stride"),
+        "test_files_apart": False,
+        "ordered": bool(horizon or sequence or description.get("window") != 1),
+        "time": [],
+        "date_order": "",
+        "dates_must_rise": True,
+        "series": [sequence] if sequence else [],
+        "interleaved": False,
+        "missing": [],
+    }
+
+
+def _tables(given: Sequence[Any], names: Sequence[str], setting: Sequence[str]) -> list[Any]:
+    """Read files or a DataFrame, with the words that the setting `missing` stands for."""
+    from clients.data.tables import files, missing
+
+    tables = files.read_all(given, [name for name in names if name])
+    return [replace(table, no_reading=missing.words(setting)) for table in tables]
+
+
+def _size(paths: Sequence[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
 
 
 def _required(path: Path) -> list[Path]:
@@ -99,11 +133,11 @@ def _required(path: Path) -> list[Path]:
         raise InputError(f"{path}: no such file or folder")
     if not (paths := find(path)):
         raise InputError(f"{path} is no CSV or Parquet file, nor a folder of them")
-    if (size := sum(file.stat().st_size for file in paths)) > _MOST_BYTES:
+    if (size := _size(paths)) > _MOST_BYTES:
         raise InputError(f"the tables have {size >> 20} MB, and may have {_MOST_BYTES >> 20} MB")
     return paths
 
 
 def _skipped(path: Path, tables: Sequence[Path]) -> list[str]:
     others = sorted(set(children(path)) - set(tables)) if path.is_dir() else []
-    return [f"skipped, as no tables: {listed([other.name for other in others])}"] * bool(others)
+    return [f"skipped, as no tables: {listed([other.name for other in others])}"] if others else []

@@ -1,21 +1,24 @@
 """Reads a column's text as numbers, truth values or categories, in any locale."""
 
 import unicodedata
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from clients.data.tables.files import Table, matches
+from clients.data.tables.missing import EMPTY
+from clients.data.tables.table import Table
+from strategies.sheet import as_numbers, matches
 
-_MISSING = ("", "na", "n/a", "n.a.", "nan", "-nan", "nat", "<na>", "null", "none", "#n/a", "#nv")
-_MISSING_SIGNS = ("-", "--", "–", "—", "?", ".", r"\n")
-_LARGEST = float(np.finfo(np.float32).max)
+_Result = TypeVar("_Result")
+_LARGEST = float(np.finfo(np.float32).max) * (1 + 1e-7)
 _WITH_MARK = {
     mark: rf"[-+]?((\d+|[1-9]\d{{0,2}}([{other}]\d{{2,3}})*[{other}]\d{{3}})([{mark}]\d*)?"
-    rf"|[{mark}]\d+)(e[-+]?\d+)?|[-+]?inf(inity)?"
+    rf"|[{mark}]\d+)(e[-+]?\d+)?"
     for mark, other in (".,", ",.")
 }
 """For each decimal mark, the form of a number. The other mark may separate thousands."""
@@ -25,12 +28,27 @@ _DECORATIONS = (
     (r"[\pZ'’](\d{3})", r"\1"),
     (r"^\((.*)\)$|^([\d.,]+)-$", r"-\1\2"),
 )
-"""How spreadsheets dress numbers up: units, gaps between thousands, and accountants' minus."""
+"""How spreadsheets dress numbers up: currencies, gaps between thousands, and accountants' minus."""
+_UNIT = r"^(?P<number>[^\pL]*\d)\pZ*(?P<unit>(?:°|\pZ\pL)\S*)$"
 
 
-def missing(cells: Any) -> NDArray[np.bool_]:
-    """Mark the cells that are empty, or that say so as NA does."""
-    return np.asarray(pc.is_in(pc.ascii_lower(cells), pa.array(_MISSING + _MISSING_SIGNS)))
+def remembered(parse: Callable[[Table, str], _Result]) -> Callable[[Table, str], _Result]:
+    """Keep what a function makes of a column in the column's table."""
+
+    @wraps(parse)
+    def kept(table: Table, name: str) -> _Result:
+        if (parse.__name__, name) not in table.parsed:
+            table.parsed[parse.__name__, name] = parse(table, name)
+        return table.parsed[parse.__name__, name]  # type: ignore[no-any-return]
+
+    return kept
+
+
+@remembered
+def empty(table: Table, name: str) -> NDArray[np.bool_]:
+    """Mark the cells that are empty, or that say so as NA and `unavailable` do."""
+    lower = pc.utf8_lower(table.cells(name))
+    return np.asarray(pc.is_in(lower, pa.array([*EMPTY, *table.no_reading])))
 
 
 def is_number(table: Table, name: str) -> NDArray[np.bool_]:
@@ -42,7 +60,7 @@ def is_number(table: Table, name: str) -> NDArray[np.bool_]:
 
 
 def numbers(table: Table, name: str) -> NDArray[np.float64]:
-    """Return a column's numbers, with NaN for a missing one. Any other cell is an error."""
+    """Return a column's numbers, with NaN for an empty cell. Any other cell is an error."""
     values = _plain(table, name)
     if values is None or table.separator == ";":
         values = _localized(table, name)
@@ -51,58 +69,57 @@ def numbers(table: Table, name: str) -> NDArray[np.float64]:
     return values
 
 
+@remembered
 def _plain(table: Table, name: str) -> NDArray[np.float64] | None:
     """Return the numbers of a column that is written as programs write them, which is quick."""
-    if ("plain", name) not in table.parsed:
-        cells = table.cells(name)
-        try:
-            values = np.asarray(pc.if_else(missing(cells), "nan", cells).cast(pa.float64()))
-        except pa.ArrowInvalid:
-            values = None
-        table.parsed["plain", name] = values
-    return table.parsed["plain", name]  # type: ignore[no-any-return]
+    return cast(table, name, pa.float64())
 
 
+def cast(table: Table, name: str, kind: Any) -> NDArray | None:
+    """Return a column as Arrow reads it in one of its types, or None if some cell does not fit."""
+    cells = pc.if_else(empty(table, name), None, table.cells(name))
+    try:
+        cells[:100].cast(kind)  # Arrow is slow to fail on many cells.
+        return np.asarray(cells.cast(kind))
+    except pa.ArrowInvalid:
+        return None
+
+
+@remembered
 def _undecorated(table: Table, name: str) -> tuple[Any, NDArray[np.bool_], NDArray[np.bool_]]:
     """Return the bare text, and which cells are numbers with a decimal point, and with a comma."""
-    if ("undecorated", name) not in table.parsed:
-        cells = table.cells(name)
-        if not matches(cells, r"[-\d.,]*\d|").all():
-            for pattern, replacement in _DECORATIONS:
-                cells = pc.replace_substring_regex(cells, pattern, replacement)
-        forms = (matches(cells, form) for form in _WITH_MARK.values())
-        table.parsed["undecorated", name] = (cells, *forms)
-    return table.parsed["undecorated", name]  # type: ignore[no-any-return]
+    cells = pc.if_else(empty(table, name), "", table.cells(name))
+    if not matches(cells, r"[-\d.,]*\d|").all():
+        if len(pc.extract_regex(cells, _UNIT).drop_null().field("unit").unique()) == 1:
+            cells = pc.replace_substring_regex(cells, _UNIT, r"\1")
+        for pattern, replacement in _DECORATIONS:
+            cells = pc.replace_substring_regex(cells, pattern, replacement)
+    return cells, matches(cells, _WITH_MARK["."]), matches(cells, _WITH_MARK[","])
 
 
+@remembered
 def _localized(table: Table, name: str) -> NDArray[np.float64]:
     cells, point, comma = _undecorated(table, name)
-    empty = missing(table.cells(name))
-    if (words := ~(point | comma | empty)).any():
-        raise table.error(name, words, "is not a number; correct it, or empty the cell")
-    if (point & ~comma).any() or (comma & ~point).any():
+    if (words := ~(point | comma | empty(table, name))).any():
+        problem = "is not a number; correct it, or if it means no reading, name it in missing"
+        raise table.error(name, words, problem)
+    if (point != comma).any():
         mark = "." if point.sum() >= comma.sum() else ","
     else:
-        mark = _mark_of_file(table, name, cells, empty)
-    if (other := ~((point if mark == "." else comma) | empty)).any():
+        mark = _mark_of_file(table, name, cells)
+    if (other := ~((point if mark == "." else comma) | empty(table, name))).any():
         raise table.error(name, other, f"has another decimal mark than the column's {mark!r}")
-    cells = pc.replace_substring(cells, "," if mark == "." else ".", "")
-    values = pc.if_else(empty, "nan", pc.replace_substring(cells, ",", ".")).cast(pa.float64())
+    values = as_numbers(pc.replace_substring(cells, "," if mark == "." else ".", ""), mark)
     percent = np.asarray(pc.match_substring(table.cells(name), "%"))
-    return np.asarray(np.divide(values, np.where(percent, 100, 1)))
+    return np.asarray(values / np.where(percent, 100, 1))
 
 
-def _mark_of_file(table: Table, name: str, cells: Any, empty: NDArray[np.bool_]) -> str:
+def _mark_of_file(table: Table, name: str, cells: Any) -> str:
     """Return the decimal mark of a column that does not show it, as 1.234 and 1,234 do not."""
-    points, commas = (np.asarray(pc.match_substring(cells, mark)) & ~empty for mark in ".,")
+    points, commas = (np.asarray(pc.match_substring(cells, mark)) for mark in ".,")
     if not (points | commas).any():
         return "."
-    shown: set[str] = set()
-    for other in (other for other, text in table.columns.items() if text is not None):
-        _, point, comma = _undecorated(table, other)
-        if 2 * (point | comma).sum() > (~missing(table.cells(other))).sum():
-            only = {".": point & ~comma, ",": comma & ~point}
-            shown |= {mark for mark in only if only[mark].any()}
+    shown = _shown_marks(table, "")
     if shown == {"."} or (not shown and table.separator != ";" and not commas.any()):
         return "."
     if shown == {","} and not points.any():
@@ -115,20 +132,27 @@ def _mark_of_file(table: Table, name: str, cells: Any, empty: NDArray[np.bool_])
     )
 
 
-def is_truth(cells: Any) -> NDArray[np.bool_]:
-    """Mark the cells that say true or false."""
-    return np.asarray(pc.is_in(pc.ascii_lower(cells), pa.array(["true", "false"])))
+@remembered
+def _shown_marks(table: Table, _: str) -> set[str]:
+    """Return the decimal marks that any of a table's columns of numbers shows."""
+    shown: set[str] = set()
+    for name in (name for name, text in table.columns.items() if text is not None):
+        _text, point, comma = _undecorated(table, name)
+        if 2 * (point | comma).sum() > (~empty(table, name)).sum():
+            only = {".": point & ~comma, ",": comma & ~point}
+            shown |= {mark for mark in only if only[mark].any()}
+    return shown
 
 
 def truths(table: Table, name: str) -> NDArray[np.float64]:
-    """Return 1 for true, 0 for false, and NaN for a missing value."""
-    cells = table.cells(name)
-    true, empty = matches(cells, r"true|1(\.0)?"), missing(cells)
-    if (other := ~(true | empty | matches(cells, r"false|0(\.0)?"))).any():
+    """Return 1 for true, 0 for false, and NaN for an empty cell."""
+    true, false = (matches(table.cells(name), form) for form in (r"true|1(\.0)?", r"false|0(\.0)?"))
+    if (other := ~(true | false | empty(table, name))).any():
         raise table.error(name, other, "is neither true nor false")
-    return np.where(empty, np.nan, true)
+    return np.where(empty(table, name), np.nan, true)
 
 
+@remembered
 def categories(table: Table, name: str) -> tuple[list[str], NDArray]:
     """Return a column's different texts, and each row's place among them.
 
@@ -139,4 +163,4 @@ def categories(table: Table, name: str) -> tuple[list[str], NDArray]:
     places: dict[str, int] = {}
     texts = (unicodedata.normalize("NFC", text) for text in encoded.dictionary.to_pylist())
     merged = [places.setdefault(" ".join(text.split()), len(places)) for text in texts]
-    return list(places), np.array(merged)[np.asarray(encoded.indices)]
+    return list(places), np.array(merged, np.int32)[np.asarray(encoded.indices)]

@@ -1,4 +1,4 @@
-"""Cuts the rows of tables into sequences, a training and a test part, and samples."""
+"""Cuts series into a training and a test part, and those into samples."""
 
 import warnings
 from collections.abc import Sequence
@@ -6,84 +6,102 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from clients.data.listing import listed
 from clients.data.source import Source
-from clients.data.tables import cells, dates
-from clients.data.tables.files import Table
-from clients.data.tables.schema import Schema
+from clients.data.tables import order
+from clients.data.tables.schema import Schema, notes_on_cells
+from clients.data.tables.table import Table
 from clients.data.windows import Samples, Windows, subset
-from clients.natural import natural_key
+from strategies.sheet import MOST_CELLS
 from thinwire_link.common.errors import InputError
 
-_HOUR = 3600
 _GAP = 1.5
-"""A step in time is a gap if it is so many times the usual one."""
-_GLANCE = 100
+"""A time is a gap if it is so many times as long as nine in ten of its kind."""
+_ENOUGH_TEST_SAMPLES = 5000
 
 
 @dataclass(frozen=True)
-class _Sequences:
-    """Runs of rows that belong together. Rows count through all tables, and `stops` exclude."""
+class _Log:
+    """The rows of tables, one series after the other."""
 
+    series: list[order.Series]
+    positions: NDArray
+    """Where each row stands in the tables, counted through all of them."""
+    features: NDArray
+    times: NDArray
+    files: NDArray
     starts: NDArray
     stops: NDArray
+    """Each series' first row, and the row after its last."""
+
+
+def _log(
+    tables: Sequence[Table], schema: Schema, features: NDArray, *, join: bool, whole: bool = False
+) -> _Log:
+    """Return the rows in order. With `whole`, files are joined only if none loses rows by it."""
+    series, times = order.arranged(tables, schema)
+    if schema.time and join and len(tables) > 1:
+        joined = order.joined(series, times, features)
+        if not whole or sum(len(one.rows) for one in joined) == len(times):
+            series = joined
+    if schema.time and (schema.window > 1 or schema.horizons):
+        series = [order.without_copies(one, times, features) for one in series]
+    positions = np.concatenate([one.rows for one in series])
+    files = np.repeat(np.arange(len(tables)), list(map(len, tables)))
+    stops = np.cumsum([len(one.rows) for one in series])
+    starts = np.append(0, stops[:-1])
+    return _Log(
+        series, positions, features[positions], times[positions], files[positions], starts, stops
+    )
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The training or the test samples."""
+
+    x: Samples
+    y: NDArray | None
+    series: NDArray
     files: NDArray
-    labels: list[str]
-    """Each one's cell in the `sequence` column."""
 
 
 def source(
-    tables: Sequence[Table], test_tables: Sequence[Table], schema: Schema, notes: list[str]
+    tables: Sequence[Table], tests: Sequence[Table], schema: Schema, *, files_apart: bool
 ) -> Source:
-    """Return the samples of the training files, and of the test files or the held-out rows."""
-    everything = [*tables, *test_tables]
-    rows, sequences = schema.feature_rows(everything, notes), _sequences(everything, schema, notes)
-    lengths = sequences.stops - sequences.starts
-    if test_tables:
-        cuts = np.where(sequences.files < len(tables), sequences.stops, sequences.starts)
-    else:
-        held = schema.test_fraction if schema.ordered else 0
-        cuts = sequences.stops - np.rint(held * lengths).astype(np.int64)
-    span, has_test = schema.window + schema.horizon, bool(test_tables) or schema.ordered
-    if span > lengths.max():
-        raise _too_short(span, lengths.max(), "the longest sequence", schema)
-    bounds = {"training": (sequences.starts, cuts)} | {"test": (cuts, sequences.stops)}
-    y, known = _targets(everything, schema)
-    ahead = schema.window - 1 + np.array(schema.horizons or [0])
-    parts, dropped = {}, 0
-    for part, (first, stop) in list(bounds.items())[: 1 + has_test]:
-        starts, owners = _window_starts(first, stop, span, schema.stride)
-        if not len(starts):
-            raise _too_short(span, (stop - first).max(), f"the longest {part} part", schema)
-        if short := ((stop - first < span) & ((stop > first) | (not test_tables))).sum():
-            notes.append(f"{short} sequences give no {part} sample, which needs {span} rows")
-        usable = known[starts[:, None] + ahead].all(axis=1)
-        if not usable.any():
-            raise InputError(f"target: it is empty in all {part} samples")
-        parts[part], dropped = (starts[usable], owners[usable]), dropped + (~usable).sum()
-    if dropped:
-        notes.append(f"{dropped} samples are left out, since their target is empty")
-    starts, owners = parts["training"]
-    if (idle := np.setdiff1d(np.arange(len(tables)), sequences.files[owners])).size:
+    """Return the samples of the training files, and of the test files or the held-out rows.
+
+    With `files_apart`, no series goes on from one file into another, and each must give a sample.
+    """
+    log = _log(tables, schema, schema.feature_rows(tables), join=not files_apart)
+    notes, lengths = _notes_on_rows(tables, log, schema), log.stops - log.starts
+    if schema.window + schema.horizon > lengths.max():
+        raise _too_short(lengths.max(), "the longest sequence", schema)
+    holds_out = schema.ordered and not tests
+    cuts = log.stops - np.rint(holds_out * schema.test_fraction * lengths).astype(np.int64)
+    train, test = _part("training", tables, log, (log.starts, cuts), schema, notes), None
+    if files_apart and (idle := np.setdiff1d(np.arange(len(tables)), train.files)).size:
         raise InputError(
-            f"no training sample comes from {listed([tables[n].origin for n in idle])}: "
-            f"a sample needs {span} rows of one sequence, and a target that is not empty"
+            f"no training sample comes from {listed([tables[n].origin for n in idle])}: a sample "
+            f"needs {schema.window + schema.horizon} rows of one sequence, and a target"
         )
-    if not test_tables and has_test:
+    if tests:
+        other = _log(tests, schema, schema.feature_rows(tests), join=not files_apart)
+        test = _part("test", tests, other, (other.starts, other.stops), schema, notes)
+    elif holds_out:
+        test = _part("test", tables, log, (cuts, log.stops), schema, notes)
         notes.append(f"the last {100 * schema.test_fraction:g}% of each sequence is the test set")
-    x = {part: _samples(rows, firsts, schema) for part, (firsts, _) in parts.items()}
-    targets = {part: _at(y, firsts, ahead) for part, (firsts, _) in parts.items() if y is not None}
     return Source(
-        x["training"],
-        targets.get("training"),
-        x.get("test"),
-        targets.get("test"),
-        groups=_groups(sequences, owners, schema),
-        notes=notes,
+        train.x,
+        train.y,
+        test.x if test else None,
+        test.y if test else None,
+        groups=_groups(log, train, schema),
+        notes=[*notes_on_cells([*tables, *tests]), *notes],
         target_names=schema.target_names,
-        test_files=sequences.files[parts["test"][1]] if has_test and not test_tables else None,
+        test_files=test.files if test and holds_out else None,
         columns=schema.description(),
         forecast=schema.forecast,
     )
@@ -91,136 +109,128 @@ def source(
 
 def for_prediction(tables: Sequence[Table], schema: Schema) -> tuple[Samples, NDArray, NDArray]:
     """Return a sample for each row that ends a window, that row's position, and its series."""
-    if not any(table.has(schema.sequence) for table in tables):
-        schema = schema.model_copy(update={"sequence": ""})
-    notes: list[str] = []
-    rows, sequences = schema.feature_rows(tables, notes), _sequences(tables, schema, [])
-    for note in notes:
+    if not any(table.has(name) for table in tables for name in schema.series):
+        schema = schema.model_copy(update={"series": []})
+    # To an autoencoder, a wild value is what it is asked to find.
+    features = schema.feature_rows(tables, keep_wild=not schema.targets)
+    log = _log(tables, schema, features, join=True, whole=True)
+    for note in notes_on_cells(tables):
         warnings.warn(note, stacklevel=3)
-    starts, owners = _window_starts(sequences.starts, sequences.stops, schema.window, 1)
+    starts, series = _window_starts(log.starts, log.stops, schema.window, 1)
     if not len(starts):
-        longest = (sequences.stops - sequences.starts).max()
+        longest = (log.stops - log.starts).max()
         raise InputError(f"a sample needs {schema.window} rows of a sequence, and it has {longest}")
-    return _samples(rows, starts, schema), starts + schema.window - 1, owners
+    return _samples(log, starts, schema), log.positions[starts + schema.window - 1], series
 
 
-def _too_short(span: int, longest: int, what: str, schema: Schema) -> InputError:
+def _part(
+    name: str,
+    tables: Sequence[Table],
+    log: _Log,
+    bounds: tuple[NDArray, NDArray],
+    schema: Schema,
+    notes: list[str],
+) -> _Part:
+    """Return the samples that lie within the bounds of each series, and add to `notes`."""
+    span, lengths = schema.window + schema.horizon, bounds[1] - bounds[0]
+    if name == "training":
+        starts, series = _window_starts(*bounds, span, schema.stride)
+    else:
+        starts, series = _test_starts(*bounds, span, schema)
+    if not len(starts):
+        raise _too_short(lengths.max(), f"the longest {name} part", schema)
+    if short := (lengths < span).sum():
+        notes.append(f"{short} sequences give no {name} sample, which needs {span} rows")
+    if len(starts) * len(schema.target_names) > MOST_CELLS:
+        raise InputError(f"horizon: the targets would be more than {MOST_CELLS:,} values")
+    ends, y = starts + schema.window - 1, None
+    if schema.targets:
+        values, known = map(np.concatenate, zip(*map(schema.target_rows, tables), strict=True))
+        ahead = ends[:, None] + np.array(schema.horizons or [0])
+        usable = known[log.positions[ahead]].all(axis=1)
+        if not usable.any():
+            raise InputError(f"target: it is empty in all {name} samples")
+        if not usable.all():
+            notes.append(f"{(~usable).sum()} {name} samples are left out: their target is empty")
+        late = usable & _is_gap(log.times[ahead] - log.times[ends, None], series).any(axis=1)
+        if late.any() and (usable & ~late).any():
+            notes.append(f"{late.sum()} {name} samples are left out: their target is beyond a gap")
+            usable &= ~late
+        starts, series, y = starts[usable], series[usable], values[log.positions[ahead[usable]]]
+        # A column for each target and horizon.
+        y = y[:, 0] if ahead.shape[1] == 1 else np.moveaxis(y, 1, -1).reshape(len(y), -1)
+    return _Part(_samples(log, starts, schema), y, series, log.files[starts + schema.window - 1])
+
+
+def _is_gap(durations: NDArray, series: NDArray) -> NDArray[np.bool_]:
+    """Mark the durations that are far longer than most of their series and their column."""
+    usual = pd.DataFrame(durations).groupby(series).quantile(0.9, interpolation="lower")
+    limits = _GAP * usual.loc[series].to_numpy()
+    return np.asarray((durations > limits) & (limits > 0))
+
+
+def _too_short(longest: int, what: str, schema: Schema) -> InputError:
     hint = "lower window or horizon, change test-fraction, or give a test-dataset"
-    if schema.sequence and longest <= 1:
-        hint = f"sort the rows by {schema.sequence!r}, and then by time"
+    if schema.series and not schema.sequence:
+        hint += f"; or if {schema.series[0]!r} names no series, set sequence=none"
+    span = schema.window + schema.horizon
     return InputError(f"window: a sample needs {span} rows, but {what} has {longest}; {hint}")
-
-
-def _targets(tables: Sequence[Table], schema: Schema) -> tuple[NDArray | None, NDArray[np.bool_]]:
-    if not schema.targets:
-        return None, np.ones(sum(map(len, tables)), bool)
-    values, known = zip(*map(schema.target_rows, tables), strict=True)
-    return np.concatenate(values), np.concatenate(known)
-
-
-def _at(y: NDArray, starts: NDArray, ahead: NDArray) -> NDArray:
-    """Return the targets that lie so many rows after the starts: each column at each distance."""
-    if len(ahead) == 1:
-        return np.asarray(y[starts + ahead[0]])
-    return np.stack([y[starts + rows] for rows in ahead], axis=-1).reshape(len(starts), -1)
 
 
 def _window_starts(
     first: NDArray, stop: NDArray, span: int, stride: int
 ) -> tuple[NDArray, NDArray]:
     """Return the first row of each sample of `span` rows, and the range that it lies in."""
-    stride = min(stride, int(stop.max()) + 1)
     counts = np.maximum((stop - first - span) // stride + 1, 0)
     owners = np.repeat(np.arange(len(counts)), counts)
     within = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
     return first[owners] + stride * within, owners
 
 
-def _samples(rows: NDArray, starts: NDArray, schema: Schema) -> Samples:
+def _test_starts(
+    first: NDArray, stop: NDArray, span: int, schema: Schema
+) -> tuple[NDArray, NDArray]:
+    """Return `_window_starts` for testing.
+
+    Where a stride keeps the training short and the test samples are many, one of every few is
+    drawn at random. A fixed step could fall in with a period of the data.
+    """
+    starts, owners = _window_starts(first, stop, span, schema.test_stride)
+    step = min(schema.stride // schema.test_stride, len(starts) // _ENOUGH_TEST_SAMPLES)
+    if step < 2:
+        return starts, owners
+    starts, owners = _window_starts(first, stop, span, step)
+    room = np.minimum(step, stop[owners] - span + 1 - starts)
+    return starts + np.random.default_rng(0).integers(room), owners
+
+
+def _samples(log: _Log, starts: NDArray, schema: Schema) -> Samples:
     if schema.window == 1:
-        return np.asarray(rows[starts])
-    return subset(Windows(rows, starts, schema.window, schema.horizon), np.arange(len(starts)))
+        return np.asarray(log.features[starts])
+    windows = Windows(log.features, starts, schema.window, schema.horizon)
+    return subset(windows, np.arange(len(starts)))
 
 
-def _groups(sequences: _Sequences, owners: NDArray, schema: Schema) -> dict[str, NDArray]:
-    groups = {"file": sequences.files[owners]}
+def _groups(log: _Log, train: _Part, schema: Schema) -> dict[str, NDArray]:
+    groups = {"file": train.files}
     if schema.ordered:
-        groups["sequence"] = owners
-    if schema.sequence:
-        ordered = sorted(set(sequences.labels), key=lambda label: (natural_key(label), label))
-        numbers = {label: number for number, label in enumerate(ordered)}
-        values = np.array([numbers[label] for label in sequences.labels])
-        groups.setdefault(schema.sequence.lower(), values[owners])
+        groups["sequence"] = train.series
+    for place, name in enumerate(schema.series):
+        labels = ["".join(one.label[place : place + 1]) for one in log.series]
+        groups.setdefault(name.lower(), order.ranks(labels)[train.series])
     return groups
 
 
-def _sequences(tables: Sequence[Table], schema: Schema, notes: list[str]) -> _Sequences:
-    starts, labels, top, gaps = [], [], 0, []
-    for table in tables:
-        begins = np.arange(len(table)) == 0
-        if schema.sequence:
-            texts, places = cells.categories(table, schema.sequence)
-            if "" in texts and len(texts) > 1:
-                raise table.error(schema.sequence, places == texts.index(""), "names no sequence")
-            begins[1:] = places[1:] != places[:-1]
-            labels += [texts[place] for place in places[begins]]
-        if schema.window > 1 or schema.horizon:
-            gaps.append(_checked_steps(table, begins, schema))
-        starts.append(top + np.flatnonzero(begins))
-        top += len(table)
-    notes += _notes_on_steps(gaps)
-    files = np.repeat(np.arange(len(tables)), list(map(len, starts)))
-    firsts = np.concatenate(starts)
-    return _Sequences(firsts, np.append(firsts[1:], top), files, labels)
-
-
-def _checked_steps(table: Table, begins: NDArray[np.bool_], schema: Schema) -> NDArray:
-    """Return the seconds between the rows of sequences, and refuse rows that go back in time.
-
-    A table may have other dates than its rows' own, so one column in order is enough.
-    """
-    orders = {table.name(column.name): column.date_order for column in schema.inputs}
-    errors, in_order = [], []
-    for name, text in table.columns.items():
-        if text is None or not dates.is_date(text[:_GLANCE]).any():
-            continue
-        try:
-            times = dates.seconds(table, name, orders.get(name, ""))
-        except InputError:  # The column is no feature, so its cells need not be dates.
-            continue
-        dated = np.flatnonzero(~np.isnan(times))
-        inside = np.diff(np.cumsum(begins)[dated]) == 0
-        steps, later = np.diff(times[dated])[inside], dated[1:][inside]
-        if not dates.has_days(table, name):
-            steps = np.where(steps < -dates.DAY / 2, steps + dates.DAY, steps)
-        if (back := (steps < 0) & ~_clock_change(times[later], steps)).any():
-            problem = (
-                "is earlier than the row above; sort the rows by time, oldest first, "
-                "or name the column of recordings in sequence"
-            )
-            errors.append(table.error(name, np.arange(len(table)) == later[back][0], problem))
-        elif steps.any():
-            in_order.append(steps)
-    if errors and not in_order:
-        raise errors[0]
-    return max(in_order, key=np.count_nonzero, default=np.zeros(0))
-
-
-def _clock_change(times: NDArray, steps: NDArray) -> NDArray[np.bool_]:
-    """Mark the steps back that the end of summer time explains: one, early on a Sunday."""
-    days, hours = times // dates.DAY, times % dates.DAY // _HOUR
-    sunday = days % 7 == 3  # 1970 began on a Thursday.
-    likely = (steps < 0) & (steps >= -_HOUR) & sunday & (hours >= 1) & (hours <= 3)
-    return np.asarray(likely & (len(np.unique(days[likely])) == likely.sum()))
-
-
-def _notes_on_steps(steps_by_file: Sequence[NDArray]) -> list[str]:
-    gaps = [
-        steps[steps > _GAP * np.median(steps[steps > 0])]
-        for steps in steps_by_file
-        if (steps > 0).any()
-    ]
-    if not (count := sum(map(len, gaps))):
-        return []
-    longest = timedelta(seconds=round(float(np.concatenate(gaps).max()), 3))
-    return [f"the dates have {count} gaps, of up to {longest}; window and horizon count rows"]
+def _notes_on_rows(tables: Sequence[Table], log: _Log, schema: Schema) -> list[str]:
+    notes = []
+    if copies := sum(map(len, tables)) - len(log.positions):
+        notes.append(f"{copies} rows are left out, since they repeat another and its time")
+    if (log.files[log.starts] != log.files[log.stops - 1]).any():
+        notes.append("files that go on from each other in time are one sequence")
+    if (schema.window > 1 or schema.horizons) and log.series[0].is_dated:
+        series = np.repeat(np.arange(len(log.series)), log.stops - log.starts)
+        steps = np.where(np.diff(series) == 0, np.diff(log.times), np.nan)
+        if (gaps := steps[_is_gap(steps[:, None], series[1:])[:, 0]]).size:
+            longest = timedelta(seconds=round(float(gaps.max()), 3))
+            notes.append(f"the dates have {len(gaps)} gaps, of up to {longest}; window counts rows")
+    return notes

@@ -1,6 +1,5 @@
 """A topology in a file: an adjacency matrix, a stack of them, or a list of edges."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,11 +7,10 @@ import networkx as nx
 import numpy as np
 from numpy.typing import NDArray
 
-from strategies.text_file import COMMENT, is_numbering, is_word, read_table, to_number
 from thinwire_link.common.errors import InputError, describe, one_line
 
 _NETWORKX_ATTRIBUTES = r"\{.*"
-_MAY_MEAN_NO_LINK = re.compile(r"0+([.,]0*)?\D*|no|off|false", re.IGNORECASE)
+_MAY_MEAN_NO_LINK = r"0+([.,]0*)?\D*|no|off|false"
 
 
 @dataclass(frozen=True)
@@ -99,86 +97,55 @@ def _matlab(path: Path) -> NDArray:
     return np.asarray(value.toarray() if hasattr(value, "toarray") else value)
 
 
-def _text(path: Path) -> list[list[float | None]]:
+def _text(path: Path) -> NDArray:
     """Read rows of numbers, without a header, the labels of the rows, or columns of text."""
-    table = read_table(path, ignore=f"{COMMENT}|{_NETWORKX_ATTRIBUTES}")
-    rows, header = dict(table.rows), []
-    if rows and _is_header(rows[min(rows)], len(rows)):
-        header = rows.pop(min(rows))
-    end = _first_text_column(list(rows.values()))
-    named_corner = len(header[:end]) == len(rows) + 1 > 3 and _number(header[0]) is None
-    labelled = named_corner or header[:1] == [""]
-    start = 1 if labelled or all(is_word(row[0]) for row in rows.values()) else 0
-    width = max(map(len, rows.values()), default=0)
-    if named := _named_columns(header, end, width):
-        doubtful = _doubtful_columns(header, list(rows.values()), named, width)
+    from strategies.sheet import COMMENT, is_numbering, read_sheet
+
+    sheet = read_sheet(path, ignore=f"{COMMENT}|{_NETWORKX_ATTRIBUTES}").without_titles()
+    if not len(sheet):
+        return np.zeros(0)
+    numbers = np.select([sheet.marked("true"), sheet.marked("false")], [1, 0], sheet.numbers())
+    header, top = [name.lower() for name in sheet[:1].rows()[0]], numbers[0]
+    numbered = len(top) == len(sheet) - 1 > 3 and is_numbering(top)
+    labelled = not header[0] and len(set(header)) == len(header)
+    has_header = numbered or labelled or np.isnan(top).all()
+    if has_header:
+        sheet, numbers = sheet[1:], numbers[1:]
+    columns, filled, words = np.arange(len(top)), sheet.filled(), sheet.words()
+    lengths = (filled * (columns + 1)).max(axis=1)
+    is_text = np.isnan(numbers).all(axis=0) & (words | sheet.marked(r"\d.*")).any(axis=0)
+    end = min(columns[is_text & (columns > 1)], default=lengths.max(initial=0))
+    labelled |= has_header and end == len(sheet) + 1 > 3 and np.isnan(top[0])
+    start = int(labelled or words[:, 0].all())
+    named = _named_columns(header, end, filled) if has_header else []
+    if named:
+        counts_rows = [len(sheet) > 2 and is_numbering(values) for values in numbers.T]
+        has_words = (filled & np.isnan(sheet.numbers())).any(axis=0)
+        harmless = ~has_words & (np.array(counts_rows) | ("weight" in header))
+        doubtful = ~np.isin(columns, named) & ~harmless & (columns >= (not header[0]))
     else:
-        doubtful = [*range(0 if labelled or end - start > 3 else start), *range(end, width)]
-    numbers: list[list[float | None]] = []
-    for line, row in rows.items():
-        columns = named or range(start, min(end, len(row)))
-        values = [_number(table.cell(line, column)) for column in columns]
-        if None in values:
-            problem = "is not a number; nodes have numbers, and # starts a comment"
-            raise table.error(line, columns[values.index(None)], problem)
-        if numbers and len(values) != len(numbers[0]):
-            raise InputError(
-                f"{path}, line {line} has {len(values)} numbers, and the first {len(numbers[0])}"
-            )
-        for column in doubtful:
-            if row[column:] and _MAY_MEAN_NO_LINK.fullmatch(row[column]):
-                place = "a column named weight" if named else "the third column"
-                problem = f"may mean no link; put weights in {place}, as plain numbers"
-                raise table.error(line, column, problem)
-        numbers.append(values)
-    return numbers
+        doubtful = (columns >= end) | ((columns < start) & (not labelled and end - start <= 3))
+        counts = np.minimum(lengths, end) - start
+        if (uneven := counts != counts[:1]).any():
+            row = np.argmax(uneven)
+            line = f"{path}, line {sheet.lines[row]}"
+            raise InputError(f"{line} has {counts[row]} numbers, and the first {counts[0]}")
+    used = named or list(range(start, end))
+    if (bad := np.isnan(numbers) & np.isin(columns, used)).any():
+        raise sheet.error(bad, "is not a number; nodes have numbers, and # starts a comment")
+    if (bad := sheet.marked(_MAY_MEAN_NO_LINK) & doubtful).any():
+        place = "a column named weight" if named else "the third column"
+        raise sheet.error(bad, f"may mean no link; put weights in {place}, as plain numbers")
+    return numbers[:, used]
 
 
-def _named_columns(header: list[str], first_text: int, width: int) -> list[int]:
+def _named_columns(header: list[str], first_text: int, filled: NDArray) -> list[int]:
     """Return the columns of an edge's ends and weight, if the header names both ends."""
-    names = [name.lower() for name in header]
-    ends = [n for n, name in enumerate(names) if name in ("source", "target", "from", "to")]
+    ends = [n for n, name in enumerate(header) if name in ("source", "target", "from", "to")]
     if len(ends) != 2:
         return []
-    if "weight" in names[:width]:
-        return [*ends, names.index("weight")]
-    start = 0 if names[0] else 1
+    if "weight" in header and filled[:, header.index("weight")].any():
+        return [*ends, header.index("weight")]
+    start = 0 if header[0] else 1
     third_is_weight = ends == [start, start + 1] and first_text > start + 2
     return [*ends, start + 2] if third_is_weight else ends
-
-
-def _doubtful_columns(
-    header: list[str], rows: list[list[str]], named: list[int], width: int
-) -> list[int]:
-    """Return the columns beside the `named` ones in which a 0 or a no could mean no link."""
-    weighted, doubtful = "weight" in map(str.lower, header), []
-    for column in range(0 if header[0] else 1, width):
-        numbers = [to_number(row[column]) for row in rows if row[column:] and row[column]]
-        harmless = weighted or (len(numbers) > 2 and is_numbering(numbers))
-        if column not in named and (None in numbers or not harmless):
-            doubtful.append(column)
-    return doubtful
-
-
-def _first_text_column(rows: list[list[str]]) -> int:
-    """Return the first column from the third on with text and no number, or else the width."""
-    width = max(map(len, rows), default=0)
-    for column in range(2, width):
-        cells = [row[column] for row in rows if row[column:] and row[column]]
-        if all(_number(cell) is None for cell in cells) and any(
-            is_word(cell) or cell[0].isdigit() for cell in cells
-        ):
-            return column
-    return width
-
-
-def _is_header(first: list[str], rows: int) -> bool:
-    """Whether a row has only words, labels after an empty corner, or a square's column numbers."""
-    numbers = [_number(cell) for cell in first]
-    numbered = len(first) == rows - 1 > 3 and is_numbering(numbers)
-    corner = not first[0] and len(set(first)) == len(first)
-    return numbered or corner or all(number is None for number in numbers)
-
-
-def _number(cell: str) -> float | None:
-    return to_number({"true": "1", "false": "0"}.get(cell.lower(), cell))

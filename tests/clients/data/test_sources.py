@@ -58,6 +58,14 @@ def test_samples_without_targets(npz, arrays, tests):
         data.load(path)
 
 
+def test_test_files_among_the_training_files_are_refused(tmp_path):
+    for name in ("a/1.csv", "b/1.csv", "test/a/1.csv", "test/b/1.csv"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text("1,2\n3,4\n")
+    with pytest.raises(InputError, match="test-dataset: its files would be trained on"):
+        locate(str(tmp_path), DataOptions(test_dataset=str(tmp_path / "test")))
+
+
 def test_recordings_are_held_out_by_the_fraction_or_not_at_all(tmp_path):
     for part, classes in (("train", "ab"), ("test", "bc")):
         for name, recording in [(name, n) for name in classes for n in "1234"]:
