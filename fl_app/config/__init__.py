@@ -13,6 +13,7 @@ from clients.data.named import canonical_name
 from clients.data.source import DataOptions
 from clients.privacy import DPSGD
 from clients.privacy import parse as parse_privacy
+from clients.shards import partitions
 from clients.training import optimizers
 from fl_app.config import definitions as sections
 from fl_app.config import privacy as privacy_rules
@@ -195,8 +196,10 @@ class Config(  # Pydantic lists the fields of the last base first.
     def data_options(self, *, format_1: bool = False) -> DataOptions:
         """Return the settings by which the data set is read."""
         values = {
-            f.name: getattr(self, f.name) for f in fields(DataOptions) if f.name != "format_1"
+            f.name: getattr(self, f.name) for f in fields(DataOptions) if hasattr(self, f.name)
         }
+        by_file = (partitions.Files(), partitions.Groups(key="file"))
+        values["files_apart"] = partitions.parse(self.partition) in by_file
         values |= {key: tuple(items(values[key])) for key in ("target", "features", "ignore")}
         values["test_dataset"] = self.test_dataset and self._source(self.test_dataset)
         return DataOptions(**values, format_1=format_1)

@@ -434,13 +434,13 @@ class Tables(Section):
     window: Annotated[PositiveCount, Flag.DEALING] = 1
     """The rows in one sample."""
     stride: Annotated[PositiveCount, Flag.DEALING] = 1
-    """The rows from the start of one sample to that of the next."""
+    """The rows from the start of one training sample to that of the next."""
     horizon: Annotated[int | str, BeforeValidator(_horizon), Flag.DEALING] = 0
     """The target is so many rows after the window's last. Several are written as `1,2,6`."""
     sequence: Annotated[str, Flag.DEALING] = ""
-    """The column that names each row's device or recording, where it is not evident."""
+    """The column that names each row's device or recording, where it is not evident, or `none`."""
     time: Annotated[Columns, Flag.DEALING] = ""
-    """The column of times, where it is not evident."""
+    """The column of times, where it is not evident, or `none`."""
     missing: Annotated[Listed, AfterValidator(_missing), Flag.DEALING] = "auto"
     """The values that mean "no reading": `auto`, `none`, or a list such as `-999,offline`."""
 

@@ -51,6 +51,27 @@ def test_the_lists_of_keys_follow_from_the_declarations():
     }
 
 
+@pytest.mark.parametrize(
+    ("given", "stored", "horizons"),
+    [(0, 0, ()), ("6", 6, (6,)), ([6], 6, (6,)), ("6, 1,2", "1,2,6", (1, 2, 6))],
+)
+def test_one_horizon_is_a_number_and_several_are_text(given, stored, horizons):
+    config = load_config({"horizon": given})
+    assert (config.horizon, config.data_options().horizons) == (stored, horizons)
+
+
+@pytest.mark.parametrize("given", [-1, 1.5, True, "", "0,1", 2**31])
+def test_what_is_no_horizon_is_refused(given):
+    with pytest.raises(InputError, match=r"^horizon: "):
+        load_config({"horizon": given})
+
+
+def test_files_stay_apart_where_the_partition_deals_them_out():
+    partitions = ("files", "groups(key=file)", "iid")
+    apart = [load_config({"partition": text}).data_options().files_apart for text in partitions]
+    assert apart == [True, True, False]
+
+
 def test_an_internal_key_is_never_suggested():
     with pytest.raises(InputError) as refusal:
         load_config({"launcher-di": "x"})
