@@ -13,6 +13,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from clients.data import cache
+from clients.data.tables import files
 from clients.models.choice import OBJECT_PREFIX, PYTHON_PREFIX
 from clients.models.from_python import PythonModel
 from fl_app.checkpoints import resumption
@@ -112,9 +113,7 @@ def _stored(key: str, given: Any) -> str:
     """Put a DataFrame or arrays into the data cache, and return their name."""
     try:
         if isinstance(given, pd.DataFrame):
-            # An index of dates or names is a column. One that merely numbers the rows is not.
-            counts = given.index.nlevels == 1 and pd.api.types.is_integer_dtype(given.index)
-            frame = given.reset_index(drop=counts).rename(columns=str)
+            frame = files.storable_frame(given)
             content = [
                 repr(frame.dtypes.to_dict()).encode(),
                 pd.util.hash_pandas_object(frame).to_numpy(),
