@@ -31,6 +31,18 @@ class DataOptions:
     test_fraction: float = TEST_FRACTION
     description: str = ""
     """No setting: the `Dataset.description`, as JSON, that a resumed run was begun with."""
+    files_apart: bool = False
+    """The partition deals out whole files, so each is a device even if it goes on from another."""
+
+    @property
+    def has_windows(self) -> bool:
+        """Whether a sample spans several rows."""
+        return self.window > 1 or bool(self.horizons)
+
+    @property
+    def missing_entries(self) -> list[str]:
+        """The entries of the list `missing`."""
+        return [] if self.missing == "none" else self.missing.split(",")
 
 
 @dataclass(frozen=True)
