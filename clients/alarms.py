@@ -154,7 +154,9 @@ class Normal:
             errors = np.nan_to_num(np.max(ratios, axis=(0, 2)), nan=np.inf)
             # One sensor's fault raises the model's error for all, so its own measures go first.
             own = np.max(ratios[:3] + ratios[4:], axis=0)
-            causes = np.where(own.max(axis=1) > 1, own.argmax(axis=1), ratios[3].argmax(axis=1))
+            # Of sensors that no longer agree, the one that lies further out is the likelier.
+            blame = np.where(own.max(axis=1, keepdims=True) > 1, own, ratios[3] * (own + 0.01))
+            causes = blame.argmax(axis=1)
         errors = np.minimum(errors, _LARGEST_ERROR)
         return {"error": errors, "alarm": errors > 1, "cause": np.array(sensors.names)[causes]}
 

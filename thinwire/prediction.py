@@ -1,5 +1,6 @@
 """From new data to a trained model's answers, in the user's terms."""
 
+import math
 import os
 import warnings
 from collections.abc import Mapping
@@ -18,7 +19,7 @@ from clients.data.scaling import Scaling
 from clients.data.windows import Samples
 from thinwire_link.common.errors import InputError
 
-_BATCH = 1024
+_BATCH_VALUES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,9 @@ class Predictor:
         scaling = Scaling(**self.description.get("scaling", {}))
         parts = []
         wild = np.zeros(x.shape[-1], bool)
-        for first in range(0, len(x), _BATCH):
-            batch = x[first : first + _BATCH]
+        size = max(_BATCH_VALUES // math.prod(x.shape[1:]), 1)
+        for first in range(0, len(x), size):
+            batch = x[first : first + size]
             parts.append(pd.DataFrame(task.predicted_columns(batch, self._outputs(batch))))
             wild |= task.beyond_limit(batch, scaling).reshape(-1, len(wild)).any(axis=0)
         if wild.any():
