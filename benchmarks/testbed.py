@@ -126,7 +126,7 @@ class Testbed:
         self, host: str, arguments: list[str], release: Path | None, **environment: str
     ) -> subprocess.Popen[bytes]:
         if release:
-            command = [sys.executable, "-m", "simulations", *arguments]
+            command = [sys.executable, "-m", "thinwire", *arguments]
             return self.spawn(host, command, PYTHONPATH=str(release.absolute()))
         return self.spawn(host, [*THINWIRE, *arguments], **environment)
 

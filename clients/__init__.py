@@ -6,8 +6,6 @@ Only `clients.backend` imports TensorFlow, so data and settings are checked with
 import os
 import platform
 
-from strategies import moved  # noqa: F401
-
 
 def configure_tensorflow() -> None:
     """Set the environment variables of a process that trains, before it imports TensorFlow.

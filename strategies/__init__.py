@@ -3,7 +3,6 @@
 A new strategy is a subclass of `base.NamedStrategy`, and a row in `STRATEGIES`.
 """
 
-from strategies import moved  # noqa: F401
 from strategies.base import NamedStrategy
 from strategies.centralized import Centralized
 from strategies.consensus.client import add_consensus

@@ -10,8 +10,6 @@ from hypothesis import strategies as st
 from tests.federations import Federation, link_of
 from tests.link.roundtrip import PINNED, awkward
 from thinwire_link import CODECS, PayloadError, parse
-from thinwire_link.codecs.context import CodecContext
-from thinwire_link.codecs.floats import Float16
 
 every_codec = pytest.mark.parametrize("text", PINNED)
 
@@ -133,18 +131,6 @@ def test_a_forged_payload_is_refused_or_harmless(text, edits):
         return
     assert layout(decoded) == layout(awkward())
     assert all(np.isfinite(array).all() for array in decoded)
-
-
-def test_situation_is_the_earlier_name_of_context():
-    class Released(Float16):
-        def given(self, situation):
-            object.__setattr__(codec := Released(), "situation", situation)
-            return codec
-
-    context = CodecContext(server_round=3)
-    assert Float16().situation == CodecContext()
-    assert Float16().given(context).situation is context
-    assert Released().given(context).context is context
 
 
 @pytest.mark.parametrize("name", CODECS)

@@ -178,7 +178,7 @@ def state():
 before = state()
 import simulations.analysis, simulations.plots, simulations.report
 assert state() == before
-from simulations.cli import main
+from thinwire.cli import main
 assert main(sys.argv[1:]) == 0
 assert not {"tensorflow", "keras", "ray", "matplotlib.pyplot"} & set(sys.modules)
 """

@@ -90,15 +90,6 @@ class FloatCodec(ABC):
         return codec
 
     @property
-    def situation(self) -> CodecContext:
-        """The earlier name of `context`."""
-        return self.context
-
-    @situation.setter
-    def situation(self, context: CodecContext) -> None:
-        object.__setattr__(self, "context", context)
-
-    @property
     def is_identity(self) -> bool:
         """Whether nothing is lost, as with `none`. A link then sends models, not differences."""
         return False

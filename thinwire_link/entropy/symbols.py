@@ -1,6 +1,5 @@
 """Lossless coding of an array of small non-negative integers whose length both ends know."""
 
-import zlib
 from enum import IntEnum
 
 import numpy as np
@@ -15,7 +14,6 @@ from thinwire_link.entropy.wire import Reader, sized, varint
 
 MAX_WIDTH = 40
 _WIDTH_BITS = 6
-_RAW_DEFLATE = -15
 _RANS_MIN_COUNT = 4096
 _RANS_MAX_WIDTH = 16
 _RANS_MAX_EXCESS = 1.02
@@ -31,7 +29,6 @@ _TREE_PRIOR = 12  # Neighbouring symbols are about equally likely until many hav
 
 class _Method(IntEnum):
     PACKED = 0
-    DEFLATED = 1  # Payloads of format 1 have it.
     ARITHMETIC = 2
     RANS = 3
 
@@ -86,7 +83,7 @@ def read_symbols(reader: Reader, count: int, alphabet: int | None = None) -> NDA
 
 def _read(reader: Reader, count: int, alphabet: int | None, last: _Method) -> NDArray[np.int64]:
     method, width = divmod(reader.take(1)[0], 1 << _WIDTH_BITS)
-    if width > MAX_WIDTH or method > last:
+    if width > MAX_WIDTH or method > last or method not in list(_Method):
         raise PayloadError("the payload names an unknown symbol code")
     symbols = np.zeros(count, np.int64)
     if method == _Method.RANS:
@@ -98,11 +95,7 @@ def _read(reader: Reader, count: int, alphabet: int | None, last: _Method) -> ND
         _code(coder, buffer, _new_counts(width), symbols, centre, width, True)
         arithmetic.finish_reading(coder, buffer)
     else:
-        if method == _Method.PACKED:
-            planes = _unpack(reader, count, width)
-        else:
-            planes = [_inflate(reader.sized(), count) for _ in range(0, width, 8)]
-        for plane in reversed(planes):
+        for plane in reversed(_unpack(reader, count, width)):
             symbols <<= 8
             symbols |= plane
     if symbols.min(initial=0) < 0 or symbols.max(initial=0) >= (alphabet or 2**width):
@@ -166,14 +159,3 @@ def _unpack(reader: Reader, count: int, width: int) -> list[NDArray]:
         bits = np.unpackbits(packed, count=count * spare, bitorder="little")
         planes.append(np.packbits(bits.reshape(count, spare), axis=1, bitorder="little")[:, 0])
     return planes
-
-
-def _inflate(data: memoryview, count: int) -> NDArray:
-    decoder = zlib.decompressobj(wbits=_RAW_DEFLATE)
-    try:
-        plane = decoder.decompress(data, count + 1)
-    except zlib.error:
-        raise PayloadError("the payload's symbols are corrupt") from None
-    if len(plane) != count or not decoder.eof or decoder.unused_data:
-        raise PayloadError("the payload holds the wrong number of symbols")
-    return np.frombuffer(plane, np.uint8)
