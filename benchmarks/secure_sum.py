@@ -64,7 +64,7 @@ class Grid(CountingGrid):
         for message, reply in zip(messages, replies, strict=True):
             self.whole.add(reply)
             if reply.has_content():
-                stage = Stage(frames.stated(message.content, frames.STAGE, int) or 0)
+                stage = Stage(frames.note(message.content, frames.STAGE, int) or 0)
                 self.stages[stage] += sum(frames.frame_size(m.content) for m in (message, reply))
         return replies
 

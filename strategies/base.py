@@ -1,4 +1,4 @@
-"""The base classes of all strategies, and what passes between a strategy and a run."""
+"""The base class of all strategies, and what passes between a strategy and a run."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,8 +10,6 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from strategies import server_optimizers
-from strategies.consensus.graphs.network import Network
 from strategies.registry import NodeRegistry, NodesById
 from strategies.scheduling import schedules
 from strategies.simulated.clock import Clock
@@ -20,7 +18,7 @@ from thinwire_link.common.errors import FederationError, InputError, one_line
 from thinwire_link.common.randomness import generator
 from thinwire_link.common.records import NUM_EXAMPLES, Weights
 from thinwire_link.common.reports import Outcome, RoundMetrics, Status
-from thinwire_link.common.saving import Saved, State
+from thinwire_link.common.saving import Saved
 
 FINAL_MODEL = "evaluate.final"
 """The type of the message that brings a device the model with which a run has ended."""
@@ -34,11 +32,12 @@ class RunParts:
     """The run's settings, as attributes."""
     registry: NodeRegistry
     scheduling: dict[str, Any]
-    """The keyword arguments of `ScheduledStrategy`."""
+    """The keyword arguments of `NamedStrategy`."""
     link: Link
     clock: Clock
     delayed_shards: range
-    network: Network
+    network: Any
+    """The `Network` of a consensus."""
     peer_addresses: list[str]
     """Where devices listen for their neighbours. Empty if the server relays their packets."""
     sample: Weights
@@ -48,6 +47,12 @@ class RunParts:
     scratch: Path
     """A folder for temporary files."""
     deployed: bool
+
+    @property
+    def has_real_order(self) -> bool:
+        """Whether an asynchronous server takes updates as they really arrive."""
+        order = self.config.arrival_order
+        return bool(self.deployed if order == "auto" else order == "real")
 
 
 class RunHooks(Saved):
@@ -75,7 +80,18 @@ class RunHooks(Saved):
 
 
 class NamedStrategy(Strategy, RunHooks):
-    """A strategy that can be a row of `STRATEGIES`. Its class attributes say what it needs."""
+    """A strategy that can be a row of `STRATEGIES`. Its class attributes say what it needs.
+
+    It picks the nodes of each round by a seeded schedule.
+
+    Args:
+        registry: Knows each node's shard. Without one, nodes are numbered in the order of their
+            ids, and the first round waits until `min_nodes` are connected.
+        fraction_train: The share of the nodes that train in a round.
+        active_nodes: Above 0, their number, in place of `fraction_train`.
+        schedule: Which nodes those are: `random`, `window`, `round-robin`, or a function.
+        seed: Seeds the schedule and the codecs.
+    """
 
     own_models: ClassVar[bool] = False
     """Each node keeps a model of its own, and there is no global one."""
@@ -87,8 +103,29 @@ class NamedStrategy(Strategy, RunHooks):
     """The server sends the nodes its model, and combines their updates."""
     node_targets: ClassVar[bool] = False
     """Each node stops by itself when it reaches `target-loss`."""
-    streams_replies: ClassVar[bool] = True
-    """Tells `Compressed` that replies are read once, in order, and their failures reported here."""
+
+    SAVED: ClassVar[Mapping[str, str]] = {"finished": "finished"}
+
+    def __init__(
+        self,
+        registry: NodeRegistry | None = None,
+        *,
+        fraction_train: float = 1.0,
+        active_nodes: int = 0,
+        schedule: schedules.Schedule | str | None = None,
+        min_nodes: int = 2,
+        seed: int = 0,
+    ) -> None:
+        if not 0 < fraction_train <= 1:
+            raise InputError(f"fraction_train: should be above 0 and at most 1: {fraction_train}")
+        self.registry = registry or NodesById(min_nodes)
+        self.fraction_train = fraction_train
+        self.active_nodes = active_nodes
+        self.seed = seed
+        schedule = schedule or "random"
+        self.schedule = schedules.parse(schedule) if isinstance(schedule, str) else schedule
+        self.finished: set[int] = set()
+        """The shards that have reached their target, and train no more."""
 
     @classmethod
     def for_run(cls, run: RunParts) -> "NamedStrategy":
@@ -128,40 +165,6 @@ class NamedStrategy(Strategy, RunHooks):
         """Return nothing, as nothing was sent."""
         return None
 
-
-class ScheduledStrategy(NamedStrategy):
-    """A strategy that picks the nodes of each round by a seeded schedule.
-
-    Args:
-        registry: Knows each node's shard. Without one, nodes are numbered in the order of their
-            ids, and the first round waits until `min_nodes` are connected.
-        fraction_train: The share of the nodes that train in a round.
-        active_nodes: Above 0, their number, in place of `fraction_train`.
-        schedule: Which nodes those are: `random`, `window`, `round-robin`, or a function.
-        seed: Seeds the schedule and the codecs.
-    """
-
-    SAVED: ClassVar[Mapping[str, str]] = {"finished": "finished"}
-
-    def __init__(
-        self,
-        registry: NodeRegistry | None = None,
-        *,
-        fraction_train: float = 1.0,
-        active_nodes: int = 0,
-        schedule: schedules.Schedule | str | None = None,
-        min_nodes: int = 2,
-        seed: int = 0,
-    ) -> None:
-        if not 0 < fraction_train <= 1:
-            raise InputError(f"fraction_train: should be above 0 and at most 1: {fraction_train}")
-        self.registry = registry or NodesById(min_nodes)
-        self.fraction_train, self.active_nodes, self.seed = fraction_train, active_nodes, seed
-        schedule = schedule or "random"
-        self.schedule = schedules.parse(schedule) if isinstance(schedule, str) else schedule
-        self.finished: set[int] = set()
-        """The shards that have reached their target, and train no more."""
-
     def _idle_status(self, shard: int) -> Status:
         """Return the status of a shard that does not train in this round."""
         if shard in self.finished:
@@ -185,55 +188,20 @@ class ScheduledStrategy(NamedStrategy):
             chosen = set(picked)
         except TypeError:
             raise InputError(f"schedule: it returned {one_line(repr(picked))}, no shards") from None
-        if unknown := chosen - set(range(nodes)):
+        unknown = chosen - set(range(nodes))
+        if unknown:
             raise InputError(f"schedule: round {server_round} names unknown shards {unknown}")
         return [shard for shard in available if shard in chosen]
 
     def _idle_outcome(self, shard: int) -> Outcome:
         return Outcome(shard, self._idle_status(shard))
 
-    def _round_metrics(self, outcomes: Iterable[Outcome], examples: int) -> RoundMetrics:
+    def _round_metrics(self, outcomes: Iterable[Outcome]) -> RoundMetrics:
         """Return a round's metrics, with an outcome added for each shard that has none."""
         outcomes = list(outcomes)
         silent = set(range(self.registry.nodes)) - {outcome.shard for outcome in outcomes}
         outcomes = sorted([*outcomes, *map(self._idle_outcome, silent)], key=lambda o: o.shard)
+        examples = sum(outcome.examples for outcome in outcomes if outcome.status is Status.TRAINED)
         metrics = RoundMetrics({NUM_EXAMPLES: examples}, outcomes)
         metrics.all_finished = bool(self.finished) and not self._available()
         return metrics
-
-
-class OptimizingStrategy(ScheduledStrategy):
-    """A strategy with one shared model, whose steps may go through a server optimizer.
-
-    Args:
-        server_optimizer: `none`, `momentum(…)`, `adam(…)`, `yogi(…)`, or a `ServerOptimizer`.
-        scheduling: The arguments of `ScheduledStrategy`.
-    """
-
-    asynchronous: ClassVar[bool] = False
-
-    def __init__(
-        self,
-        registry: NodeRegistry | None = None,
-        *,
-        server_optimizer: server_optimizers.ServerOptimizer | str | None = None,
-        **scheduling: Any,
-    ) -> None:
-        super().__init__(registry, **scheduling)
-        self.optimizer_state: server_optimizers.OptimizerState | None = None
-        if optimizer := server_optimizers.parse(server_optimizer):
-            self.optimizer_state = server_optimizers.OptimizerState(
-                optimizer, asynchronous=self.asynchronous
-            )
-
-    def snapshot(self) -> State:
-        """Return the state. It has the key `server_optimizer` only if one is in use."""
-        if self.optimizer_state is None:
-            return super().snapshot()
-        return super().snapshot() | {"server_optimizer": self.optimizer_state.snapshot()}
-
-    def restore(self, state: State) -> None:
-        """Go on from a state."""
-        super().restore(state)
-        if self.optimizer_state:
-            self.optimizer_state.restore(state["server_optimizer"])

@@ -9,7 +9,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
-from strategies.base import NamedStrategy, RunParts, ScheduledStrategy
+from strategies.base import NamedStrategy, RunParts
 from strategies.registry import NodeRegistry
 from strategies.simulated.clock import Clock
 from thinwire_link.common import records
@@ -29,7 +29,7 @@ class Training(Saved, ABC):
         """Return the trained model, and the examples that it trained on."""
 
 
-class Centralized(ScheduledStrategy):
+class Centralized(NamedStrategy):
     """The baseline in which the nodes send their samples in round 1, and the server trains alone.
 
     A node answers the message `query.samples` with the arrays `x` and `y`.
@@ -45,7 +45,7 @@ class Centralized(ScheduledStrategy):
     """
 
     pools_samples = True
-    SAVED = {**ScheduledStrategy.SAVED, "_samples": "_samples", "_training": "_training"}
+    SAVED = {**NamedStrategy.SAVED, "samples": "_samples", "training": "_training"}
 
     def __init__(
         self,
@@ -58,7 +58,10 @@ class Centralized(ScheduledStrategy):
         **options: Any,
     ) -> None:
         super().__init__(registry, **options)
-        self.clock, self.like, self.prepare, self.speed = clock, like, prepare, speed
+        self.clock = clock
+        self.like = like
+        self.prepare = prepare
+        self.speed = speed
         self._training: Training | None = None
         self._samples: list[NDArray] = []
         self._model: Weights = {}
@@ -72,15 +75,16 @@ class Centralized(ScheduledStrategy):
 
     def restore(self, state: State) -> None:
         """Go on from a state, which holds the pooled samples."""
-        if state["_samples"]:
-            self._training = self.prepare(*state["_samples"])
+        if state["samples"]:
+            self._training = self.prepare(*state["samples"])
         super().restore(state)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Ask for the samples, once."""
-        self._model, nodes = records.from_record(arrays), self.registry.node_ids
+        self._model = records.from_record(arrays)
+        nodes = self.registry.node_ids
         shards = [] if self._training else self._available()
         self._sent = {n: Message(RecordDict(), nodes[n], MESSAGE_TYPE) for n in shards}
         return list(self._sent.values())
@@ -105,7 +109,8 @@ class Centralized(ScheduledStrategy):
         parts = []
         pairs = records.paired(self._sent.values(), replies)
         for shard, (message, reply) in zip(self._sent, pairs, strict=True):
-            node, count = message.metadata.dst_node_id, self.registry.infos[shard].examples
+            node = message.metadata.dst_node_id
+            count = self.registry.infos[shard].examples
             like = {k: np.broadcast_to(a, (count, *a.shape)) for k, a in self.like.items()}
             try:
                 if reply.has_error():

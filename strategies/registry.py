@@ -2,26 +2,26 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated
 
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 from pydantic import BaseModel, Field, ValidationError
 
+from thinwire_link.common import records
 from thinwire_link.common.errors import FederationError, one_line
-from thinwire_link.common.records import UNANSWERED, paired
 from thinwire_link.common.saving import Saved, savable
 
 MAX_NODES = 100_000
-_INFO = "hello"
+_INFO = "info"
 _POLL_SECONDS = 0.1
 LATECOMER_SECONDS = 30.0
 """How long a run that has its quorum waits for one more node, before it starts without."""
 _log = logging.getLogger("flwr")
 
 
-@savable("Hello")
+@savable("NodeInfo")
 class NodeInfo(BaseModel, frozen=True, strict=True):
     """A node's answer to the registry's query."""
 
@@ -58,7 +58,7 @@ class NodeRegistry(Saved):
     connect, by default `timeout`, and the longer of the two to answer.
     """
 
-    SAVED = {"nodes": "nodes", "node_ids": "node_ids", "hellos": "infos", "_asked": "_asked"}
+    SAVED = {"nodes": "nodes", "node_ids": "node_ids", "infos": "infos", "asked": "_asked"}
 
     def __init__(
         self,
@@ -87,13 +87,21 @@ class NodeRegistry(Saved):
         """Whether a connected shard has samples to train on."""
         return bool(self.infos[shard].examples)
 
+    def ask(
+        self, grid: Grid, kind: str, contents: Mapping[int, RecordDict], timeout: float
+    ) -> dict[int, Message]:
+        """Send each shard its content in a message of a `kind`, and return each one's reply."""
+        messages = {n: Message(content, self.node_ids[n], kind) for n, content in contents.items()}
+        return records.ask(grid, messages, timeout)
+
     def wait(self, grid: Grid, enough: int = 0) -> None:
         """Return once every shard has a node, or `enough` have and no more seem to be coming.
 
         A refused node ends the run.
         """
         changed = time.monotonic()
-        deadline, count = changed + self._join_timeout, 0
+        deadline = changed + self._join_timeout
+        count = 0
         while True:
             if refusals := self._poll(grid, blocking=True):
                 others = f" ({len(refusals) - 1} more nodes failed)" if refusals[1:] else ""
@@ -102,7 +110,8 @@ class NodeRegistry(Saved):
             if self.node_ids and not self._absent:
                 return
             if len(self.node_ids) > count:
-                changed, count = time.monotonic(), len(self.node_ids)
+                changed = time.monotonic()
+                count = len(self.node_ids)
             late = time.monotonic() > deadline
             if 0 < enough <= len(self.node_ids) and (
                 late or time.monotonic() > changed + LATECOMER_SECONDS
@@ -155,11 +164,14 @@ class NodeRegistry(Saved):
                 self._register(node, self._duplicates.pop(node))
         self._asked &= connected
         new = connected - self._asked - {node for node, _ in self._queries.values()}
-        queries = [Message(RecordDict(), node, MessageType.QUERY) for node in sorted(new)]
+        queries = {node: Message(RecordDict(), node, MessageType.QUERY) for node in sorted(new)}
+        if blocking:
+            replies = records.ask(grid, queries, max(self._timeout, self._join_timeout))
+        else:
+            replies = self._ask_and_go_on(grid, queries)
         refusals = []
-        ask = self._ask_and_wait if blocking else self._ask_and_go_on
-        for node, reply in ask(grid, queries):
-            if not (reply.has_error() and reply.error.code in UNANSWERED):  # Or it is asked again.
+        for node, reply in replies.items():  # A node that has not answered is asked again.
+            if not (reply.has_error() and reply.error.code in records.UNANSWERED):
                 self._asked.add(node)
                 try:
                     self._admit(node, reply)
@@ -167,17 +179,13 @@ class NodeRegistry(Saved):
                     refusals.append(str(error))
         return sorted(refusals)
 
-    def _ask_and_wait(self, grid: Grid, queries: list[Message]) -> list[tuple[int, Message]]:
-        replies = grid.send_and_receive(queries, timeout=max(self._timeout, self._join_timeout))
-        return [(query.metadata.dst_node_id, reply) for query, reply in paired(queries, replies)]
-
-    def _ask_and_go_on(self, grid: Grid, queries: list[Message]) -> list[tuple[int, Message]]:
+    def _ask_and_go_on(self, grid: Grid, queries: dict[int, Message]) -> dict[int, Message]:
         now = time.monotonic()
-        for query in queries:
+        for node, query in queries.items():
             for key in filter(None, grid.push_messages([query])):
-                self._queries[key] = query.metadata.dst_node_id, now + self._join_timeout
+                self._queries[key] = node, now + self._join_timeout
         replies = grid.pull_messages(list(self._queries)) if self._queries else ()
-        found = [(self._queries.pop(r.metadata.reply_to_message_id)[0], r) for r in replies]
+        found = {self._queries.pop(r.metadata.reply_to_message_id)[0]: r for r in replies}
         self._queries = {key: sent for key, sent in self._queries.items() if sent[1] > now}
         return found
 
@@ -225,7 +233,8 @@ class NodesById(NodeRegistry):
         return f"fewer than min_nodes={self._min_nodes} connected within {self._join_timeout:g} s"
 
     def _poll(self, grid: Grid, *, blocking: bool) -> list[str]:
-        connected, self.node_ids = sorted(grid.get_node_ids()), {}
+        connected = sorted(grid.get_node_ids())
+        self.node_ids = {}
         for node in connected if self.nodes or len(connected) >= self._min_nodes else ():
             shard = self._shards.setdefault(node, len(self._shards))
             self.nodes = len(self._shards)

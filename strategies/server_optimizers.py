@@ -1,6 +1,6 @@
 """Server optimizers: they take the nodes' aggregated update Δ as a negative gradient."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import numpy as np
@@ -8,14 +8,15 @@ from numpy.typing import NDArray
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
-from thinwire_link.codecs.codec import Positive, saturate
+from thinwire_link.codecs.codec import Positive
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError
 from thinwire_link.common.records import Weights
 from thinwire_link.common.saving import Saved
 
 Decay = Annotated[float, Field(ge=0, lt=1, strict=True)]
-_BETA, _ASYNCHRONOUS_BETA = 0.7, 0.4
+_BETA = 0.7
+_ASYNCHRONOUS_BETA = 0.4
 _LARGEST_UPDATE = float(np.finfo(np.float32).max)
 """Updates are clipped to this, so that their squares and sums stay finite."""
 
@@ -24,7 +25,7 @@ _LARGEST_UPDATE = float(np.finfo(np.float32).max)
 class ServerOptimizer:
     """The base of the server optimizers, which all keep a momentum m ← βm + Δ.
 
-    It holds only settings. `OptimizerState` holds the moments, and applies it to a model.
+    It holds only settings. `OptimizerState` holds the moments, and makes the steps.
 
     Args:
         beta: β. Compression and staleness delay Δ, and a high β turns a delay into oscillation.
@@ -49,11 +50,9 @@ class Momentum(ServerOptimizer):
     Args:
         lr: η. For `beta`, see `ServerOptimizer`.
 
-    >>> state, w = OptimizerState(Momentum(beta=0.5)), {"w": np.zeros(1)}
-    >>> for _ in range(2):
-    ...     w = state.apply(w, {"w": w["w"] + 1})
-    >>> w
-    {'w': array([2.5])}
+    >>> state = OptimizerState(Momentum(beta=0.5))
+    >>> [state.step({"w": np.array([w])}, {"w": np.ones(1)}) for w in (0.0, 1.0)]
+    [{'w': array([1.])}, {'w': array([1.5])}]
     """
 
     lr: Positive = 1.0
@@ -78,7 +77,7 @@ class Adam(ServerOptimizer):
         beta2: β₂. For `beta`, see `ServerOptimizer`.
 
     >>> state = OptimizerState(Adam())
-    >>> state.apply({"w": np.zeros(2)}, {"w": np.array([1.0, 7.0])})["w"].round(2)
+    >>> state.step({"w": np.zeros(2)}, {"w": np.array([1.0, 7.0])})["w"].round(2)
     array([1.67, 5.83])
     """
 
@@ -132,9 +131,10 @@ class OptimizerState(Saved):
         "round_share": "_round_share",
     }
 
-    def __init__(self, optimizer: ServerOptimizer, *, asynchronous: bool = False) -> None:
+    def __init__(self, optimizer: ServerOptimizer, asynchronous: bool = False) -> None:
         default = _ASYNCHRONOUS_BETA if asynchronous else _BETA
-        self.optimizer, self._asynchronous = optimizer, asynchronous
+        self.optimizer = optimizer
+        self._asynchronous = asynchronous
         self.beta = default if optimizer.beta == "auto" else optimizer.beta
         self._last_model: Weights = {}
         self._momentum: Weights = {}
@@ -142,40 +142,37 @@ class OptimizerState(Saved):
         self._round_update: Weights = {}
         self._round_share = 0.0
 
-    def apply(
-        self, model: Weights, target: Weights, statistics: Collection[str] = (), share: float = 1
-    ) -> Weights:
-        """Return the next model, for Δ = `target` − `model`.
+    def step(self, model: Weights, differences: Weights, share: float = 1) -> Weights:
+        """Return what to add to some of the `model`'s arrays, given the Δ of each.
 
-        Integers and the `statistics` take the target's values. A step of an asynchronous server is
-        a `share` of a round: it takes its Δ at once, with that share of βm, and m changes only when
-        the shares add up to a round. So β means the same there as in synchronous rounds.
+        A step of an asynchronous server is a `share` of a round: it takes its Δ at once, with that
+        share of βm, and m changes only when the shares add up to a round. So β means the same there
+        as in synchronous rounds.
         """
-        optimizer, result = self.optimizer, dict(target)
         updates = {
-            name: _difference(target[name], array)
-            for name, array in model.items()
-            if array.dtype.kind == "f" and array.size and name not in statistics
+            name: np.asarray(np.clip(array, -_LARGEST_UPDATE, _LARGEST_UPDATE))
+            for name, array in differences.items()
+            if array.size
         }
         if not self._asynchronous:  # There, the server's model takes every step in full.
-            last, self._last_model = self._last_model, {name: model[name] for name in updates}
-            self._momentum = {
-                n: np.where(model[n] == last[n], 0, m) for n, m in self._momentum.items()
-            }
-        self._round_update = {
-            n: np.asarray(u + self._round_update.get(n, 0)) for n, u in updates.items()
-        }
+            for name, momentum in self._momentum.items():
+                self._momentum[name] = np.where(model[name] == self._last_model[name], 0, momentum)
+            self._last_model = {name: model[name] for name in updates}
+        for name, update in updates.items():
+            self._round_update[name] = np.asarray(update + self._round_update.get(name, 0))
         self._round_share += share
+        steps = {}
         for name, direction in self._with_momentum(updates, share).items():
             old = self._second_moment.get(name)
-            if (new := optimizer.second_moment(old, updates[name] / share, share)) is not None:
+            new = self.optimizer.second_moment(old, updates[name] / share, share)
+            if new is not None:
                 self._second_moment[name] = new
-            step = optimizer.step(direction, new, self.beta)
-            result[name] = saturate(model[name] + step, model[name].dtype)
+            steps[name] = self.optimizer.step(direction, new, self.beta)
         if round(self._round_share, 9) >= 1:
             self._momentum = self._with_momentum(self._round_update, 1)
-            self._round_update, self._round_share = {}, max(round(self._round_share - 1, 9), 0.0)
-        return result
+            self._round_update = {}
+            self._round_share = max(round(self._round_share - 1, 9), 0.0)
+        return steps
 
     def _with_momentum(self, updates: Weights, share: float) -> Weights:
         """Return Δ + `share` · βm, and 0 where Δ is 0."""
@@ -186,13 +183,9 @@ class OptimizerState(Saved):
 
     def drop_momentum(self) -> None:
         """Forget the updates so far, because the model has been replaced."""
-        self._momentum, self._round_update, self._round_share = {}, {}, 0.0
-
-
-def _difference(target: NDArray, array: NDArray) -> NDArray:
-    with np.errstate(over="ignore"):
-        difference = np.subtract(target, array, dtype=np.float64)
-    return np.asarray(np.clip(difference, -_LARGEST_UPDATE, _LARGEST_UPDATE))
+        self._momentum = {}
+        self._round_update = {}
+        self._round_share = 0.0
 
 
 SERVER_OPTIMIZERS: dict[str, Callable[..., ServerOptimizer | None]] = {

@@ -6,13 +6,12 @@ import numpy as np
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
+from strategies import ParameterServer, QuantizedFedAvg
 from strategies.asynchronous.compensation import CompensationMod
-from strategies.asynchronous.fedbuff import FedBuff
-from strategies.fedavg import FedAvg
 from strategies.registry import NodeInfo, NodeRegistry
 from strategies.simulated.clock import Clock, Connection
 from tests.support import LocalGrid
-from thinwire_link import Compressed, CompressionMod, Link, parse
+from thinwire_link import CompressionMod, Link, parse
 from thinwire_link.common import records
 
 
@@ -56,8 +55,10 @@ class Federation:
         self.strategy = self._strategy(NodeRegistry(nodes), link, **options)
         self.arrays, self.number = records.to_record(initial), 0
 
-    def _strategy(self, registry, link, kind=FedAvg, **options):
-        return Compressed(kind(registry, **options), link) if link else kind(registry, **options)
+    def _strategy(self, registry, link, kind=QuantizedFedAvg, **options):
+        return (
+            kind(registry, link=link, **options) if link else ParameterServer(registry, **options)
+        )
 
     @property
     def weights(self):
@@ -98,8 +99,9 @@ class Asynchronous(Federation):
         speeds = [1 / seconds for seconds in self.seconds]
         clock = Clock(speeds=speeds, connections=[line] * registry.nodes, seconds_per_example=1)
         store = options.pop("store", {})
-        server = FedBuff(
+        return ParameterServer(
             registry,
+            asynchronous=True,
             link=link,
             clock=clock,
             buffer_size=size,
@@ -108,5 +110,3 @@ class Asynchronous(Federation):
             scratch=store.get("folder"),
             **{"real_order": False, **options},
         )
-        self.replicas = server.replicas
-        return server

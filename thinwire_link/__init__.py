@@ -13,9 +13,10 @@ from thinwire_link.codecs.catalog import CODECS, parse
 from thinwire_link.codecs.codec import Codec
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.compressed import Compressed
-from thinwire_link.link import Link
 from thinwire_link.mod import CompressionMod, shared_model
-from thinwire_link.replica import Replica
+from thinwire_link.protocol.layout import ModelLayout
+from thinwire_link.protocol.link import Link
+from thinwire_link.protocol.replica import Replica
 
 __all__ = [
     "CODECS",
@@ -23,6 +24,7 @@ __all__ = [
     "Compressed",
     "CompressionMod",
     "Link",
+    "ModelLayout",
     "PayloadError",
     "Replica",
     "parse",

@@ -2,8 +2,6 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,22 +12,19 @@ from thinwire_link.common import records
 from thinwire_link.common.errors import InputError, PayloadError
 from thinwire_link.common.flower_internals import make_message
 from thinwire_link.common.records import Weights
-from thinwire_link.link import Link
-from thinwire_link.protocol import app_arrays, first_model, frames, legacy, node_state
-from thinwire_link.protocol.feedback import ErrorFeedback
-from thinwire_link.protocol.frames import DownFrame, UpFrame
+from thinwire_link.node import secure
+from thinwire_link.node.link import MODEL, PREFIX, NodeLink
+from thinwire_link.protocol import first_model, frames, older_messages
+from thinwire_link.protocol.frames import DownFrame
 from thinwire_link.protocol.handshake import Handshake
-from thinwire_link.protocol.node_state import RESIDUAL, SHARED_MODEL
-from thinwire_link.protocol.node_update import NodeSettings, pack, shard_of, withhold
-from thinwire_link.replica import Replica
-from thinwire_link.secure import node as secure
+from thinwire_link.protocol.link import Link
+from thinwire_link.protocol.store import NodeStore
 
-__all__ = ["RESIDUAL", "SHARED_MODEL", "CompressionMod", "shared_model"]
-
+SHARED_MODEL = PREFIX + MODEL
+"""The key of the node's replica in `context.state`."""
+_NO_SETTINGS = "the link is new to it"
 Arrays = ArrayRecord | Mapping[str, Any] | Sequence[Any]
 """A model as a record, as arrays or tensors by name, or as a list of them."""
-
-_handshake = lru_cache(maxsize=1)(Handshake.from_bytes)
 
 
 class CompressionMod:
@@ -58,123 +53,108 @@ class CompressionMod:
         *,
         statistics: Callable[[ArrayRecord, Context], Arrays] | None = None,
     ) -> None:
-        self.link, self.statistics = link, statistics
+        self.link = link
+        self.statistics = statistics
         self.initial = initial if initial is None or callable(initial) else _weights(initial)
 
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-        if kind := legacy.kind_of(message.content):
-            return legacy.answer(
-                kind, message, lambda m, key: self._answer(m, context, call_next, key)
-            )
+        if kind := older_messages.kind_of(message.content):
+            request = older_messages.as_request(kind, message)
+            reply = self._answer(request, context, call_next, older_messages.model_key(kind))
+            return older_messages.as_result(kind, reply, message)
         if frames.LINK not in message.content:
             return call_next(message, context)
-        if stage := frames.stated(message.content, frames.STAGE, int):
-            return self._answer_stage(stage, message, context)
         return self._answer(message, context, call_next)
-
-    def _answer_stage(self, stage: int, message: Message, context: Context) -> Message:
-        """Answer one of the stages of secure aggregation that follow training."""
-        try:
-            if (settings := self._settings(b"", context)) is None:
-                raise PayloadError("the link is new to it")
-            request = frames.frame_of(message.content)
-            reply = secure.answer(settings.link, stage, request, context.state)
-        except PayloadError as error:
-            return records.rejection(error, message)
-        return Message(frames.with_frame(RecordDict(), reply), reply_to=message)
 
     def _answer(
         self, message: Message, context: Context, call_next: ClientAppCallable, key: str = ""
     ) -> Message:
-        start, state = time.perf_counter(), context.state
+        start = time.perf_counter()
+        stage = frames.note(message.content, frames.STAGE, int)
+        if stage:
+            return self._answer_stage(stage, message, context)
         try:
             frame = DownFrame.from_bytes(frames.frame_of(message.content))
             if frame.probe:
-                own = self._own(context)
-                crcs = first_model.checksums(app_arrays.for_link(own, app_arrays.not_finite(own)))
-                return Message(frames.with_frame(RecordDict(), b"".join(crcs)), reply_to=message)
-            if (settings := self._settings(frame.handshake, context)) is None:
-                refusal = Error(frames.NEEDS_HANDSHAKE, "the link is new to it")
-                return Message(refusal, reply_to=message)
-            shared = self._catch_up(settings, frame, context)
+                return _reply_with(first_model.probe_answer(self._initial(context)), message)
+            node = self._node_link(frame.handshake, context)
+            if node is None:
+                return Message(Error(frames.NEEDS_HANDSHAKE, _NO_SETTINGS), reply_to=message)
+            node.follow(frame, lambda: self._initial(context))
         except PayloadError as error:
             return Message(Error(frames.OUT_OF_STEP, str(error)), reply_to=message)
         except InputError as error:
             return records.failure(str(error), message)
         if frame.resend:
-            stored = node_state.data(state, "unassisted")
-            return Message(frames.with_frame(RecordDict(), stored), reply_to=message)
-        link, key = settings.link, key or settings.key
-        training = message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
-        measure = self.statistics if training and link.measures_statistics else None
-
-        def start_of_training() -> Weights:
-            residual = node_state.feedback(state).residual if training else []
-            return link.start_of_training(shared, residual, measured=bool(measure))
-
-        given = settings.for_app(start_of_training())
+            return _reply_with(node.store.notes("sent").get("unassisted", b""), message)
+        node.key = key or node.key
         seconds = time.perf_counter() - start
-        measured = _weights(measure(settings.for_app(shared), context)) if measure else None
-        content = frames.with_model(message.content, given, key=key)
-        del given
-        reply = call_next(make_message(message.metadata, content), context)
-        del content
-        if reply.has_error() or not training or records.NO_UPDATE in reply.content:
+        if message.metadata.message_type.partition(".")[0] != MessageType.TRAIN:
+            return call_next(_with_model(message, node, node.replica.model), context)
+        try:
+            measured = self._measured(node, context)
+        except PayloadError as error:
+            return records.rejection(error, message)
+        request = _with_model(message, node, node.start_of_training(measured=bool(measured)))
+        reply = call_next(request, context)
+        del request  # Coding needs its memory.
+        if reply.has_error() or records.NO_UPDATE in reply.content:
             return reply
         start = time.perf_counter()
         try:
-            measured = measured and settings.from_app(measured)
-            kept = (
-                {n: measured[n].copy() for pair in link.statistics for n in pair}
-                if measured
-                else {}
-            )
-            del measured
-            if link.secure or frames.stated(message.content, frames.STAGE, int) is not None:
-                withhold(reply, settings, frame, start_of_training(), kept, context)
+            if node.link.secure or stage is not None:
+                reply.content = secure.begin(node, reply.content, frame.server_round, measured)
                 return reply
-            bound = frames.stated(message.content, frames.BOUND, float)
-            pack(reply, settings, frame, start_of_training, kept, bound, context)
+            bound = frames.note(message.content, frames.BOUND, float)
+            reply.content = node.pack(reply.content, frame, measured, bound)
         except (PayloadError, InputError) as error:
             return records.rejection(error, message)
-        frames.state(reply.content, frames.SECONDS, seconds + time.perf_counter() - start)
+        frames.add_note(reply.content, frames.SECONDS, seconds + time.perf_counter() - start)
         return reply
 
-    def _own(self, context: Context) -> Weights:
+    def _answer_stage(self, stage: int, message: Message, context: Context) -> Message:
+        """Answer one of the stages of secure aggregation that follow training."""
+        try:
+            node = self._node_link(b"", context)
+            if node is None:
+                raise PayloadError(_NO_SETTINGS)
+            return _reply_with(
+                secure.answer(node, stage, frames.frame_of(message.content)), message
+            )
+        except PayloadError as error:
+            return records.rejection(error, message)
+
+    def _initial(self, context: Context) -> Weights:
         found = self.initial(context) if callable(self.initial) else self.initial
         return {} if found is None else _weights(found)
 
-    def _settings(self, given: bytes, context: Context) -> NodeSettings | None:
-        if text := given or node_state.data(context.state, "introduction"):
-            handshake = _handshake(text)
+    def _node_link(self, given: bytes, context: Context) -> NodeLink | None:
+        """Return the link by a `given` or earlier handshake, or else by the mod's own settings."""
+        store = NodeStore(context.state, PREFIX)
+        if data := given or store.notes("handshake").get("data"):
+            handshake = Handshake.from_bytes(data)
             link = handshake.link(self.link)
-            node_state.keep_data(context.state, introduction=text)
-            return NodeSettings(link, handshake.key, handshake.like(), handshake.app_dtypes)
-        if self.link is None or not (own := self._own(context)):
-            return None
-        return NodeSettings(self.link, records.ARRAYS, own)
+            store.put("handshake", data=data)
+            return NodeLink(context, link, handshake.like(), handshake.key, handshake.app_dtypes)
+        initial = self.link and self._initial(context)
+        return NodeLink(context, self.link, initial) if self.link and initial else None
 
-    def _catch_up(self, settings: NodeSettings, frame: DownFrame, context: Context) -> Weights:
-        """Bring the node's replica to the frame's version, and return its model."""
-        link, like, state = settings.link, settings.like, context.state
-        held = node_state.replica(state)
-        if held is None or frame.first or records.layout(held.model) != records.layout(like):
-            own = app_arrays.for_link(self._own(context), settings.app_dtypes or {})
-            own = {name: own[name] for name in like if name in own}
-            if frame.first:
-                own = first_model.unpack(frame.first, like, own)
-            built = records.layout(own) == records.layout(like)
-            if not built and frame.whole is None:
-                raise PayloadError("the node holds no model yet")
-            held = Replica(own if built else like)
-            node_state.keep_feedback(state, ErrorFeedback())
-        if frame.echo:
-            kept = UpFrame.from_bytes(node_state.data(state, "update"))
-            seed = link.up_seed(kept.server_round, kept.shard)
-            own = link.up_for(held.memory).receive(kept.payload, held.model, seed)
-            held = replace(held, model=link.echoed(held.model, own, frame.echo))
-        node_state.keep_replica(state, held.follow(link, frame, shard_of(context)))
-        return records.views(records.part(state, SHARED_MODEL, ArrayRecord))
+    def _measured(self, node: NodeLink, context: Context) -> Weights:
+        """Return batch-norm statistics that are taken on the shared model, if the link wants so."""
+        if not (self.statistics and node.link.measures_statistics):
+            return {}
+        model = _weights(self.statistics(node.for_app(node.replica.model), context))
+        model = node.from_app(model)
+        return {name: model[name].copy() for name in node.link.layout.statistic_names}
+
+
+def _with_model(message: Message, node: NodeLink, model: Weights) -> Message:
+    content = frames.with_model(message.content, node.for_app(model), key=node.key)
+    return make_message(message.metadata, content)
+
+
+def _reply_with(frame: bytes, message: Message) -> Message:
+    return Message(frames.with_frame(RecordDict(), frame), reply_to=message)
 
 
 def shared_model(context: Context) -> Weights:
@@ -183,15 +163,14 @@ def shared_model(context: Context) -> Weights:
     Args:
         context: The context of a ClientApp behind `CompressionMod`, once it has had a message.
 
-    >>> import numpy as np
     >>> context = Context(1, 7, {}, RecordDict(), {})
-    >>> node_state.keep_replica(context.state, Replica({"w": np.ones(2)}))  # As the mod does.
+    >>> context.state[SHARED_MODEL] = records.to_record({"w": np.ones(2)})  # As the mod does.
     >>> shared_model(context)
     {'w': array([1., 1.])}
     """
     model = records.from_record(context.state.array_records[SHARED_MODEL])
-    text = node_state.data(context.state, "introduction")
-    dtypes = (_handshake(text).app_dtypes if text else None) or {}
+    handshake = NodeStore(context.state, PREFIX).notes("handshake").get("data")
+    dtypes = (Handshake.from_bytes(handshake).app_dtypes if handshake else None) or {}
     return model | {name: model[name].view(dtype) for name, dtype in dtypes.items()}
 
 

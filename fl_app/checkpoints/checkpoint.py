@@ -22,7 +22,6 @@ from fl_app.run_folder.tables import OF_THE_LAST_MODEL
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError, one_line
 
-FORMAT = 1
 SERVER = "server"
 """The part that every checkpoint has. In simulation, each node has a part too."""
 FIRST_MODEL = "first-model.keras"
@@ -84,14 +83,15 @@ class Checkpoint:
     """
 
     def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.path = folder, folder.path / CHECKPOINT
+        self.folder = folder
+        self.path = folder.path / CHECKPOINT
 
     def _read(self, kind: type[_File]) -> dict[str, Any]:
         if not (path := self.path / _NAMES[kind]).exists():
             return {}
         data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
         try:
-            if (found := _File.model_validate_json(data).format) > FORMAT:
+            if (found := _File.model_validate_json(data).format) > state_file.FORMAT:
                 raise InputError(f"{path} has format {found}, from a later thinwire")
             return kind.model_validate_json(data).model_dump(exclude_unset=True)
         except ValidationError as error:
@@ -101,7 +101,8 @@ class Checkpoint:
     def _write(self, kind: type[_File], values: dict[str, Any]) -> None:
         self.path.mkdir(exist_ok=True)
         with atomic.replacing(self.path / _NAMES[kind]) as draft:
-            draft.write_text(json.dumps({"format": FORMAT, **values}, indent=2), encoding="utf-8")
+            text = json.dumps(values | {"format": state_file.FORMAT}, indent=2)
+            draft.write_text(text, encoding="utf-8")
 
     def start(self) -> dict[str, Any]:
         """Return the run's `config` and, once known, its `nodes`, `key` and hashed `inputs`."""

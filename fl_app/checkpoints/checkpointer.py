@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
-from flwr.app import Message, RecordDict
+from flwr.app import RecordDict
 
 from fl_app.checkpoints.checkpoint import SERVER, Checkpoint
 from fl_app.checkpoints.resumption import OTHER_MODEL
@@ -13,11 +13,11 @@ from fl_app.checkpoints.timer import CheckpointTimer
 from fl_app.config import Config
 from fl_app.server.grid import RunGrid
 from strategies.registry import NodeRegistry
-from thinwire_link.common import records
 from thinwire_link.common.errors import FederationError, InputError, one_line
 from thinwire_link.common.saving import Saved
 
-SAVE, RESTORE = "query.save", "query.restore"
+SAVE = "query.save"
+RESTORE = "query.restore"
 _STATES_AT_ONCE = 16
 
 
@@ -43,9 +43,13 @@ class Checkpointer:
         awaited: Callable[[], list[str]],
         deployed: bool,
     ) -> None:
-        self.checkpoint, self.grid, self.registry = checkpoint, grid, registry
-        self.parts = {"roster": registry, "grid": grid, **parts}
-        self.model, self.awaited, self.deployed = model, awaited, deployed
+        self.checkpoint = checkpoint
+        self.grid = grid
+        self.registry = registry
+        self.parts = {"registry": registry, "grid": grid, **parts}
+        self.model = model
+        self.awaited = awaited
+        self.deployed = deployed
         # A simulation makes lost rounds again just as they were, so it need not save often.
         guess, gap = (0, 0) if deployed else (1 + registry.nodes / 50, 10)
         self.timer = CheckpointTimer(config.checkpoint_share, guess=guess, gap=gap)
@@ -83,10 +87,7 @@ class Checkpointer:
                 yield f"node{shard}", state
 
     def _ask(self, kind: str, contents: Mapping[int, RecordDict]) -> dict[int, RecordDict]:
-        messages = [Message(c, self.registry.node_ids[n], kind) for n, c in contents.items()]
-        answers = self.grid.send_and_receive(messages, timeout=self._timeout)
-        pairs = records.paired(messages, answers)
-        replies = {shard: reply for shard, (_, reply) in zip(contents, pairs, strict=True)}
+        replies = self.registry.ask(self.grid, kind, contents, self._timeout)
         for shard, reply in replies.items():
             if reply.has_error():
                 raise FederationError(f"node {shard}: {one_line(reply.error.reason or '')}")
@@ -109,11 +110,13 @@ class Checkpointer:
         return True
 
     def _restore_server(self, state: dict[str, Any]) -> None:
-        before, present, infos = state["roster"], self.registry.node_ids, self.registry.infos
+        before = state["registry"]
+        present = self.registry.node_ids
+        infos = self.registry.infos
         if state["model"] != self.model:
             raise InputError(OTHER_MODEL)
         for shard, info in infos.items():
-            if info.digest != before["hellos"].get(shard, info).digest:
+            if info.digest != before["infos"].get(shard, info).digest:
                 raise InputError(f"node {shard} has other data than the run started with")
         for name, part in self.parts.items():
             part.restore(state[name])

@@ -25,16 +25,21 @@ from flwr.app import (
 )
 from pydantic import BaseModel
 
+from fl_app import migration
 from thinwire_link.common.errors import InputError, ThinwireError, describe, one_line
 from thinwire_link.common.flower_internals import make_message
 from thinwire_link.common.saving import STORED_CLASSES
 
+FORMAT = 2
 _TREE = "state.json"
+_FORMAT_FILE = "format"
+"""A file of format 1 lacks it."""
 _INLINE_BYTES = 64
 _MAPPINGS: dict[str, Any] = {
     kind.__name__: kind for kind in (ArrayRecord, ConfigRecord, MetricRecord, RecordDict, dict)
 }
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+_PLAIN_CLASSES: dict[str, Any] = {"Array": Array, "Error": Error, "dict": dict}
 # fmt: off
 _METADATA = (
     "run_id", "message_id", "src_node_id", "dst_node_id", "reply_to_message_id", "group_id",
@@ -46,15 +51,20 @@ _METADATA = (
 def write(path: Path, state: Any) -> None:
     """Write a state. An iterator within it is written, and later read, one item at a time."""
     with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr(_FORMAT_FILE, str(FORMAT))
         archive.writestr(_TREE, json.dumps(_Writer(archive).node(state)))
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[Any]:
-    """Give the state in a file. Its iterators last as long as the block."""
+    """Give the state in a file, in today's form. Its iterators last as long as the block."""
     try:
         with zipfile.ZipFile(path) as archive:
-            yield _Reader(archive).value(json.loads(archive.read(_TREE)))
+            found = int(archive.read(_FORMAT_FILE)) if _FORMAT_FILE in archive.namelist() else 1
+            if found > FORMAT:
+                raise InputError(f"{path} has format {found}, from a later thinwire")
+            state = _Reader(archive, is_old=found == 1).value(json.loads(archive.read(_TREE)))
+            yield migration.state_of_format_1(state) if found == 1 else state
     except ThinwireError:
         raise
     except Exception as error:  # Also what the block meets, such as a missing key.
@@ -75,7 +85,8 @@ class _Writer:
         if isinstance(value, bytes):
             if len(value) <= _INLINE_BYTES:
                 return ["hex", value.hex()]
-            self.archive.writestr(name := self._next_name(), value)
+            name = self._next_name()
+            self.archive.writestr(name, value)
             return ["bytes", name]
         for name, kind in _MAPPINGS.items():
             if isinstance(value, kind):
@@ -90,7 +101,8 @@ class _Writer:
     def _array(self, value: np.ndarray | np.generic) -> Any:
         if value.dtype == object:
             return ["integers", [int(number) for number in np.ravel(value)]]
-        with self.archive.open(name := self._next_name() + ".npy", "w", force_zip64=True) as file:
+        name = self._next_name() + ".npy"
+        with self.archive.open(name, "w", force_zip64=True) as file:
             np.lib.format.write_array(file, np.asarray(value), allow_pickle=False)
         return ["array" if isinstance(value, np.ndarray) else "scalar", name]
 
@@ -122,6 +134,7 @@ def _described(value: Any) -> tuple[str, dict[str, Any]]:
 @dataclasses.dataclass
 class _Reader:
     archive: zipfile.ZipFile
+    is_old: bool
 
     def value(self, node: Any) -> Any:
         if not isinstance(node, list):
@@ -147,8 +160,10 @@ class _Reader:
         fields = {key: self.value(item) for key, item in content.items()}
         if kind == "Message":
             return make_message(Metadata(**fields.pop("metadata")), **fields)
-        if kind in ("Array", "Error"):
-            return (Array if kind == "Array" else Error)(**fields)
+        if self.is_old:
+            kind, fields = migration.class_of_format_1(kind, fields)
+        if kind in _PLAIN_CLASSES:
+            return _PLAIN_CLASSES[kind](**fields)
         if (stored := STORED_CLASSES.get(kind)) is None:
             raise zipfile.BadZipFile(f"it holds a {kind}")
         return stored.kind(**{stored.fields.get(key, key): item for key, item in fields.items()})

@@ -24,7 +24,7 @@ class PeerNode(Node):
 
     def gradient(self, model: Weights, server_round: int) -> Weights:
         """Return the gradient on one batch."""
-        names = [name for name in model if name not in self.worker.link.exact]
+        names = [name for name in model if name not in self.worker.link.layout.exact]
         found = self.client.gradient(list(model.values()), server_round)
         return dict(zip(names, found, strict=True))
 

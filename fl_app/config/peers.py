@@ -18,7 +18,7 @@ from thinwire_link.protocol.frames import MAX_HEADER
 def network(config: Config, nodes: int) -> Network:
     """Return the network. A `local` run has no links."""
     if not config.has_peers:
-        return Network(topologies.Isolated(), nodes)
+        return Network(topologies.ISOLATED, nodes)
     try:
         topology = topologies.parse(config.topology, config.path(""))
     except InputError as error:
@@ -49,7 +49,7 @@ def rules(config: Config, link: Link, initial: Weights) -> Rules:
     """Return the devices' rules, or refuse a codec or steps that do not fit the model."""
     link = replace(link, downlink=link.uplink)
     link.check_fits(initial, MAX_HEADER + packets.MAX_HEADER)
-    trained = [name for name in initial if name not in link.exact]
+    trained = [name for name in initial if name not in link.layout.exact]
     steps = per_node.fixed_numbers(config.gradient_step)
     if len(steps) not in (1, len(trained)):
         raise InputError(

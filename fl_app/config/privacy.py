@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import thinwire_link
 from clients.shards import listed
 from strategies.scheduling import schedules
-from thinwire_link.codecs.summable import Summable
 from thinwire_link.common import notation
 from thinwire_link.secure.vectors import can_be_summed
 
@@ -52,8 +51,9 @@ def conflicts(config: "Config") -> Iterator[str]:
 def codec(config: "Config", text: str, nodes: int) -> thinwire_link.Codec:
     """Return a link's codec. For a secure sum, `summable` counts the bits that the sum adds."""
     found = thinwire_link.parse(text)
-    if config.secure_aggregation and isinstance(found, Summable) and found.nodes == 1:
-        return replace(found, nodes=config.nominal_active(nodes))
+    summable = thinwire_link.Link(uplink=found).summable
+    if config.secure_aggregation and summable and summable.nodes == 1:
+        return replace(summable, nodes=config.nominal_active(nodes))
     return found
 
 

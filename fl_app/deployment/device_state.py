@@ -14,7 +14,7 @@ from fl_app.deployment import envelope, latest_model
 from fl_app.deployment.folders import RESIDENT, RUN_KEY, STATE, DeviceFolder
 from thinwire_link.common.errors import InputError, describe
 from thinwire_link.common.flower_internals import make_message
-from thinwire_link.secure.node import TRANSIENT
+from thinwire_link.node.secure import TRANSIENT
 
 KEPT_RUNS = 5
 _RUN = "run"
@@ -79,10 +79,9 @@ def save(context: Context, *, regardless: bool = False, model: bool = True) -> N
     try:
         with timer.timing():
             path.parent.mkdir(exist_ok=True)
+            lasting = {k: r for k, r in context.state.items() if not k.startswith(TRANSIENT)}
             with atomic.replacing(path) as draft:
-                state_file.write(
-                    draft, {k: r for k, r in context.state.items() if k not in TRANSIENT}
-                )
+                state_file.write(draft, lasting)
         by_age = sorted(path.parent.glob("run-*.zip"), key=lambda file: file.stat().st_mtime)
         for old in set(by_age[:-KEPT_RUNS]) - {path}:
             old.unlink()

@@ -26,7 +26,7 @@ from strategies.consensus.direct.server import (
     ReportRequest,
 )
 from strategies.consensus.graphs.network import Network
-from strategies.consensus.graphs.topologies import Isolated
+from strategies.consensus.graphs.topologies import ISOLATED
 from strategies.consensus.peer.device import Device
 from thinwire_link.common import records
 from thinwire_link.common.errors import FederationError, InputError, describe
@@ -77,7 +77,7 @@ class PeerThread:
         self._links = PeerLinks(
             worker.device.folder, experiment.settings, self._key, schedule.addresses, limit
         )
-        lossy = Network(Isolated(), 0, config.seed, message_loss=config.message_loss)
+        lossy = Network(ISOLATED, 0, config.seed, message_loss=config.message_loss)
         loop_config = LoopConfig(
             gradient_exchange=config.gradient_exchange,
             timeout=config.round_timeout,
@@ -125,7 +125,9 @@ class PeerThread:
         try:
             while (number := self._next) <= last and not loop.halted.is_set():
                 report, following = loop.round(number)
-                self._keep(number, records.to_bytes(self._scored(number, report)))
+                self._keep(
+                    number, records.to_bytes(self._scored(number, report.into(RecordDict())))
+                )
                 device_state.save(self._context, regardless=following > last)
                 with self._change:
                     self._next = following

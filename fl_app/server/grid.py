@@ -100,7 +100,7 @@ class RunGrid(PollingGrid, Saved):
         simulated: Whether the nodes are simulated, so that a dead worker fails the run.
     """
 
-    SAVED = {"_early": "_early"}
+    SAVED = {"early_replies": "_early"}
 
     def __init__(
         self,

@@ -6,7 +6,6 @@ model if the server has not stepped since its last one. So that run's schedule i
 the real strategy and client mods, with a small stand-in for the model and no training.
 """
 
-import copy
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -26,8 +25,8 @@ from thinwire_link.common import records
 from thinwire_link.common.flower_internals import set_metadata
 from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import RoundMetrics, Status, Traffic
-from thinwire_link.protocol.channel import whole_size
 from thinwire_link.protocol.frames import frame_size
+from thinwire_link.protocol.whole import whole_size
 
 _STAND_IN = {"w": np.zeros(8)}
 _STAND_IN_BYTES = whole_size(_STAND_IN)
@@ -43,7 +42,8 @@ class _FullSizeClock(Clock):
         return size + self.added if size >= _STAND_IN_BYTES else size
 
     def transfer(self, shard: int, *, down: int = 0, up: int = 0, round_trips: int = 0) -> float:
-        down, up = self.full_size(down), self.full_size(up)
+        down = self.full_size(down)
+        up = self.full_size(up)
         return super().transfer(shard, down=down, up=up, round_trips=round_trips)
 
 
@@ -51,11 +51,12 @@ class UncompressedSchedule(PollingGrid):
     """Plays an asynchronous run with the codec `none`, and is the grid of its nodes."""
 
     def __init__(self, parts: RunParts, model: Weights) -> None:
-        self._config, self._round, self._sent = parts.config, 0, 0
+        self._config = parts.config
+        self._round = self._sent = 0
         added = whole_size(model, parts.link.frozen) - _STAND_IN_BYTES
         self._clock = _FullSizeClock(**vars(parts.clock), added=added)
         registry = NodeRegistry()
-        registry.restore(copy.deepcopy(parts.registry.snapshot()))
+        registry.restore(parts.registry.snapshot())
         self._contexts = {
             node: Context(0, node, {"partition-id": shard}, RecordDict(), {})
             for shard, node in registry.node_ids.items()
@@ -71,25 +72,19 @@ class UncompressedSchedule(PollingGrid):
     @staticmethod
     def is_needed(parts: RunParts) -> bool:
         """Whether a run has such a schedule. Real arrivals and nodes that stop cannot be played."""
-        config, link = parts.config, parts.link
-        virtual = config.arrival_order == "virtual" or (
-            config.arrival_order == "auto" and not parts.deployed
-        )
-        compressed = not (link.up.is_identity and link.down.is_identity)
-        return (
-            config.asynchronous
-            and virtual
-            and compressed
-            and not (config.nodes_stop or config.dp_sgd)
-        )
+        config = parts.config
+        is_unknown = parts.has_real_order or config.nodes_stop or config.dp_sgd
+        return config.asynchronous and not parts.link.is_lossless and not is_unknown
 
     def correct(self, number: int, metrics: RoundMetrics) -> None:
         """Put this schedule's bytes into a round's metrics. After a resume, it catches up first."""
         while self._round < number:
-            self._round, self._sent = self._round + 1, 0
+            self._round += 1
+            self._sent = 0
             self._strategy.configure_train(self._round, self._arrays, ConfigRecord(), self)
             arrays, reported = self._strategy.aggregate_train(self._round, [])
-            self._arrays, played = arrays or self._arrays, RoundMetrics.of(reported)
+            self._arrays = arrays or self._arrays
+            played = RoundMetrics.of(reported)
             # An upload counts in the round that takes it, which may be long after it was made.
             uploads = sum(o.status in (Status.TRAINED, Status.STALE) for o in played.outcomes)
             frames = sum(traffic.bytes_up for traffic in played.traffic.values())
@@ -99,7 +94,8 @@ class UncompressedSchedule(PollingGrid):
         metrics.traffic[0] = Traffic(bytes_uncompressed=self._sent)  # No node has this id.
 
     def _train(self, message: Message, context: Context) -> Message:
-        config, shard = self._config, int(context.node_config["partition-id"])
+        config = self._config
+        shard = int(context.node_config["partition-id"])
         number = message.content.config_records[records.CONFIG][records.SERVER_ROUND]
         assert isinstance(number, int)
         if drops_out(config.drop_out_rate, config.seed, number, shard):
@@ -116,7 +112,9 @@ class UncompressedSchedule(PollingGrid):
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         """Answer each message at once."""
         for message in messages:
-            set_metadata(message, message_id=(key := str(node := message.metadata.dst_node_id)))
+            node = message.metadata.dst_node_id
+            key = str(node)
+            set_metadata(message, message_id=key)
             self._sent += self._clock.full_size(frame_size(message.content))
             self._replies[key] = self._app(message, self._contexts[node])
             yield key

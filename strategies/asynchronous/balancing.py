@@ -1,13 +1,13 @@
 """Speed balancing: each node counts by its data, and not by how often its updates arrive."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import numpy as np
 
+from thinwire_link import Replica
 from thinwire_link.codecs.codec import saturate
 from thinwire_link.common.records import Weights
 from thinwire_link.common.saving import Saved
-from thinwire_link.replica import Replica
 from thinwire_link.server.replica_store import ReplicaStore
 
 _LEEWAY = 1.25
@@ -19,16 +19,14 @@ class Balancer(Saved):
 
     The update of a node that arrives more often is scaled down. That of a node that took r cycles
     counts once on arrival, and is repeated r − 1 times, in even parts, while the node trains again.
-    Those parts are kept in the `store`, and leave out the `statistics` and integers.
+    Those parts are kept in the `store`, and have only the arrays of `coded`.
     """
 
-    SAVED = {"_sum": "_sum", "_versions": "_versions"}
+    SAVED = {"sum": "_sum", "versions": "_versions"}
 
-    def __init__(self, store: ReplicaStore, like: Weights, statistics: Collection[str]) -> None:
+    def __init__(self, store: ReplicaStore, coded: Weights) -> None:
         self._store = store
-        self._zeros = {name: np.zeros_like(array) for name, array in like.items()}
-        names = [n for n, array in like.items() if array.dtype.kind == "f" and n not in statistics]
-        self._sum = {name: np.zeros(like[name].shape) for name in names}
+        self._sum = {name: np.zeros(array.shape) for name, array in coded.items()}
         self._versions: dict[int, int] = {}
 
     @staticmethod
@@ -46,14 +44,15 @@ class Balancer(Saved):
             self.drop(shard)
 
     def balanced(
-        self, shard: int, model: Weights, proposal: Weights, *, gap: int, nodes: int, version: int
+        self, shard: int, model: Weights, proposal: Weights, gap: int, nodes: int, version: int
     ) -> Weights:
         """Return the `proposal` plus the repeated updates, `gap` arrivals after its node's last."""
         result = dict(proposal)
         for name, total in self._sum.items() if self._versions else ():
             result[name] = saturate(proposal[name] + total, model[name].dtype)
         if gap > _LEEWAY * nodes:
-            part, repeated = (gap / nodes - 1) / (gap - 1), dict(self._zeros)
+            part = (gap / nodes - 1) / (gap - 1)
+            repeated = {}
             for name, total in self._sum.items():
                 update = proposal[name].astype(np.float64) - model[name]
                 repeated[name] = saturate(part * update, model[name].dtype)
@@ -64,12 +63,12 @@ class Balancer(Saved):
 
     def drop(self, shard: int) -> None:
         """Stop repeating a node's last update. Call this at each of its arrivals, usable or not."""
-        if self._versions.pop(shard, None) is not None:
-            repeated = self._store.get(_key(shard)).model
+        self._versions.pop(shard, None)
+        if repeated := self._store.get(_key(shard)):
             self._store.drop(_key(shard))
             for name, total in self._sum.items():
-                total -= repeated[name]
+                total -= repeated.model[name]
 
 
 def _key(shard: int) -> str:
-    return f"stand-in-{shard}"  # Checkpoints store this key.
+    return f"repeated-{shard}"

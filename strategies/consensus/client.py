@@ -14,12 +14,12 @@ from strategies.consensus.peer.mixing import PeerInfo
 from strategies.consensus.peer.rules import Rules
 from strategies.consensus.relay.relayed import RelayedStage
 from strategies.registry import NodeInfo
-from strategies.updates import read_update
 from thinwire_link import Link, parse
 from thinwire_link.common import records
 from thinwire_link.common.errors import FederationError, InputError
 from thinwire_link.common.records import Weights
 from thinwire_link.protocol import statistics
+from thinwire_link.server.updates import outcome_of
 
 
 def add_consensus(
@@ -46,7 +46,8 @@ def add_consensus(
     >>> import numpy as np
     >>> add_consensus(ClientApp(), ArrayRecord([np.zeros(8)]), uplink="qsgd", step=0.5)
     """
-    model, codec = records.from_record(initial), parse(uplink)
+    model = records.from_record(initial)
+    codec = parse(uplink)
     link = Link(uplink=codec, downlink=codec, statistics=statistics.find(model))
     link.check_fits(model)
     shared_rules = Rules(link=link, **rules)
@@ -63,13 +64,12 @@ def add_consensus(
 
     @app.train("peer")
     def stage(message: Message, context: Context) -> Message:
-        info, orders = node_info(context), StageRequest.of(message.content)
-        peer_info = PeerInfo(info.examples, len(orders.neighbours))
+        info = node_info(context)
+        request = StageRequest.of(message.content)
+        peer_info = PeerInfo(info.examples, len(request.neighbours))
         device = Device(info.shard, peer_info, shared_rules, model, context.state)
-        learner = _AppLearner(app, context, message)
-        return Message(
-            RelayedStage(device, learner, orders).answer(message.content), reply_to=message
-        )
+        relayed = RelayedStage(device, _AppLearner(app, context, message), request)
+        return Message(relayed.answer(message.content), reply_to=message)
 
 
 @dataclass(frozen=True)
@@ -87,10 +87,12 @@ class _AppLearner:
         metadata = copy.copy(self.request.metadata)
         metadata.message_type = MessageType.TRAIN
         message = Message(content=content, metadata=metadata)  # type: ignore[call-overload]
-        update = read_update(0, self.context.node_id, self.app(message, self.context), model)
-        if update.model is None:
-            raise FederationError(update.outcome.reason)
-        return update.model, dict(update.outcome.metrics)
+        reply = self.app(message, self.context)
+        outcome = outcome_of(0, reply)
+        if not outcome.examples:
+            raise FederationError(outcome.reason)
+        trained = records.screened(records.part(reply.content, records.ARRAYS, ArrayRecord), model)
+        return trained, dict(outcome.metrics)
 
     def gradient(self, model: Weights, server_round: int) -> Weights:
         raise InputError("gradient_exchange: a train function gives no gradients")

@@ -1,12 +1,13 @@
-"""The records of a relayed consensus: a stage's request, its report, and their packets."""
+"""The records of a consensus: a stage's request, a node's report, and relayed packets."""
 
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from flwr.app import ConfigRecord, RecordDict
-from pydantic import BaseModel, ConfigDict, ValidationError
+from flwr.app import ConfigRecord, MetricRecord, RecordDict
+from pydantic import BaseModel, Field, ValidationError
 
+from thinwire_link.common import records
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.entropy.wire import Reader, sized, varint
 from thinwire_link.protocol import frames
@@ -26,20 +27,14 @@ class Stage(StrEnum):
     DESCEND = "descend"
 
 
-def sent_as(**keys: str) -> ConfigDict:
-    """Return the config of a pydantic model with fields that travel under other keys."""
-    return ConfigDict(alias_generator=lambda name: keys.get(name, name), populate_by_name=True)
-
-
-class Record(BaseModel, frozen=True):
+class Record(BaseModel):
     """Values that travel as a Flower `ConfigRecord`, under `key`."""
 
     key: ClassVar[str]
 
     def into(self, content: RecordDict) -> RecordDict:
         """Put what differs from the defaults into `content`."""
-        values = self.model_dump(mode="json", exclude_defaults=True, by_alias=True)
-        content[self.key] = ConfigRecord(values)
+        content[self.key] = ConfigRecord(self.model_dump(mode="json", exclude_defaults=True))
         return content
 
     @classmethod
@@ -51,11 +46,10 @@ class Record(BaseModel, frozen=True):
             raise PayloadError(f"its {cls.key} cannot be read") from None
 
 
-class StageRequest(Record, frozen=True):
+class StageRequest(Record):
     """Asks a node to run one stage of a round."""
 
-    model_config = sent_as(neighbours="hears", receivers="listeners")
-    key: ClassVar[str] = "orders"
+    key: ClassVar[str] = "request"
     stage: Stage
     round: int
     neighbours: list[int] = []
@@ -68,25 +62,59 @@ class StageRequest(Record, frozen=True):
     """Whether to send gradients with the model, as in the two-stage form of CFA-GE."""
 
 
-class StageReport(Record, frozen=True):
-    """A node's report of a stage, beside its packets."""
+class Report(Record):
+    """What a node tells the server of one stage, if it is relayed, or else of one round."""
 
-    model_config = sent_as(carried="brings")
     key: ClassVar[str] = "report"
-    carried: list[int] = []
-    uncompressed: list[int] = []
-    """For each packet: the version that it carries, or −1, and its length with the codec `none`."""
-    copies: list[int] = []
-    versions: list[int] = []
-    """The shards of which it holds replicas, and the version of each."""
+    metrics: dict[str, Any] = Field(default={}, exclude=True)
+    """Those of its training. They travel as a record of their own."""
     refused: list[int] = []
     reasons: list[str] = []
     """The senders of packets that it could not use, and why."""
-    staleness: int | None = None
+    staleness: int = 0
     finished: bool = False
     problem: str = ""
     """Why its own training was unusable."""
     seconds: float = 0.0
+    """The time that it took, without that of training."""
+
+    carried: list[int] = []
+    uncompressed: list[int] = []
+    """Relayed, for each packet that it sends: its version or −1, and its length under `none`."""
+    copies: list[int] = []
+    versions: list[int] = []
+    """Relayed: the shards of which it holds replicas, and the version of each."""
+
+    senders: list[int] = []
+    received: list[int] = []
+    """Direct, for each answer with packets: who sent it, and their length. See `uncompressed`."""
+    absent: list[int] = []
+    """Direct: the neighbours that it stopped waiting for."""
+    wire_bytes: int = 0
+    dropped: bool = False
+
+    def into(self, content: RecordDict) -> RecordDict:
+        """Put the report and its metrics into `content`."""
+        if self.metrics:
+            content[records.METRICS] = MetricRecord(self.metrics)
+        return super().into(content)
+
+    @classmethod
+    def of(cls, content: RecordDict) -> Self:
+        """Read it from untrusted content."""
+        report = super().of(content)
+        report.metrics = dict(records.part(content, records.METRICS, MetricRecord))
+        return report
+
+    def add(self, stage: "Report") -> None:
+        """Add the report of a later stage of the same round."""
+        self.metrics |= stage.metrics
+        self.refused += stage.refused
+        self.reasons += stage.reasons
+        self.staleness = max(self.staleness, stage.staleness)
+        self.finished |= stage.finished
+        self.problem = self.problem or stage.problem
+        self.seconds += stage.seconds
 
 
 Item = tuple[Sequence[int], bytes]
@@ -105,7 +133,8 @@ def with_items(content: RecordDict, items: Iterable[Item]) -> RecordDict:
 
 def items_of(content: RecordDict, nodes: int) -> list[Item]:
     """Return the packets of untrusted content, unopened."""
-    reader, items = Reader(frames.frame_of(content)), list[Item]()
+    reader = Reader(frames.frame_of(content))
+    items: list[Item] = []
     while count := reader.varint(nodes):
         shards = [reader.varint(nodes - 1) for _ in range(count)]
         items.append((shards, bytes(reader.sized())))

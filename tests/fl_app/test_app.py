@@ -8,7 +8,6 @@ from fl_app import client_app
 from fl_app.run_folder import RunFolder
 from tests.support import run_app, same_weights, saved_model, table
 from thinwire.summary import print_summary
-from thinwire_link import mod
 from thinwire_link.common import records
 from thinwire_link.common.errors import FederationError, InputError
 from thinwire_link.protocol import frames
@@ -153,7 +152,7 @@ def test_a_resting_node_keeps_its_own_residual_and_optimizer(tmp_path):
         def after(shard, message, reply):
             state = grid.context(2).state
             if client_app.OPTIMIZER in state:
-                owed = state[mod.RESIDUAL]["0"].data
+                owed = state["link.residual"]["0"].data
                 states.append((shard, int(state[client_app.OPTIMIZER]["0"].numpy()), owed))
             return reply
 

@@ -32,7 +32,7 @@ def federation(**options):
 
 def test_a_round_is_weighted_over_those_who_replied_and_a_late_reply_never_counts():
     run, late = federation(quorum=2), []
-    run.strategy.strategy.registry.wait(run.grid)
+    run.strategy.registry.wait(run.grid)
     run.grid.tamper = lambda shard, message, reply: reply if shard < 2 else late.append(reply)
     statuses = [outcome.status for outcome in run.round().outcomes]
     assert statuses == [Status.TRAINED, Status.TRAINED, Status.MISSING, Status.MISSING]
@@ -45,7 +45,7 @@ def test_a_round_is_weighted_over_those_who_replied_and_a_late_reply_never_count
 
 def test_a_round_below_the_quorum_changes_nothing():
     run = federation(quorum=2)
-    run.strategy.strategy.registry.wait(run.grid)
+    run.strategy.registry.wait(run.grid)
     run.grid.tamper = lambda shard, message, reply: None if shard else reply
     first = run.round().outcomes[0]
     assert (first.status, first.reason) == (Status.UNUSED, "only 1 of a quorum of 2 replied")
@@ -58,7 +58,7 @@ def test_a_missing_shard_is_named_in_time_and_late_ones_train_in_round_1(monkeyp
         NodeRegistry(4, join_timeout=0.01).wait(run.grid)
     run, waiting = federation(absent=[1, 2, 3]), [1, 2, 3]
     monkeypatch.setattr(registry_module.time, "sleep", lambda _: run.grid.join(waiting.pop()))
-    run.strategy.strategy.registry.wait(run.grid)
+    run.strategy.registry.wait(run.grid)
     assert {outcome.status for outcome in run.round().outcomes} == {Status.TRAINED}
 
 

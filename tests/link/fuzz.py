@@ -23,19 +23,18 @@ from strategies.consensus.peer.mixing import PeerInfo
 from strategies.consensus.peer.rules import Rules
 from tests.federations import link_of
 from tests.link.test_contract import PINNED, awkward, layout, resealed
-from thinwire_link import PayloadError, parse
+from thinwire_link import ModelLayout, PayloadError, parse
 from thinwire_link.codecs.context import CodecContext
 from thinwire_link.common.errors import InputError
 from thinwire_link.entropy.symbols import read_symbols, write_symbols
 from thinwire_link.entropy.wire import Reader
 from thinwire_link.protocol import frames
 from thinwire_link.protocol.channel import Channel
-from thinwire_link.protocol.feedback import ErrorFeedback
 from thinwire_link.protocol.handshake import Handshake
 
 LIKE = awkward()
 MODEL = {str(place): array for place, array in enumerate(LIKE)}
-BUDGET, CHANNEL = parse("budget(bytes=150)"), Channel(parse("sign"), exact=frozenset("3"))
+BUDGET, CHANNEL = parse("budget(bytes=150)"), Channel(parse("sign"), ModelLayout(frozenset("3")))
 BUDGETED = BUDGET.encode(LIKE, 7)
 MEMORY = BUDGET.decode_and_remember(BUDGETED, LIKE, 7)[1]
 
@@ -84,8 +83,8 @@ DECODERS = {
         write_symbols(np.arange(5000) ** 2 % 97 // 40),
     ),
     "step": (
-        lambda data: harmless(list(CHANNEL.receive(data, MODEL, 7).values())),
-        CHANNEL.send(MODEL | {"3": -LIKE[3]}, MODEL, ErrorFeedback(), 7)[0],
+        lambda data: harmless(list(CHANNEL.decode(data, MODEL, 7).change.values())),
+        CHANNEL.encode(CHANNEL.outgoing(MODEL | {"3": -LIKE[3]}, MODEL), 7),
     ),
     "down frame": (frames.DownFrame.from_bytes, DOWN.to_bytes()),
     "private frame": (

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from tests.federations import Federation, link_of
 from tests.link.roundtrip import through
 from tests.own import fixed
-from thinwire_link import PayloadError, mod, parse, shared_model
+from thinwire_link import PayloadError, parse, shared_model
 from thinwire_link.codecs.context import CodecContext
 from thinwire_link.codecs.lowrank import importance, portable, threads
 from thinwire_link.codecs.lowrank.blocks import blocks_of
 from thinwire_link.common.errors import InputError
-from thinwire_link.protocol import frames, node_state
-from thinwire_link.protocol.channel import checksum
+from thinwire_link.protocol import frames
+from thinwire_link.protocol.whole import checksum
 
 shapes = st.lists(st.lists(st.integers(1, 14), max_size=3).map(tuple), min_size=1, max_size=5)
 
@@ -224,19 +224,19 @@ def test_the_memory_stays_in_step_through_absence_lateness_lost_state_and_lost_r
             grid.join(4)
         if number == 6:
             grid.context(2).state = RecordDict()
-        server = federation.strategy.broadcast
-        expected = (checksum(federation.weights), server.memory if server else b"")
+        server = federation.strategy.link.shared
+        expected = (checksum(federation.weights), server.memory)
         outcomes = federation.round().outcomes
         assert not [outcome for outcome in outcomes if outcome.status in ("rejected", "failed")]
         for context in (grid.context(o.shard) for o in outcomes if o.status == "trained"):
             assert (
                 checksum(shared_model(context)),
-                node_state.data(context.state, "memory"),
+                context.state["link.model.notes"]["memory"],
             ) == expected
     assert expected[1]
 
 
-def away(codec="budget(bytes=300)"):
+def away(codec="budget(bytes=300)", max_bytes=1e9):
     """Node 1 misses rounds 2 to 16, in which the model moves within a few directions."""
     rng = np.random.default_rng(0)
     left, right = rng.normal(size=(60, 3)), rng.normal(size=(3, 40))
@@ -248,6 +248,7 @@ def away(codec="budget(bytes=300)"):
     rounds = [[0] if 1 < number < 17 else [0, 1] for number in range(1, 22)]
     first, link = {"w": np.zeros((60, 40), np.float32)}, link_of(codec, codec)
     federation = Federation(first, train, 2, link, schedule=fixed(rounds))
+    federation.strategy.link.replicas.max_bytes = max_bytes
     for _ in range(16):
         federation.round()
     return federation
@@ -281,9 +282,8 @@ def test_a_node_with_a_replica_of_its_own_survives_a_lost_reply_and_a_lost_state
     assert checksum(shared_model(federation.grid.context(1))) == shared
 
 
-def test_beyond_the_limit_on_memory_a_node_gets_the_steps_that_it_missed(monkeypatch):
-    monkeypatch.setattr("thinwire_link.server.catching_up.MAX_BYTES", 0)
-    federation = away()
+def test_beyond_the_limit_on_memory_a_node_gets_the_steps_that_it_missed():
+    federation = away(max_bytes=0)
     shared = checksum(federation.weights)
     assert downloaded(federation)[0] > 12 * 300
     assert checksum(shared_model(federation.grid.context(1))) == shared
@@ -299,7 +299,7 @@ def test_a_node_trains_from_the_lookahead_and_nothing_is_lost(feedback, first, s
     for number in range(1, 5):
         federation.round()
         shared = federation.weights["w"]
-        [residual] = federation.grid.context(0).state[mod.RESIDUAL].to_numpy_ndarrays()
+        [residual] = federation.grid.context(0).state["link.residual"].to_numpy_ndarrays()
         np.testing.assert_allclose(shared + residual - first, number * step, atol=2e-4)
     federation.round()
     np.testing.assert_allclose(federation.received[5, 0]["w"], shared + share * residual, atol=1e-4)

@@ -3,19 +3,20 @@ import pytest
 
 from tests.federations import Federation, link_of
 from tests.own import Stochastic
-from thinwire_link import CODECS, parse
+from thinwire_link import CODECS, Link, parse
 from thinwire_link.protocol.channel import Channel
 from thinwire_link.protocol.damping import Damper
-from thinwire_link.protocol.feedback import ErrorFeedback
+from thinwire_link.protocol.feedback import ErrorFeedback, send
 
 
 def stream(codec, mode, changes):
     """Send each change from a base of zeros. Return what arrived, and the last error feedback."""
-    channel, feedback, arrived = Channel(codec, mode), ErrorFeedback(), []
+    channel, feedback, arrived = Channel(codec), ErrorFeedback(), []
     for seed, change in enumerate(changes):
         base = {name: np.zeros_like(array) for name, array in change.items()}
-        payload, feedback = channel.send(change, base, feedback, seed)
-        arrived.append(channel.receive(payload, base, seed))
+        sent = send(channel, channel.outgoing(change, base), seed, feedback, mode)
+        feedback = sent.feedback
+        arrived.append(channel.decode(sent.payload, base, seed).change)
     return arrived, feedback
 
 
@@ -74,18 +75,10 @@ def test_a_users_codec_gets_feedback_too():
     assert np.abs(sum(model["w"] for model in arrived) - 10).max() <= 1
 
 
-@pytest.mark.parametrize(
-    ("attributes", "expected"),
-    [
-        ({}, 0),
-        ({"lookahead": 0.5}, 4),
-        ({"head_start": 0.25}, 2),
-        ({"lookahead": 0.5, "head_start": 0}, 0),
-    ],
-)
-def test_a_users_codec_sets_the_lookahead_under_either_name(attributes, expected):
-    channel = Channel(type("Mine", (RandomTenth,), attributes)())
-    assert channel.with_lookahead({"w": np.zeros(1)}, [np.array([8.0])])["w"] == expected
+@pytest.mark.parametrize(("attributes", "expected"), [({}, 0), ({"lookahead": 0.5}, 4)])
+def test_a_users_codec_sets_the_lookahead(attributes, expected):
+    link = Link(uplink=type("Mine", (RandomTenth,), attributes)())
+    assert link.start_of_training({"w": np.zeros(1)}, [np.array([8.0])])["w"] == expected
 
 
 @pytest.mark.parametrize(
@@ -96,8 +89,8 @@ def test_a_residual_beyond_a_tenth_of_the_model_gives_no_lookahead_but_with_batc
 ):
     model = {"w": np.array([30.0, 40.0]), "mean": np.zeros(1), "var": np.array([1e6])}
     pairs = (("mean", "var"),) if batch_norm else ()
-    channel = Channel(parse("budget(bytes=99)"), exact=frozenset({"mean", "var"}), statistics=pairs)
-    start = channel.with_lookahead(model, [np.array([residual, 0])])
+    link = link_of("budget(bytes=99)", frozen=frozenset({"mean", "var"}), statistics=pairs)
+    start = link.start_of_training(model, [np.array([residual, 0])])
     assert start["w"] == pytest.approx([expected, 40])
 
 

@@ -10,8 +10,8 @@ from strategies.consensus.peer.rules import Rules
 from strategies.parameter_server import ParameterServer
 from tests.federations import Asynchronous, Federation, link_of
 from thinwire_link import PayloadError, Replica
-from thinwire_link.protocol import node_state
-from thinwire_link.protocol.channel import decode_whole, encode_whole, whole_size
+from thinwire_link.protocol.store import NodeStore
+from thinwire_link.protocol.whole import decode_whole, encode_whole, whole_size
 
 HEAD = {"w": np.zeros((40, 25), np.float32)}
 MODEL = {"base": np.linspace(1, 2, 30_000), **HEAD}
@@ -74,11 +74,11 @@ def test_a_ratio_refers_to_the_arrays_that_are_not_frozen():
 def test_a_node_with_another_base_is_sent_all_of_the_model_once(make, codec):
     federation = make(frozen_link(codec))
     traffic(federation, 2)
-    state = federation.grid.context(1).state
-    held = node_state.replica(state)
-    node_state.keep_replica(state, Replica(held.model | {"base": 0 * MODEL["base"]}, held.version))
+    store = NodeStore(federation.grid.context(1).state, "link.")
+    held = store.replica("model", {})
+    store.put_replica("model", Replica(held.model | {"base": 0 * MODEL["base"]}, held.version))
     assert sum(node.bytes_down > MODEL["base"].nbytes for node in traffic(federation)) == 1
-    assert (node_state.replica(state).model["base"] == MODEL["base"]).all()
+    assert (store.arrays("model")["base"] == MODEL["base"]).all()
 
 
 def test_a_hand_over_leaves_the_base_out():

@@ -1,4 +1,4 @@
-"""The wrapper and the mod together."""
+"""The two ends of a link together, in synchronous rounds."""
 
 import numpy as np
 import pytest
@@ -7,8 +7,9 @@ from flwr.app import RecordDict
 from tests.federations import Federation, link_of
 from tests.own import fixed
 from thinwire_link import Replica
-from thinwire_link.protocol import frames, node_state
-from thinwire_link.protocol.channel import checksum
+from thinwire_link.protocol import frames
+from thinwire_link.protocol.store import NodeStore
+from thinwire_link.protocol.whole import checksum
 
 HEADER = 64
 """The stated bound on an upload's header: 32 bytes, and 32 for each tensor."""
@@ -89,7 +90,7 @@ def test_bytes_uncompressed_is_what_an_uncompressed_run_sends():
 def test_the_initial_model_is_sent_only_where_the_checksum_differs():
     federation = Federation(zeros(), noisy_step, 2, link_of())
     other = {"w": np.ones(400, np.float32)}
-    node_state.keep_replica(federation.grid.context(1).state, Replica(other))
+    NodeStore(federation.grid.context(1).state, "link.").put_replica("model", Replica(other))
     traffic = by_shard(federation.round())
     assert (traffic[0].bytes_down, traffic[0].resent) == (8, False)
     assert (traffic[1].bytes_down, traffic[1].resent) == (8 + 8 + 1605, True)
@@ -153,7 +154,7 @@ def test_a_long_absence_costs_one_model_and_the_server_keeps_no_more():
     federation = Federation(zeros(), noisy_step, 2, link, schedule=fixed(rounds))
     traffic = [by_shard(federation.round()) for _ in rounds][-1]
     assert (traffic[1].bytes_down, traffic[1].resent) == (8 + 1605, False)
-    assert sum(map(len, federation.strategy.broadcast.steps)) < 1605
+    assert sum(map(len, federation.strategy.link.shared.steps)) < 1605
 
 
 def test_the_downlink_sends_later_what_it_drops():

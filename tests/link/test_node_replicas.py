@@ -23,7 +23,7 @@ def noisy(link, **options):
 def assert_mirrored(federation):
     for node, context in federation.grid.contexts.items():
         if context.state:
-            replica = federation.replicas.store.get(node).model
+            replica = federation.strategy.link.replica_of(node).model
             assert shared_model(context)["w"].tobytes() == replica["w"].tobytes()
 
 
@@ -112,7 +112,7 @@ def test_uncompressed_bytes_are_those_of_the_uncompressed_run():
 def test_no_two_nodes_share_rounding_noise():
     federation = noisy(link_of(downlink="qsgd(levels=9)"), size=3, active_nodes=3)
     federation.round(), federation.round(), federation.round()
-    link = federation.replicas.link
+    link = federation.strategy.link.settings
     assert len({link.down_seed(1, shard) for shard in (None, 0, 1, 2)}) == 4
     assert all(frame.private for frame in down_frames(federation, 0))
 
@@ -167,11 +167,11 @@ def test_replicas_beyond_the_limit_go_to_disk_and_change_nothing(tmp_path):
     free, tight = noisy(link), noisy(link, store={"max_bytes": 1700, "folder": tmp_path})
     for _ in range(14):
         free.round(), tight.round()
-        assert tight.replicas.store.bytes_in_memory <= 1700
-    assert free.replicas.store.bytes_in_memory > 1700
+        assert tight.strategy.link.replicas.bytes_in_memory <= 1700
+    assert free.strategy.link.replicas.bytes_in_memory > 1700
     assert tight.weights["w"].tobytes() == free.weights["w"].tobytes()
     assert list(tmp_path.glob("*/*"))
-    tight.replicas.store.close()
+    tight.strategy.close()
     assert not list(tmp_path.iterdir())
 
 

@@ -6,8 +6,8 @@ import pytest
 from tests.federations import link_of
 from tests.link.test_contract import awkward
 from thinwire_link import PayloadError, Replica
-from thinwire_link.protocol.channel import encode_whole
 from thinwire_link.protocol.frames import DownFrame
+from thinwire_link.protocol.whole import encode_whole
 
 LINK = link_of(downlink="qsgd(levels=9)")
 

@@ -7,7 +7,7 @@ from tests.link.roundtrip import through, vectors
 from thinwire_link import parse
 from thinwire_link.codecs.context import CodecContext
 from thinwire_link.protocol.channel import Channel
-from thinwire_link.protocol.feedback import ErrorFeedback
+from thinwire_link.protocol.feedback import ErrorFeedback, send
 
 
 def test_one_refit_by_hand():
@@ -76,15 +76,12 @@ def test_the_weighted_error_never_rises_and_ends_orthogonal(rng):
 
 @pytest.mark.parametrize("feedback", ["auto", "off"])
 def test_a_link_tracks_the_curvature(feedback):
-    channel, base, residual = (
-        Channel(parse("lossaware"), feedback),
-        {"w": np.zeros(2)},
-        ErrorFeedback(),
-    )
-    payload, residual = channel.send({"w": np.array([4.0, 3.0])}, base, residual, 0)
-    assert channel.receive(payload, base, 0)["w"] == pytest.approx(25 / 7)
-    _, residual = channel.send({"w": np.array([0.0, 1.0])}, base, residual, 1)
-    assert residual.curvature[0] ** 2 == pytest.approx([0.09 * 16, 0.09 * 9 + 0.1])
+    channel, base, state = Channel(parse("lossaware")), {"w": np.zeros(2)}, ErrorFeedback()
+    sent = send(channel, channel.outgoing({"w": np.array([4.0, 3.0])}, base), 0, state, feedback)
+    assert channel.decode(sent.payload, base, 0).change["w"] == pytest.approx(25 / 7)
+    second = channel.outgoing({"w": np.array([0.0, 1.0])}, base)
+    [curvature] = send(channel, second, 1, sent.feedback, feedback).feedback.curvature
+    assert curvature**2 == pytest.approx([0.09 * 16, 0.09 * 9 + 0.1])
 
 
 def test_onebit_has_two_means_for_each_index_of_the_first_axis():

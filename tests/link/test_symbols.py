@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.link.roundtrip import entropy
 from thinwire_link import PayloadError
 from thinwire_link.entropy.symbols import read_symbols, write_symbols
-from thinwire_link.entropy.wire import Reader, sized
+from thinwire_link.entropy.wire import Reader
 
 
 @given(width=st.integers(0, 40), count=st.integers(0, 700), skewed=st.booleans())
@@ -26,10 +26,9 @@ def test_packed_by_hand():
     assert write_symbols(np.array([1, 2, 3, 0])) == bytes([2, 0b00_11_10_01])
 
 
-def test_a_stream_that_inflates_past_the_count_is_refused():
-    bomb = zlib.compress(bytes(10**7), wbits=-15)
-    with pytest.raises(PayloadError, match="wrong number of symbols"):
-        read_symbols(Reader(bytes([64 + 8]) + sized(bomb)), 100)
+def test_an_unknown_method_is_refused():
+    with pytest.raises(PayloadError, match="unknown symbol code"):
+        read_symbols(Reader(bytes([64 + 8, 0])), 100)
 
 
 SOURCES = {

@@ -108,7 +108,7 @@ def test_a_strategys_own_start_attributes_and_timeout_are_honoured(monkeypatch):
     strategy = Compressed(inner := Patient(fraction_evaluate=0), BUDGET)
     strategy.patience = 2
     _, grid = federate({"kernel": 0 * GOAL}, learn, strategy, rounds=1, timeout=7, more=3)
-    assert (inner.patience, strategy.broadcast.version, set(timeouts)) == (2, 6, {7})
+    assert (inner.patience, strategy._link.server.shared.version, set(timeouts)) == (2, 6, {7})
     assert grid.bytes == strategy.bytes_up + strategy.bytes_down < GOAL.nbytes * 2
     assert "configure_train" not in vars(inner)
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from strategies.aggregation import parse
-from thinwire_link.common.stepping import stepped
+from thinwire_link import ModelLayout
 
 
 def aggregate(text, values, weights=None, dtype=np.float32):
@@ -12,8 +12,8 @@ def aggregate(text, values, weights=None, dtype=np.float32):
     for value, weight in zip(values, weights or [1] * len(values), strict=True):
         total.add({"w": np.array(value, dtype)}, weight)
     result = total.result()["w"]
-    assert (result.shape, result.dtype) == ((), dtype)
-    return result
+    assert (result.shape, result.dtype) == ((), float if result.dtype.kind == "f" else dtype)
+    return result.astype(dtype)
 
 
 def test_by_hand():
@@ -47,6 +47,7 @@ def test_a_step_keeps_variances_positive_and_leaves_integers_whole():
         {"w": np.array(w), "variance": np.array(variance), "count": np.array(count)}
         for w, variance, count in ((1.0, 0.25, 4), (0.5, 0.125, 9), (3.0, 3.0, 7))
     )
-    options = {"origin": origin, "statistics": {"variance"}}
-    assert stepped(model, target, 0.5, **options) == {"w": -0.25, "variance": 0.1875, "count": 9}
-    assert stepped(model, target, 4, **options) == {"w": -9, "variance": 0.125, "count": 9}
+    layout = ModelLayout(exact=frozenset({"variance"}))
+    change = layout.change(target, origin)
+    assert layout.applied(model, change, 0.5) == {"w": -0.25, "variance": 0.1875, "count": 9}
+    assert layout.applied(model, change, 4) == {"w": -9, "variance": 0.125, "count": 9}

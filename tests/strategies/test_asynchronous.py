@@ -161,7 +161,7 @@ def test_all_nodes_are_at_work_while_the_server_waits_for_one():
     pull = federation.grid.pull_messages
 
     def watched(ids):
-        waits.append((len(ids), len(federation.strategy.dispatcher.arrivals)))
+        waits.append((len(ids), len(federation.strategy.dispatcher.in_flight)))
         return pull(ids)
 
     federation.round()

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from strategies.parameter_server import Delay, ParameterServer
+from strategies.delay import Delay
+from strategies.parameter_server import ParameterServer
 from strategies.scheduling.schedules import RoundRobin
 from tests.federations import Federation, link_of
 

@@ -53,7 +53,7 @@ def test_a_second_claim_to_a_shard_is_refused():
 
 def test_senseless_node_info_is_refused():
     def huge(shard, message, reply):
-        reply.content["hello"]["nodes"] = 10**12
+        reply.content["info"]["nodes"] = 10**12
         return reply
 
     grid = grid_of(1)

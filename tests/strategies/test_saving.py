@@ -6,7 +6,8 @@ import pytest
 from fl_app.checkpoints import state_file
 from fl_app.server.grid import RunGrid
 from strategies import aggregation
-from strategies.parameter_server import Delay, ParameterServer
+from strategies.delay import Delay
+from strategies.parameter_server import ParameterServer
 from tests.federations import Asynchronous, Federation, link_of
 from tests.strategies.consensus.swarm import Swarm
 
@@ -38,9 +39,9 @@ def swarm(codec, **options):
 CASES = {
     "budget": in_rounds("budget(bytes=120)", fraction_train=0.5),
     "lossaware": in_rounds("lossaware(bits=2)"),
-    "delayed": in_rounds(
+    "delayed": lambda: in_rounds(
         "qsgd", kind=ParameterServer, delay=Delay([3], 3), finishes=lambda n, r: n == r == 2
-    ),
+    )(),
     "adam": in_rounds("topk(k=30)", server_optimizer="adam"),
     "asynchronous yogi": asynchronous("none", size=3, server_optimizer="yogi"),
     "balanced": asynchronous("budget(bytes=120)"),
@@ -65,11 +66,11 @@ def history(make, path=None):
         seen.append((sorted(sent), metrics.simulated_seconds, [o.status for o in metrics.outcomes]))
         if path:
             if dispatcher := getattr(run.strategy, "dispatcher", None):
-                steady.collect_early(dispatcher.arrivals.awaited, 1)
-            parts = (run.strategy, getattr(run.strategy, "strategy", run.strategy).registry, steady)
+                steady.collect_early(dispatcher.in_flight.awaited, 1)
+            parts = (run.strategy, run.strategy.registry, steady)
             state_file.write(path, [part.snapshot() for part in parts])
             run.strategy, run.grid = make().strategy, (steady := renaming(local))
-            parts = (run.strategy, getattr(run.strategy, "strategy", run.strategy).registry, steady)
+            parts = (run.strategy, run.strategy.registry, steady)
             with state_file.reading(path) as states:
                 for part, state in zip(parts, states, strict=True):
                     part.restore(state)

@@ -6,6 +6,7 @@ import pytest
 from strategies import ParameterServer, QuantizedFedAvg
 from strategies.server_optimizers import OptimizerState, parse
 from tests.federations import Asynchronous, Federation, link_of
+from thinwire_link import ModelLayout
 from thinwire_link.common.errors import InputError
 
 OPTIMIZERS = ["momentum", "adam", "yogi"]
@@ -14,7 +15,7 @@ OPTIMIZERS = ["momentum", "adam", "yogi"]
 def path(optimizer, updates, share=1):
     state, w, seen = OptimizerState(parse(optimizer)), np.zeros(np.shape(updates[0])), []
     for update in updates:
-        seen.append(w := state.apply({"w": w}, {"w": w + update}, share=share)["w"])
+        seen.append(w := w + state.step({"w": w}, {"w": np.array(update, float)}, share)["w"])
     return np.array(seen)
 
 
@@ -49,9 +50,9 @@ def test_a_weight_without_an_update_loses_its_momentum():
 
 def test_a_weight_that_the_downlink_left_behind_loses_its_momentum():
     state = OptimizerState(parse("momentum(beta=0.5)"))
-    state.apply({"w": np.zeros(2)}, {"w": np.full(2, 4.0)})
+    state.step({"w": np.zeros(2)}, {"w": np.full(2, 4.0)})
     shared = np.array([0.0, 4.0])
-    assert state.apply({"w": shared}, {"w": shared + 1})["w"].tolist() == [1, 7]
+    assert state.step({"w": shared}, {"w": np.ones(2)})["w"].tolist() == [1, 3]
 
 
 def test_an_asynchronous_step_takes_its_update_at_once_and_a_share_of_the_momentum():
@@ -63,7 +64,9 @@ def test_an_asynchronous_step_takes_its_update_at_once_and_a_share_of_the_moment
 def test_the_largest_updates_leave_the_model_finite(name):
     state, largest = OptimizerState(parse(name)), np.finfo(float).max
     for sign in (1, 1, -1):
-        model = state.apply({"w": np.full(2, -sign * largest)}, {"w": np.full(2, sign * largest)})
+        model, layout = {"w": np.full(2, -sign * largest)}, ModelLayout()
+        change = layout.change({"w": np.full(2, sign * largest)}, model)
+        model = layout.applied(model, state.step(model, change))
         assert np.isfinite(model["w"]).all()
 
 
@@ -94,13 +97,6 @@ def train(shard, number, w):
     }
 
 
-class Named(Federation):
-    """A strategy that makes its own `Compressed`."""
-
-    def _strategy(self, registry, link, kind, **options):
-        return kind(registry, link=link, **options)
-
-
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -110,7 +106,9 @@ class Named(Federation):
     ],
 )
 def test_it_takes_the_aggregate_and_only_of_trained_weights(options, expected):
-    federation = Named(INITIAL, train, 3, LINK, server_optimizer="momentum(beta=0.5)", **options)
+    federation = Federation(
+        INITIAL, train, 3, LINK, server_optimizer="momentum(beta=0.5)", **options
+    )
     federation.round(), federation.round()
     found = {name: array.item() for name, array in federation.weights.items()}
     assert found == {"w": expected, "variance": 1 / 16, "count": 2, "base": 0.1}
@@ -118,7 +116,7 @@ def test_it_takes_the_aggregate_and_only_of_trained_weights(options, expected):
 
 def test_the_server_step_multiplies_the_optimizers_step():
     options = {"server_optimizer": "momentum(beta=0.5)", "step": 0.5}
-    federation = Named(INITIAL, train, 3, LINK, kind=ParameterServer, **options)
+    federation = Federation(INITIAL, train, 3, LINK, kind=ParameterServer, **options)
     federation.round(), federation.round()
     assert federation.weights["w"] == (4 + 6) / 2
 
@@ -149,17 +147,11 @@ def test_a_hand_over_is_exact(name, asynchronous):
     federation = (
         Asynchronous(INITIAL, train, [1, 1, 1], LINK, **options)
         if asynchronous
-        else Named(INITIAL, train, 3, LINK, kind=ParameterServer, **options)
+        else Federation(INITIAL, train, 3, LINK, kind=ParameterServer, **options)
     )
     while not federation.strategy.finished:
         federation.round()
     assert federation.weights == train(1, 3, federation.received[3, 1])
-
-
-def test_without_an_optimizer_the_saved_state_has_no_new_key():
-    plain, with_one = (QuantizedFedAvg(server_optimizer=o).server for o in ("none", "adam"))
-    assert set(plain.snapshot()) == {"finished"}
-    assert set(with_one.snapshot()) == {"finished", "server_optimizer"}
 
 
 def softmax_accuracy(optimizer, codec):

@@ -1,1 +1,1 @@
-"""What `Compressed` adds to a link's rounds so that any Flower app can use them as it is."""
+"""What `Compressed` adds to a `ServerLink`, so that any Flower app can use it as it is."""

@@ -21,14 +21,17 @@ class Bookkeeper:
     def __init__(self, *, quiet: bool) -> None:
         self.plain = 0
         """The bytes of arrays that were not compressed."""
-        self._quiet, self._named = quiet, set[str]()
-        self._failed, self._trained = 0, False
+        self._quiet = quiet
+        self._named: set[str] = set()
+        self._failed = 0
+        self._trained = False
 
     def count(self, messages: Iterable[Message]) -> int:
         """Return the bytes of the messages' plain arrays, and name each such record once."""
         total = 0
         for key, record in _array_records(messages):
-            total += (size := sum(len(array.data) for array in record.values()))
+            size = sum(len(array.data) for array in record.values())
+            total += size
             if size and not self._quiet and key not in self._named and len(self._named) < 100:
                 self._named.add(key)
                 _log.warning(
@@ -48,7 +51,8 @@ class Bookkeeper:
                 reason = one_line(error.reason or "")
                 _log.warning("Compressed: the update of node %d is left out: %s", node, reason)
         if len(errors) < len(replies):
-            self._failed, self._trained = 0, True
+            self._failed = 0
+            self._trained = True
         elif failures:
             self._failed += 1
             if self._failed >= (MAX_FAILED_ROUNDS if self._trained else 1):

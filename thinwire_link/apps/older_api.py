@@ -1,6 +1,6 @@
 """`Compressed` for a strategy of Flower's older API, `flwr.server.strategy`.
 
-The strategy is given the shape of one of the Message API, and its client proxies that of a grid.
+Its instructions and results are turned into messages, and its client proxies into a grid.
 """
 
 import logging
@@ -15,6 +15,7 @@ from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 
+from thinwire_link.apps.wrapper import Wrapper
 from thinwire_link.common import records
 from thinwire_link.common.errors import FederationError, describe
 from thinwire_link.common.flower_internals import (
@@ -22,7 +23,7 @@ from thinwire_link.common.flower_internals import (
     arrayrecord_to_parameters,
     parameters_to_arrayrecord,
 )
-from thinwire_link.protocol import frames, legacy
+from thinwire_link.protocol import frames, older_messages
 
 _UNLISTED = 10
 """Clients without a node id are numbered from here."""
@@ -44,11 +45,14 @@ class _Proxies:
         self.server_round = 0
         self.proxies: dict[int, ClientProxy] = {}
         self.results: dict[int, Any] = {}
+        self.sent: list[Message] = []
+        self.fetches_first_model = False
         self._numbers: dict[str, int] = {}
 
     def node_of(self, proxy: ClientProxy) -> int:
         number = getattr(proxy, "node_id", None) or _UNLISTED + len(self._numbers)
-        self.proxies[node := self._numbers.setdefault(proxy.cid, number)] = proxy
+        node = self._numbers.setdefault(proxy.cid, number)
+        self.proxies[node] = proxy
         return node
 
     def get_node_ids(self) -> list[int]:
@@ -56,24 +60,25 @@ class _Proxies:
 
     def instruction(self, message: Message) -> tuple[ClientProxy, Any]:
         content = message.content
+        parameters = _parameters(records.part(content, records.ARRAYS, ArrayRecord))
+        scalars: dict[str, Any] = {}
         if frames.LINK in content:
-            parameters, scalars = legacy.to_fields(content)
-        else:
-            parameters, scalars = (
-                _parameters(records.part(content, records.ARRAYS, ArrayRecord)),
-                {},
-            )
+            parameters, scalars = older_messages.to_fields(content)
         kind = FitIns if message.metadata.message_type == MessageType.TRAIN else EvaluateIns
         config: Any = {**content.get(records.CONFIG, {}), **scalars}
         return self.proxies[message.metadata.dst_node_id], kind(parameters, config)
 
     def reply(self, message: Message, result: Any) -> Message:
-        if error := legacy.error_in(result.metrics):
+        if error := older_messages.error_in(result.metrics):
             return Message(error, reply_to=message)
-        own = replace(result, metrics=legacy.own_scalars(result.metrics))
-        self.results[message.metadata.dst_node_id], content = own, RecordDict()
-        if isinstance(result, FitRes) and result.parameters.tensor_type == legacy.TENSOR_TYPE:
-            content = legacy.from_fields(result.parameters, result.metrics)
+        own = replace(result, metrics=older_messages.own_scalars(result.metrics))
+        self.results[message.metadata.dst_node_id] = own
+        content = RecordDict()
+        if (
+            isinstance(result, FitRes)
+            and result.parameters.tensor_type == older_messages.TENSOR_TYPE
+        ):
+            content = older_messages.from_fields(result.parameters, result.metrics)
             content.config_records[frames.LINK].pop(frames.REPLY_KEY, None)
         elif isinstance(result, FitRes):
             content[records.ARRAYS] = _record(result.parameters)
@@ -91,79 +96,66 @@ class _Proxies:
         with ThreadPoolExecutor() as pool:
             return list(pool.map(ask, messages))
 
-
-class _AsMessages:
-    """A strategy of the older API, with the methods of the Message API's."""
-
-    def __init__(self, strategy: Strategy, clients: _Proxies) -> None:
-        self.strategy, self._clients = strategy, clients
-        self.failures: list[Any] = []
-        self.result: Any = None
-        """What the strategy's last aggregation returned."""
-
-    def configure_train(self, number: int, arrays: ArrayRecord, *_: Any) -> list[Message]:
-        return self._messages(self.strategy.configure_fit, MessageType.TRAIN, number, arrays)
-
-    def configure_evaluate(self, number: int, arrays: ArrayRecord, *_: Any) -> list[Message]:
-        configure = self.strategy.configure_evaluate
-        return self._messages(configure, MessageType.EVALUATE, number, arrays)
-
-    def _messages(
-        self, configure: Any, kind: str, number: int, arrays: ArrayRecord
-    ) -> list[Message]:
-        given, messages = _parameters(arrays), []
+    def messages(self, configure: Callable, kind: str, arrays: ArrayRecord) -> list[Message]:
+        """Return the instructions of a strategy's `configure` method as messages."""
+        given = _parameters(arrays)
         tensors = list(given.tensors)
-        for proxy, ins in configure(number, given, self._clients.manager):
+        messages = []
+        for proxy, ins in configure(self.server_round, given, self.manager):
             model = arrays if ins.parameters.tensors == tensors else _record(ins.parameters)
             content = RecordDict({records.ARRAYS: model, records.CONFIG: ConfigRecord(ins.config)})
-            messages.append(Message(content, self._clients.node_of(proxy), kind))
+            messages.append(Message(content, self.node_of(proxy), kind))
         return messages
 
-    def _results(self, replies: Iterable[Message]) -> tuple[list[Any], list[Any]]:
-        results, failures = [], list(self.failures)
+    def begin(self, manager: ClientManager, server_round: int) -> Any:
+        self.manager = manager
+        self.server_round = server_round
+        self.results.clear()
+        return self
+
+    def instructions(self, messages: list[Message]) -> list[tuple[ClientProxy, Any]]:
+        self.sent = messages
+        return [self.instruction(message) for message in messages]
+
+    def replies(self, results: list[Any], failures: list[Any]) -> list[Message]:
+        """Flower does not say whose a failure is, so one stands for each missing result."""
+        sent = {message.metadata.dst_node_id: message for message in self.sent}
+        replies = [self.reply(sent.pop(self.node_of(proxy)), result) for proxy, result in results]
+        for message, failure in zip(sent.values(), failures, strict=False):
+            reason = failure[1].status.message if isinstance(failure, tuple) else str(failure)
+            replies.append(Message(Error(ErrorCode.UNKNOWN, reason), reply_to=message))
+        return replies
+
+    def as_results(self, replies: list[Message], failures: list[Any]) -> tuple[list, list]:
+        """Return unpacked replies as the results and the failures that a strategy takes."""
+        results = []
+        failures = list(failures)
         for reply in replies:
+            node = reply.metadata.src_node_id
             if not reply.has_error():
-                result = self._clients.results[node := reply.metadata.src_node_id]
+                result = self.results[node]
                 if isinstance(result, FitRes):
                     arrays = records.part(reply.content, records.ARRAYS, ArrayRecord)
                     result = replace(result, parameters=_parameters(arrays))
-                results.append((self._clients.proxies[node], result))
+                results.append((self.proxies[node], result))
             elif reply.error.code not in (*records.UNANSWERED, ErrorCode.UNKNOWN):
                 failures.append(FederationError(reply.error.reason))
         return results, failures
 
-    def aggregate_train(self, number: int, replies: Iterable[Message]) -> tuple[Any, None]:
-        self.result = self.strategy.aggregate_fit(number, *self._results(replies))
-        return None if self.result[0] is None else _record(self.result[0]), None
 
-    def aggregate_evaluate(self, number: int, replies: Iterable[Message]) -> None:
-        self.result = self.strategy.aggregate_evaluate(number, *self._results(replies))
-
-
-class OlderCompressed(Strategy):
+class OlderCompressed(Wrapper, Strategy):
     """What `Compressed` returns for a strategy of the older API. It logs each round's bytes."""
 
-    def __init__(self, strategy: Strategy, compress: Callable[[Any], Any]) -> None:
-        clients = _Proxies()
-        adapter = _AsMessages(strategy, clients)
-        own = {"_clients": clients, "_adapter": adapter, "_link": compress(adapter), "_sent": {}}
-        vars(self).update(own, strategy=strategy, _asks_a_client=False)
+    _clients: _Proxies
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._link if name in vars(self._link) else self.strategy, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.strategy, name, value)
-
-    def __repr__(self) -> str:
-        return f"Compressed({self.strategy!r})"
+    def __init__(self, strategy: Strategy, *args: Any, **options: Any) -> None:
+        super().__init__(strategy, *args, **options)
+        vars(self)["_clients"] = _Proxies()
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         """Return the strategy's first model. Without one, Flower fetches it from a client."""
         parameters: Parameters | None = self.strategy.initialize_parameters(client_manager)
-        vars(self)["_asks_a_client"] = parameters is None
+        self._clients.fetches_first_model = parameters is None
         return parameters
 
     def evaluate(self, server_round: int, parameters: Parameters) -> Any:
@@ -174,44 +166,37 @@ class OlderCompressed(Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         """Replace the model in each instruction by what its client lacks."""
-        if self._asks_a_client:
-            self._link.bytes_up += sum(map(len, parameters.tensors))
-            vars(self)["_asks_a_client"] = False
-        return self._configure(self._link.configure_train, server_round, parameters, client_manager)
+        clients = self._clients.begin(client_manager, server_round)
+        if clients.fetches_first_model:
+            self._link.server.bytes_up += sum(map(len, parameters.tensors))
+            clients.fetches_first_model = False
+        model = self._link.model_for_strategy(_record(parameters), server_round, clients)
+        messages = clients.messages(self.strategy.configure_fit, MessageType.TRAIN, model)
+        return self._clients.instructions(self._link.pack(messages, model))
+
+    def aggregate_fit(self, server_round: int, results: list[Any], failures: list[Any]) -> Any:
+        """Decode the results for the strategy, and publish its model."""
+        replies = self._link.unpack(server_round, self._clients.replies(results, failures))
+        unpacked = self._clients.as_results(replies, failures)
+        parameters, metrics = self.strategy.aggregate_fit(server_round, *unpacked)
+        del replies, unpacked  # Coding needs their memory.
+        arrays = self._link.publish(None if parameters is None else _record(parameters))
+        logging.getLogger("flwr").info(self._link.report())
+        return None if arrays is None else _parameters(arrays), metrics
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
         """Replace the model in each instruction by what its client lacks."""
-        return self._configure(
-            self._link.configure_evaluate, server_round, parameters, client_manager
-        )
-
-    def _configure(self, call: Any, number: int, parameters: Parameters, manager: Any) -> list[Any]:
-        self._clients.manager, self._clients.server_round = manager, number
-        self._clients.results.clear()
-        self._sent.clear()
-        messages = call(number, _record(parameters), ConfigRecord(), self._clients)
-        self._sent.update({message.metadata.dst_node_id: message for message in messages})
-        return [self._clients.instruction(message) for message in messages]
-
-    def _replies(self, results: list[Any], failures: list[Any]) -> list[Message]:
-        """Flower does not say whose a failure is, so one stands for each missing result."""
-        self._adapter.failures, sent, replies = failures, dict(self._sent), []
-        for proxy, result in results:
-            replies.append(self._clients.reply(sent.pop(self._clients.node_of(proxy)), result))
-        for message, failure in zip(sent.values(), failures, strict=False):
-            reason = failure[1].status.message if isinstance(failure, tuple) else str(failure)
-            replies.append(Message(Error(ErrorCode.UNKNOWN, reason), reply_to=message))
-        return replies
-
-    def aggregate_fit(self, server_round: int, results: list[Any], failures: list[Any]) -> Any:
-        """Decode the results for the strategy, and publish its model."""
-        arrays, _ = self._link.aggregate_train(server_round, self._replies(results, failures))
-        logging.getLogger("flwr").info(self._link.report())
-        return None if arrays is None else _parameters(arrays), self._adapter.result[1]
+        clients = self._clients.begin(client_manager, server_round)
+        model = _record(parameters)
+        messages = clients.messages(self.strategy.configure_evaluate, MessageType.EVALUATE, model)
+        packed = self._link.pack_evaluation(messages, model, server_round, clients)
+        return self._clients.instructions(packed)
 
     def aggregate_evaluate(self, server_round: int, results: list[Any], failures: list[Any]) -> Any:
         """Pass the results on."""
-        self._link.aggregate_evaluate(server_round, self._replies(results, failures))
-        return self._adapter.result
+        replies = self._link.unpack_evaluation(self._clients.replies(results, failures))
+        return self.strategy.aggregate_evaluate(
+            server_round, *self._clients.as_results(replies, failures)
+        )

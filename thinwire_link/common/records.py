@@ -7,7 +7,8 @@ from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
 from thinwire_link.common.errors import PayloadError
@@ -24,7 +25,8 @@ SERVER_ROUND = "server-round"
 NUM_EXAMPLES = "num-examples"
 FINISHED = "finished"
 """A metric that is 1 once the node has reached its target."""
-EPSILON, NOISE = "epsilon", "noise"
+EPSILON = "epsilon"
+NOISE = "noise"
 """The metrics of a private node: its ε so far, and its noise multiplier."""
 SPENT = "spent"
 """A metric that is 1 if the node has `FINISHED` because its privacy budget is spent."""
@@ -54,7 +56,8 @@ NUMPY = "numpy.ndarray"
 
 _MAX_NPY_HEADER = 2048
 _SILENCE = "no reply"
-_Record = TypeVar("_Record", ArrayRecord, MetricRecord)
+_Record = TypeVar("_Record", ArrayRecord, ConfigRecord, MetricRecord)
+_Key = TypeVar("_Key")
 _NPY_HEADER_READERS = {
     (1, 0): np.lib.format.read_array_header_1_0,
     (2, 0): np.lib.format.read_array_header_2_0,
@@ -75,7 +78,8 @@ def _wrapped(array: NDArray) -> Array:
 
 @lru_cache(maxsize=4096)
 def _npy_header(dtype: np.dtype, shape: tuple[int, ...]) -> tuple[str, bytes]:
-    stream, fields = io.BytesIO(), {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    stream = io.BytesIO()
+    fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(stream, fields)
     return str(dtype), stream.getvalue()
 
@@ -131,7 +135,7 @@ def checked(model: Weights | None, like: Weights) -> Weights:
     if model is None or set(model) != set(like):
         raise PayloadError(f"its {len(model or ())} arrays are not the model's {len(like)}")
     for name, expected in like.items():
-        check_layout(name, model[name].shape, model[name].dtype, expected)
+        check_layout(name, model[name], expected)
         check_finite(name, model[name])
     return {name: model[name] for name in like}
 
@@ -159,24 +163,30 @@ def _npy_layout(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype] | None:
     return None if dtype.hasobject or dtype.shape or not dtype.itemsize else (shape, fortran, dtype)
 
 
-def layout(model: Weights) -> list[tuple]:
+def outline(model: Weights) -> list[tuple]:
     """Return each array's name, dtype and shape."""
     return [(name, array.dtype, array.shape) for name, array in model.items()]
 
 
+def are_equal(first: Weights, second: Weights) -> bool:
+    """Whether two models have the same arrays."""
+    same_values = map(np.array_equal, first.values(), second.values())
+    return outline(first) == outline(second) and all(same_values)
+
+
 def cast(array: NDArray, dtype: np.dtype | str) -> NDArray:
     """Undo a change of dtype: Flower's strategies turn integers into floats, and widen floats."""
-    whole = array.dtype.kind == "f" and np.dtype(dtype).kind != "f"
+    rounds = array.dtype.kind == "f" and np.dtype(dtype).kind != "f"
     with np.errstate(over="ignore", invalid="ignore"):
-        return np.asarray(np.rint(array) if whole else array, dtype)
+        return np.asarray(np.rint(array) if rounds else array, dtype)
 
 
-def check_layout(name: object, shape: tuple[int, ...], dtype: np.dtype, like: NDArray) -> None:
+def check_layout(name: object, array: NDArray, like: NDArray) -> None:
     """Refuse a shape or dtype other than that of `like`."""
-    if shape != like.shape:
-        raise PayloadError(f"array {name} has shape {shape}, not {like.shape}")
-    if dtype != like.dtype:
-        raise PayloadError(f"array {name} has dtype {dtype}, not {like.dtype}")
+    if array.shape != like.shape:
+        raise PayloadError(f"array {name} has shape {array.shape}, not {like.shape}")
+    if array.dtype != like.dtype:
+        raise PayloadError(f"array {name} has dtype {array.dtype}, not {like.dtype}")
 
 
 def check_finite(name: object, array: NDArray) -> None:
@@ -219,3 +229,10 @@ def paired(
         while node not in early and (reply := next(source, None)) is not None:
             early.setdefault(reply.metadata.src_node_id, reply)
         yield message, early.pop(node) if node in early else no_reply(message)
+
+
+def ask(grid: Grid, messages: Mapping[_Key, Message], timeout: float) -> dict[_Key, Message]:
+    """Send messages to different nodes, and return each one's reply under the message's key."""
+    sent = list(messages.values())
+    replies = grid.send_and_receive(sent, timeout=timeout) if sent else []
+    return {key: reply for key, (_, reply) in zip(messages, paired(sent, replies), strict=True)}

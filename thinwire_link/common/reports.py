@@ -8,7 +8,7 @@ from typing import Any
 from flwr.app import Error, MetricRecord
 
 from thinwire_link.common.errors import one_line
-from thinwire_link.common.records import DROPPED, REJECTED, UNANSWERED, UNUSED
+from thinwire_link.common.records import DROPPED, FINISHED, REJECTED, UNANSWERED, UNUSED
 from thinwire_link.common.saving import savable
 
 
@@ -45,6 +45,11 @@ class Outcome:
     evaluation: Mapping[str, Any] = field(default_factory=dict)
     staleness: int = 0
     """The steps that the server took between sending the model and using this update."""
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether the node says that it has reached its target, or spent its privacy budget."""
+        return self.metrics.get(FINISHED) == 1
 
     @classmethod
     def of_error(cls, shard: int, node_id: int, error: Error) -> "Outcome":
@@ -95,8 +100,6 @@ class RoundMetrics(MetricRecord):
         """The content of the requests and answers that went straight from device to device."""
         self.server_trained = False
         """The server did the round's training itself."""
-        self.exact = False
-        """The new model must reach the nodes bit for bit, whatever that costs."""
         self.all_finished = False
         """Every node that could train has reached its target."""
 

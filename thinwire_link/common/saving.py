@@ -1,9 +1,10 @@
 """How an object declares the state that a checkpoint stores.
 
-State is stored under explicit keys. A key is part of the checkpoint's format and never changes,
-so classes and attributes can be renamed freely.
+State is stored under explicit keys, which are part of the checkpoint's format. A change of a key
+needs a step in `fl_app/migration.py`.
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
@@ -62,7 +63,8 @@ class Saved:
     def restore(self, state: State) -> None:
         """Load a state into an object that was built with the same settings."""
         for key, name in self.SAVED.items():
-            if isinstance(part := getattr(self, name), Saved) and state[key] is not None:
+            part = getattr(self, name)
+            if isinstance(part, Saved) and state[key] is not None:
                 part.restore(state[key])
             else:
-                setattr(self, name, state[key])
+                setattr(self, name, copy.copy(state[key]))

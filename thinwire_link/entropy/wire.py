@@ -93,9 +93,9 @@ class Reader:
             self.rates.add_floats(1)
         return value
 
-    def sized(self) -> memoryview:
-        """Read a length, and then so many bytes."""
-        return self.take(self.varint())
+    def sized(self, limit: int = 2**62) -> memoryview:
+        """Read a length of at most `limit`, and then so many bytes."""
+        return self.take(self.varint(limit))
 
     def raw(self, count: int, dtype: np.dtype) -> NDArray:
         """Read `count` values as a new flat array."""

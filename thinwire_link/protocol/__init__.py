@@ -1,1 +1,1 @@
-"""What both ends of a link share: frames, the handshake, the channel, and error feedback."""
+"""What both ends of a link share: its settings, replicas, frames and error feedback."""

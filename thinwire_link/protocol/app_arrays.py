@@ -41,11 +41,18 @@ def for_app(model: Weights, dtypes: dict[str, str]) -> ArrayRecord:
     return records.to_record(model | {name: model[name].view(dtypes[name]) for name in dtypes})
 
 
-def unless_rounding(new: NDArray, old: NDArray, dtype: str | None) -> NDArray:
-    """Return `old` if `new` differs only as the mean of equal values does, so it is never sent."""
-    a, b = (array.view(dtype or array.dtype).reshape(-1) for array in (new, old))
-    if a.dtype.kind != "f":
-        return new
-    tolerance = 8 * float(np.finfo(np.promote_types(a.dtype, np.float32)).eps)
-    close = (np.allclose(a[part], b[part], tolerance, 0, True) for part in (np.s_[::97], np.s_[:]))
-    return old if all(close) else new
+def without_rounding_noise(model: Weights, base: Weights, dtypes: dict[str, str]) -> Weights:
+    """Return `model` with those arrays of `base` from which it differs only by rounding.
+
+    A strategy's mean of equal values differs so, and that difference should never be sent.
+    """
+
+    def is_close(name: str) -> bool:
+        new, old = (m[name].view(dtypes.get(name, m[name].dtype)).ravel() for m in (model, base))
+        if new.dtype.kind != "f":
+            return False
+        tolerance = 8 * float(np.finfo(np.promote_types(new.dtype, np.float32)).eps)
+        sample_then_all = (np.s_[::97], np.s_[:])
+        return all(np.allclose(new[at], old[at], tolerance, 0, True) for at in sample_then_all)
+
+    return {name: base[name] if is_close(name) else array for name, array in model.items()}

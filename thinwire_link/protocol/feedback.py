@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire_link.common.saving import savable
+from thinwire_link.protocol.channel import Channel, Outgoing
 from thinwire_link.protocol.damping import Damper, dot
 
 FeedbackMode = Literal["auto", "on", "off"] | float
 _CURVATURE_DECAY = 0.9
 
 
-@savable("Residual", owed="residual")
+@savable("ErrorFeedback")
 @dataclass(frozen=True)
 class ErrorFeedback:
     """A sender's `residual` r, and the `weight` β that its next message gives it.
@@ -34,46 +35,114 @@ class ErrorFeedback:
     """For a codec that `uses_curvature`: √v, where v is a running mean of the squared changes."""
     damper: Damper = field(default_factory=Damper)
 
-    def damped(self, change: list[NDArray]) -> tuple["ErrorFeedback", list[NDArray]]:
-        """Return the feedback, and the change times the gain. A cut of the gain drops r."""
-        damper = self.damper.before_sending(change)
+    def compensate(
+        self, wanted: list[NDArray], mode: FeedbackMode, bound: float | None = None
+    ) -> "Compensated":
+        """Return what to encode for a change. Its norm will not be over `bound`."""
+        change = wanted = clipped(wanted, bound)
+        damper = self.damper.before_sending(wanted) if mode == "auto" else self.damper
         if damper.gain < 1:
-            change = [np.asarray(damper.gain * g) for g in change]
-        residual = [] if damper.gain < self.damper.gain else self.residual
-        return replace(self, residual=residual, damper=damper), change
+            change = [np.asarray(damper.gain * g) for g in wanted]
+        residual = [] if damper.gain < self.damper.gain else self.residual  # A cut drops r.
+        total = change
+        if residual:
+            total = [np.asarray(g + self.weight * r) for g, r in zip(change, residual, strict=True)]
+        feedback = replace(self, residual=residual, damper=damper)
+        return Compensated(feedback, mode, wanted, change, clipped(total, bound))
 
     def with_curvature(self, change: list[NDArray]) -> "ErrorFeedback":
         """Return the feedback with v ← 0.9v + 0.1g²."""
-        old, new = math.sqrt(_CURVATURE_DECAY), math.sqrt(1 - _CURVATURE_DECAY)
+        old = math.sqrt(_CURVATURE_DECAY)
+        new = math.sqrt(1 - _CURVATURE_DECAY)
         pairs = zip(self.curvature or [np.zeros((), g.dtype) for g in change], change, strict=True)
         return replace(self, curvature=[np.asarray(np.hypot(old * d, new * g)) for d, g in pairs])
 
-    def compensated(self, change: list[NDArray]) -> list[NDArray]:
-        """Return z = g + βr."""
-        if not self.residual:
-            return change
-        pairs = zip(change, self.residual, strict=True)
-        return [np.asarray(g + self.weight * r) for g, r in pairs]
 
-    def after(
-        self, change: list[NDArray], z: list[NDArray], sent: list[NDArray], mode: FeedbackMode
-    ) -> "ErrorFeedback":
-        """Return the feedback once `z` has gone out as ẑ = `sent`, in any `mode` but off.
+@dataclass(frozen=True)
+class Compensated:
+    """A change on its way: as `wanted`, as the damped `change` g, and as the `total` z = g + βr."""
 
-        The new residual takes the memory of `z`, unless that is the `change` itself.
-        """
-        if mode == "auto":
-            energy = dot(sent, sent)
-            weight = min(max(dot(z, sent) / energy if 0 < energy < np.inf else 1.0, 0.0), 1.0)
-        else:
-            weight = 1.0 if mode == "on" else float(mode)
+    feedback: ErrorFeedback
+    mode: FeedbackMode
+    wanted: list[NDArray]
+    change: list[NDArray]
+    total: list[NDArray]
+
+    def after(self, sent: list[NDArray]) -> ErrorFeedback:
+        """Return the feedback once z has gone out as ẑ = `sent`. This may overwrite z."""
+        if self.mode in ("off", 0):
+            return self.feedback
+        weight = 1.0 if isinstance(self.mode, str) else float(self.mode)
+        if self.mode == "auto" and 0 < (energy := dot(sent, sent)) < np.inf:
+            weight = min(max(dot(self.total, sent) / energy, 0.0), 1.0)
         residual = [
-            np.asarray(np.subtract(g, x, out=None if room is g or room is x else room))
-            for g, x, room in zip(change, sent, z, strict=True)
+            np.asarray(np.subtract(g, x, out=None if z is g or z is x else z))
+            for g, x, z in zip(self.change, sent, self.total, strict=True)
         ]
-        for new, old in zip(residual, self.residual, strict=False):
+        for new, old in zip(residual, self.feedback.residual, strict=False):
             new += old
-        return replace(self, residual=residual, weight=weight)
+        damper = self.feedback.damper.after_sending(self.wanted, sent)
+        return replace(self.feedback, residual=residual, weight=weight, damper=damper)
+
+
+@dataclass(frozen=True)
+class Sent:
+    """A payload, the sender's feedback after it, and what its receiver will decode."""
+
+    payload: bytes
+    feedback: ErrorFeedback
+    differences: list[NDArray] = field(default_factory=list)
+    memory: bytes = b""
+    distortion: float | None = None
+    unassisted: bytes = b""
+    """Under `nested`: the payload to send if the receiver cannot decode the first."""
+
+
+def send(
+    channel: Channel,
+    outgoing: Outgoing,
+    seed: int,
+    feedback: ErrorFeedback,
+    mode: FeedbackMode,
+    *,
+    remember: bool = False,
+    measure: bool = False,
+    bound: float | None = None,
+) -> Sent:
+    """Encode a change with error feedback.
+
+    Args:
+        remember: Also find the codec's memory after this payload.
+        measure: Also find the distortion.
+        bound: The largest norm that may be encoded.
+    """
+    if channel.is_identity:
+        return Sent(outgoing.head, feedback, distortion=0.0 if measure else None)
+    compensated = feedback.compensate(outgoing.differences, mode, bound)
+    outgoing = replace(outgoing, differences=compensated.total)
+    channel = channel.given(change=compensated.change)
+    curvature = feedback.curvature
+    if channel.uses_curvature and channel.context.curvature is None:
+        curvature = feedback.with_curvature(compensated.change).curvature
+        channel = channel.given(curvature=curvature)
+    # The sender lacks the side information, but a right decode gives what a plain payload does.
+    plain = channel.given(assisted=False).encode(outgoing, seed)
+    payload = channel.encode(outgoing, seed) if channel.context.assisted else plain
+    sent: list[NDArray] = []
+    memory = b""
+    if remember or measure or mode not in ("off", 0):
+        body = plain[len(outgoing.head) :]
+        sent, memory = channel.decode_body(body, outgoing.differences, seed, remember=remember)
+    error = distortion(compensated.total, sent) if measure else None
+    feedback = replace(compensated.after(sent), curvature=curvature)
+    return Sent(payload, feedback, sent, memory, error, b"" if payload is plain else plain)
+
+
+def clipped(arrays: list[NDArray], bound: float | None) -> list[NDArray]:
+    """Return the arrays, scaled down if their norm is over `bound`."""
+    if bound is None or (norm := dot(arrays, arrays) ** 0.5) <= bound:
+        return arrays
+    return [np.asarray(array * (bound / norm)) for array in arrays]
 
 
 def distortion(z: list[NDArray], sent: list[NDArray]) -> float:

@@ -1,7 +1,7 @@
 """The first model, for nodes that cannot build all of it: which arrays they lack, and their coding.
 
 An array is first rounded, unless the run must be exact, and then packed without loss. The rounded
-model is the run's first model for the server too, so nothing of the rounding is owed to anyone.
+model is the run's first model for the server too, so the rounding leaves no residual.
 """
 
 import math
@@ -15,6 +15,7 @@ from thinwire_link.codecs.codec import saturate
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.common.records import Weights
 from thinwire_link.entropy.wire import Reader, raw, sized, varint
+from thinwire_link.protocol import app_arrays
 
 _MIN_ROUNDED = 1024
 _RANDOM_STEP = 0.5
@@ -29,6 +30,11 @@ def checksums(model: Weights) -> list[bytes]:
     labels = (f"{name} {array.dtype.name} {array.shape}".encode() for name, array in model.items())
     crcs = map(zlib.crc32, map(raw, model.values()), map(zlib.crc32, labels))
     return [crc.to_bytes(4, "little") for crc in crcs]
+
+
+def probe_answer(initial: Weights) -> bytes:
+    """Return a node's answer to a probe: the `checksums` of the first model that its app has."""
+    return b"".join(checksums(app_arrays.for_link(initial, app_arrays.not_finite(initial))))
 
 
 def rounded(array: NDArray) -> NDArray:
@@ -82,8 +88,8 @@ def pack(model: Weights, names: Collection[str]) -> bytes:
         if name not in names:
             parts.append(varint(_HELD))
             continue
-        key = array.dtype, array.shape, (part := _packed(array))
-        earlier = places.setdefault(key, place)
+        part = _packed(array)
+        earlier = places.setdefault((array.dtype, array.shape, part), place)
         parts.append(part if earlier == place else varint(_PALETTE + place - earlier))
     return b"".join(parts)
 
@@ -124,11 +130,8 @@ def unpack(payload: bytes, like: Weights, own: Weights) -> Weights:
 def _unpacked(reader: Reader, kind: int, like: NDArray) -> NDArray:
     if kind == _PLANES:
         planes = [_inflated(reader, like.size) for _ in range(like.itemsize)]
-        return (
-            Reader(np.stack(planes, axis=1).tobytes())
-            .raw(like.size, like.dtype)
-            .reshape(like.shape)
-        )
+        values = Reader(np.stack(planes, axis=1).tobytes())
+        return values.raw(like.size, like.dtype).reshape(like.shape)
     palette = reader.raw(reader.varint(256), like.dtype)
     indices = _inflated(reader, like.size)
     if (indices >= palette.size).any():

@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 from enum import IntFlag
-from typing import TypeVar, cast
+from typing import Any, TypeVar
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from thinwire_link.codecs.context import MAX_MEMORY
 from thinwire_link.common.errors import PayloadError
-from thinwire_link.common.records import ARRAYS
-from thinwire_link.common.saving import savable
+from thinwire_link.common.records import ARRAYS, part
 from thinwire_link.entropy.wire import Reader, float64, sized, varint
 
 FRAME_FORMAT = 1
@@ -30,8 +29,10 @@ LINK = "link"
 LARGE = "link-data"
 _FRAME = "f"
 SECONDS = "s"
+"""This and the next five are the keys of notes, which stand beside a frame."""
 DISTORTION = "d"
 REPLY_KEY = "k"
+"""The key of the model in an app's reply, if it is not the one in the request."""
 BOUND = "b"
 """The norm that an update may have."""
 STAGE = "a"
@@ -54,7 +55,6 @@ class _Extra(IntFlag):
     FIRST = 128
 
 
-@savable("DownFrame", introduction="handshake", again="resend")
 @dataclass(frozen=True)
 class DownFrame:
     """Brings a receiver to one version of a `Replica`: by the last `steps`, or `whole`."""
@@ -107,12 +107,11 @@ class DownFrame:
         limits = {PRIVATE_FORMAT: _Extra.PROBE - 1, START_FORMAT: sum(_Extra)}
         limit = limits.get(found, _Extra.KEEP - 1)
         extras = _Extra(reader.varint(limit) if found != FRAME_FORMAT else 0)
-        server_round, version = reader.varint(), reader.varint()
+        server_round = reader.varint()
+        version = reader.varint()
         checksum = int.from_bytes(reader.take(4), "little")
-        handshake, memory = (
-            bytes(reader.take(reader.varint(MAX_MEMORY))) if extra in extras else b""
-            for extra in (_Extra.HANDSHAKE, _Extra.MEMORY)
-        )
+        handshake = bytes(reader.sized(MAX_MEMORY)) if _Extra.HANDSHAKE in extras else b""
+        memory = bytes(reader.sized(MAX_MEMORY)) if _Extra.MEMORY in extras else b""
         echo = reader.float64() if _Extra.ECHO in extras else 0.0
         first = bytes(reader.sized()) if _Extra.FIRST in extras else b""
         kind = reader.varint(version + 1)
@@ -159,17 +158,16 @@ class UpFrame:
 
 def read_format(reader: Reader, what: str, latest: int) -> int:
     """Read a format number, and refuse an unknown one."""
-    if not 1 <= (found := reader.varint()) <= latest:
+    found = reader.varint()
+    if not 1 <= found <= latest:
         raise PayloadError(f"the {what} has format {found}; the latest known is {latest}")
     return found
 
 
-def with_frame(
-    content: RecordDict, frame: bytes, seconds: float | None = None, *, key: str = ARRAYS
-) -> RecordDict:
-    """Return `content` with a frame in place of its model, and the time that coding took."""
-    packed = RecordDict({name: record for name, record in content.items() if name != key})
-    packed[LINK] = link = ConfigRecord({} if seconds is None else {SECONDS: seconds})
+def with_frame(content: RecordDict, frame: bytes, *, key: str = ARRAYS) -> RecordDict:
+    """Return `content` with a frame in place of its model, or of its earlier frame."""
+    packed = RecordDict({name: r for name, r in content.items() if name not in (key, LARGE)})
+    link = packed[LINK] = ConfigRecord(notes(content))
     if len(frame) <= _INLINE_LIMIT:
         link[_FRAME] = frame
     else:
@@ -185,9 +183,9 @@ def with_model(content: RecordDict, model: ArrayRecord, *, key: str = ARRAYS) ->
 
 def frame_of(content: RecordDict) -> bytes:
     """Return the frame in `content`."""
-    if (array := content.array_records.get(LARGE, ArrayRecord()).get(_FRAME)) is not None:
-        return array.data
-    if (frame := stated(content, _FRAME, bytes)) is None:
+    array = part(content, LARGE, ArrayRecord).get(_FRAME)
+    frame = note(content, _FRAME, bytes) if array is None else array.data
+    if frame is None:
         raise PayloadError("the message carries no payload")
     return frame
 
@@ -200,13 +198,18 @@ def frame_size(content: RecordDict) -> int:
         return 0
 
 
-def state(content: RecordDict, key: str, value: float | str | None) -> None:
+def add_note(content: RecordDict, key: str, value: float | str | bytes | None) -> None:
     """Put a value beside the frame in `content`, unless it is None."""
     if value is not None:
-        cast(ConfigRecord, content[LINK])[key] = value
+        part(content, LINK, ConfigRecord)[key] = value
 
 
-def stated(content: RecordDict, key: str, kind: type[_Value]) -> _Value | None:
-    """Return what the sender put beside its frame, if that is of the right kind."""
-    value = content.config_records.get(LINK, ConfigRecord()).get(key)
+def note(content: RecordDict, key: str, kind: type[_Value]) -> _Value | None:
+    """Return a value that stands beside the frame, if it is of the right kind."""
+    value = part(content, LINK, ConfigRecord).get(key)
     return value if isinstance(value, kind) else None
+
+
+def notes(content: RecordDict) -> dict[str, Any]:
+    """Return all values that stand beside the frame."""
+    return {key: v for key, v in part(content, LINK, ConfigRecord).items() if key != _FRAME}

@@ -1,7 +1,8 @@
-"""What a server tells a node once, so that the node's mod needs no settings of its own."""
+"""The handshake: what a server tells a node once, so that the node needs no settings itself."""
 
 import math
 import zlib
+from functools import lru_cache
 from typing import Annotated, Literal
 
 import numpy as np
@@ -13,15 +14,16 @@ from thinwire_link.codecs.context import MAX_MEMORY
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError, PayloadError, one_line
 from thinwire_link.common.records import Weights
-from thinwire_link.link import Link, Replies
+from thinwire_link.protocol.link import Link, ReplyKind
 
 MAX_VALUES = 2**40
-_Whole = Annotated[int, Field(ge=0, le=MAX_VALUES)]
+_AS_IN_THE_LINK = ("error_feedback", "seed", "rounds", "record_rates", "statistics", "replies")
+_Count = Annotated[int, Field(ge=0, le=MAX_VALUES)]
 _Dtype = Annotated[str, Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64))$")]
 
 
 class Handshake(BaseModel):
-    """A link's settings, the model's layout, and the model's key in a message.
+    """A link's settings, each array's dtype and shape, and the model's key in a message.
 
     A codec that is not built in has no text here: no node imports a module on a server's word.
     """
@@ -34,12 +36,12 @@ class Handshake(BaseModel):
     exact: list[str]
     frozen: list[str]
     seed: Annotated[int, Field(ge=0, lt=2**64)]
-    rounds: _Whole
+    rounds: _Count
     record_rates: bool
     key: str
-    layout: dict[str, tuple[_Dtype, Annotated[tuple[_Whole, ...], Field(max_length=32)]]]
+    layout: dict[str, tuple[_Dtype, Annotated[tuple[_Count, ...], Field(max_length=32)]]]
     statistics: tuple[tuple[str, str], ...] = ()
-    replies: Replies = "models"
+    replies: ReplyKind = "models"
     app_dtypes: dict[str, _Dtype] | None = None
     """Only for a user's app, whose replies are cast: the `dtypes` of `app_arrays`."""
 
@@ -51,17 +53,12 @@ class Handshake(BaseModel):
         return cls(
             uplink=spell(link.uplink),
             downlink=spell(link.downlink),
-            error_feedback=link.error_feedback,
-            exact=sorted(link.exact),
+            exact=sorted(link.layout.exact),
             frozen=sorted(link.frozen),
-            seed=link.seed,
-            rounds=link.rounds,
-            record_rates=link.record_rates,
             key=key,
-            statistics=link.statistics,
-            replies=link.replies,
             app_dtypes=app_dtypes,
             layout={name: (array.dtype.name, array.shape) for name, array in model.items()},
+            **{name: getattr(link, name) for name in _AS_IN_THE_LINK},
         )
 
     def to_bytes(self) -> bytes:
@@ -69,8 +66,9 @@ class Handshake(BaseModel):
         return zlib.compress(self.model_dump_json(exclude_defaults=True).encode(), 9)
 
     @classmethod
+    @lru_cache(maxsize=1)
     def from_bytes(cls, data: bytes) -> "Handshake":
-        """Read untrusted JSON, compressed or not."""
+        """Read an untrusted handshake. In frames of format 2, it may be plain JSON."""
         try:
             text = data if data[:1] == b"{" else zlib.decompressobj().decompress(data, MAX_MEMORY)
             found = cls.model_validate_json(text)
@@ -86,10 +84,8 @@ class Handshake(BaseModel):
         if any(a[1] != b[1] or "float" not in a[0] or "float" not in b[0] for a, b in kinds):
             raise PayloadError("the link's settings are unusable: the statistics are no pairs")
         for name, dtype in (found.app_dtypes or {}).items():
-            if (
-                name not in found.layout
-                or np.dtype(dtype).itemsize != np.dtype(found.layout[name][0]).itemsize
-            ):
+            on_link = found.layout.get(name)
+            if not on_link or np.dtype(dtype).itemsize != np.dtype(on_link[0]).itemsize:
                 raise PayloadError("the link's settings are unusable: a dtype has the wrong size")
         return found
 
@@ -103,14 +99,9 @@ class Handshake(BaseModel):
         return Link(
             uplink=_codec("uplink", self.uplink, own),
             downlink=_codec("downlink", self.downlink, own),
-            error_feedback=self.error_feedback,
             exact=frozenset(self.exact),
             frozen=frozenset(self.frozen),
-            seed=self.seed,
-            rounds=self.rounds,
-            record_rates=self.record_rates,
-            statistics=self.statistics,
-            replies=self.replies,
+            **{name: getattr(self, name) for name in _AS_IN_THE_LINK},
         )
 
 

@@ -20,9 +20,8 @@ from thinwire_link.common.errors import PayloadError
 from thinwire_link.common.records import Weights, check_finite
 from thinwire_link.entropy import arithmetic
 from thinwire_link.entropy.wire import Reader, raw, signed_varint
+from thinwire_link.protocol.layout import Pairs
 
-Pairs = tuple[tuple[str, str], ...]
-"""The names of each layer's running mean and running variance."""
 MAX_COUNTER = 16
 """An integer array of at most so many values is taken for counters, which move in every round."""
 

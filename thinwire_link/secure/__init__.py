@@ -7,7 +7,7 @@ After a node has trained and sent its public keys, a round has three more stages
     UNMASK  it reveals shares: of each survivor's own mask, and of each drop-out's key
 
 `participant` and `aggregator` are the two ends of that, for any vectors of integers. `vectors`
-turns updates into such vectors, and `node` and `server.secure_rounds` put it all on a link.
+turns updates into such vectors. `node.secure` and `server.secure_rounds` put it all on a link.
 """
 
 from enum import IntEnum

@@ -8,82 +8,83 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire_link.codecs.codec import Codec, saturate
-from thinwire_link.codecs.summable import Summable
 from thinwire_link.common import records
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.common.records import Weights
 from thinwire_link.entropy.wire import Reader, raw, varint
 from thinwire_link.entropy.words import read_words, signed, write_words
-from thinwire_link.link import Link
 from thinwire_link.protocol.damping import dot
-from thinwire_link.replica import Replica
+from thinwire_link.protocol.link import Link
+from thinwire_link.protocol.replica import Replica
 
-WIDE_BITS, _ENERGY_BITS = 32, 64
+WIDE_BITS = 32
+_ENERGY_BITS = 64
 MAX_NODES = 1 << 16
-_NARROW_RANGE, _WIDE_RANGE = 3.0, 1024.0
+_NARROW_RANGE = 3.0
+_WIDE_RANGE = 1024.0
 """What a node can send, in multiples of the nodes' root mean square."""
 _FIRST_LEVEL = 0.25
 """The root mean square that is assumed before any is known."""
 _ENERGY_UNIT = 2.0**-36
-_LEAST_LEVEL, _MOST_LEVEL = 1e-12, 1e30
+_LEAST_LEVEL = 1e-12
+_MOST_LEVEL = 1e30
 
 
 def can_be_summed(codec: Codec) -> bool:
     """Whether secure aggregation can use this codec as its uplink."""
-    return isinstance(codec, Summable) or bool(getattr(codec, "is_identity", False))
+    link = Link(uplink=codec)
+    return bool(link.summable) or link.up.is_identity
 
 
 class Parts:
-    """The linear map from a change of the shared model to the values that a round sends.
+    """The linear map from the arrays' differences to the values that a round sums.
 
     Under `summable` the coded arrays become their coefficients, which are the first `narrow`
     parts. Every other array that is not frozen is a part as it is.
     """
 
     def __init__(self, link: Link, shared: Replica, server_round: int) -> None:
-        self._model, codec = shared.model, link.uplink
+        self._model = link.layout.unfrozen(shared.model)
+        self._layout = link.layout
         memory = link.up_for(shared.memory).context.memory
         self.check = zlib.crc32(memory, shared.checksum)
         """Nodes that differ in this would send values that cannot be added."""
-        self.names = [name for name in self._model if name not in link.frozen]
-        coded = link.up.coded(self._model) if isinstance(codec, Summable) else []
-        self._coded = [name for name in coded if self._model[name].size]
-        self._plain = [name for name in self.names if name not in self._coded]
-        self.sizes: list[int] = []
-        self._subspace, self.bits = None, WIDE_BITS
-        if isinstance(codec, Summable) and self._coded:
-            like = [self._model[name] for name in self._coded]
-            self._subspace = codec.subspace(like, memory, link.up_seed(server_round, 0))
-            self.sizes, self.bits = list(self._subspace.sizes), codec.bits
-        self.narrow = len(self.sizes)
-        self.sizes += [self._model[name].size for name in self._plain]
+        coded = link.layout.coded(self._model) if link.summable else {}
+        self._coded = {name: array for name, array in coded.items() if array.size}
+        self._plain = {name: a for name, a in self._model.items() if name not in self._coded}
+        self._subspace = None
+        self.bits = WIDE_BITS
+        if link.summable and self._coded:
+            like = list(self._coded.values())
+            self._subspace = link.summable.subspace(like, memory, link.up_seed(server_round, 0))
+            self.bits = link.summable.bits
+        narrow = self._subspace.sizes if self._subspace else []
+        self.narrow = len(narrow)
+        self.sizes = [*narrow, *(array.size for array in self._plain.values())]
 
-    def of(self, change: Weights) -> list[NDArray]:
-        """Return the parts of a change."""
-        arrays = [change[name] for name in self._coded]
+    def of(self, differences: Weights) -> list[NDArray]:
+        """Return the parts of each array's difference."""
+        arrays = [differences[name] for name in self._coded]
         parts = self._subspace.coefficients(arrays) if self._subspace else []
-        return [*parts, *(change[name].astype(np.float64).ravel() for name in self._plain)]
+        return [*parts, *(differences[name].astype(np.float64).ravel() for name in self._plain)]
 
     def change(self, parts: Sequence[NDArray]) -> Weights:
-        """Return the change that has these parts."""
+        """Return the change of the shared model, as `ModelLayout` defines it, for these parts."""
         arrays = self._subspace.arrays(parts[: self.narrow]) if self._subspace else []
-        plain = zip(self._plain, parts[self.narrow :], strict=True)
         change = dict(zip(self._coded, arrays, strict=True))
-        return change | {name: part.reshape(self._model[name].shape) for name, part in plain}
-
-    def moved(self, parts: Sequence[NDArray]) -> Weights:
-        """Return the shared model plus the change that has these parts."""
-        model = dict(self._model)
-        for name, step in self.change(parts).items():
-            if (old := model[name]).dtype.kind == "f":
-                model[name] = saturate(old + step, old.dtype)
+        for (name, old), part in zip(self._plain.items(), parts[self.narrow :], strict=True):
+            difference = part.reshape(old.shape)
+            if self._layout.is_coded(name, old):
+                change[name] = difference
+            elif old.dtype.kind == "f":
+                change[name] = saturate(old + difference, old.dtype)
             else:
-                model[name] = np.asarray(old + records.cast(step, "int64")).astype(old.dtype)
-        return model
+                change[name] = np.asarray(old + records.cast(difference, "int64")).astype(old.dtype)
+        return change
 
 
 @dataclass(frozen=True)
-class Grid:
+class Scales:
     """The scales of one round, which the server tells each node.
 
     A node with the weight p sends round(p·x/step), within ±(1 + p·(largest word − nodes)). The
@@ -107,9 +108,11 @@ class Grid:
         return b"".join(map(varint, numbers)) + raw(np.array(self.levels, np.float32))
 
     @classmethod
-    def read(cls, reader: Reader, parts: Parts) -> "Grid":
+    def read(cls, reader: Reader, parts: Parts) -> "Scales":
         """Read what `to_bytes` wrote."""
-        check, nodes, examples = reader.varint(), reader.varint(MAX_NODES), reader.varint()
+        check = reader.varint()
+        nodes = reader.varint(MAX_NODES)
+        examples = reader.varint()
         levels = reader.raw(reader.varint(len(parts.sizes)), np.dtype(np.float32))
         if check != parts.check:
             raise PayloadError("the node's model differs from the server's")
@@ -123,7 +126,7 @@ class Grid:
         return np.array(self.levels or [_FIRST_LEVEL] * len(self.parts.sizes), np.float64)
 
     @property
-    def _scales(self) -> list[tuple[int, float]]:
+    def _steps(self) -> list[tuple[int, float]]:
         """Each part's bits and step."""
         narrow = self.parts.bits + (self.nodes - 1).bit_length(), _NARROW_RANGE
         count = self.parts.narrow if self.levels else 0
@@ -134,7 +137,7 @@ class Grid:
     @property
     def _words(self) -> list[tuple[int, int]]:
         """How many words of how many bits follow each other."""
-        pairs = zip(self.parts.sizes, self._scales, strict=True)
+        pairs = zip(self.parts.sizes, self._steps, strict=True)
         return [*((size, bits) for size, (bits, _) in pairs), (len(self.parts.sizes), _ENERGY_BITS)]
 
     def _rounded(self, values: NDArray, examples: int, bits: int) -> NDArray[np.int64]:
@@ -146,7 +149,7 @@ class Grid:
 
     def vector(self, parts: Sequence[NDArray], examples: int) -> NDArray[np.int64]:
         """Return the integers of a node that has so many `examples`."""
-        pairs = zip(parts, self._scales, strict=True)
+        pairs = zip(parts, self._steps, strict=True)
         words = [self._rounded(part / step, examples, bits) for part, (bits, step) in pairs]
         energies = np.array([dot([part], [part]) / max(part.size, 1) for part in parts])
         energies /= self._levels**2 * _ENERGY_UNIT
@@ -162,7 +165,7 @@ class Grid:
             signed(*pair) * (self.examples / examples) for pair in self._split(total)
         )
         levels = self._levels * np.sqrt(np.maximum(energies, 1) * _ENERGY_UNIT)
-        parts = [part * step for part, (_, step) in zip(words, self._scales, strict=True)]
+        parts = [part * step for part, (_, step) in zip(words, self._steps, strict=True)]
         return parts, np.clip(levels, _LEAST_LEVEL, _MOST_LEVEL)
 
     def write_vector(self, vector: NDArray) -> bytes:

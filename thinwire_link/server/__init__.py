@@ -1,1 +1,1 @@
-"""The server's end of a link: for synchronous rounds, and for single nodes."""
+"""The server's end of a link. Start with `link`, and for synchronous rounds go on to `rounds`."""

@@ -1,89 +1,67 @@
-"""Brings a node that has missed many rounds up to date in one step of its own."""
+"""Brings a node that has missed many synchronous rounds up to date in one step of its own."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 
 from thinwire_link.codecs.context import Budgeted
 from thinwire_link.common.records import Weights
-from thinwire_link.common.saving import Saved, savable
-from thinwire_link.link import Link
-from thinwire_link.replica import ANY_VERSION, Replica
+from thinwire_link.common.saving import Saved
+from thinwire_link.protocol.link import Link
+from thinwire_link.protocol.replica import Replica
+from thinwire_link.server.replica_store import ReplicaStore, size_of
 
 MIN_BEHIND = 3
 """A node that lacks fewer steps gets those, and so keeps the shared model bit for bit."""
-MAX_BYTES = 1e9
-"""The most memory that the replicas take. Further nodes get the steps that they have missed."""
-
-
-@savable("OwnReplica")
-@dataclass(frozen=True)
-class _Own:
-    """A node's own replica, and the version of the shared model that it last stepped towards."""
-
-    replica: Replica
-    follows: int
 
 
 class CatchUp(Saved):
-    """Keeps a replica Mᵢ of its own for a node that has fallen behind, and sends it Q(S − Mᵢ).
+    """Gives a node that has fallen behind a replica Mᵢ of its own, and sends it Q(S − Mᵢ).
 
     The steps of k rounds mostly refine the same directions, so one step of √k times the budget
     comes about as near the server's model S. What it drops is still in the next difference. This
-    needs a `Budgeted` downlink. The node cannot tell such a step from a shared one. A secure
-    sum needs all nodes to hold the same model, so there they get the steps.
+    needs a `Budgeted` downlink. The node cannot tell such a step from a shared one. Nodes get the
+    steps that they have missed once the `replicas` have no memory left, and under secure
+    aggregation, which needs all to hold the same model.
     """
 
-    SAVED = {"versions": "_versions", "own": "_own", "unconfirmed": "_unconfirmed"}
+    SAVED = {"old_versions": "old_versions", "follows": "follows", "unconfirmed": "unconfirmed"}
 
-    def __init__(self) -> None:
-        self._versions: dict[int, Replica] = {}
-        self._own: dict[int, _Own] = {}
-        self._unconfirmed: dict[int, bool] = {}
+    def __init__(self, replicas: ReplicaStore) -> None:
+        self._replicas = replicas
+        self.old_versions: dict[int, Replica] = {}
+        """The earlier versions of the shared model that nodes hold."""
+        self.follows: dict[int, int] = {}
+        """For each node with its own replica: the version that it last stepped towards."""
+        self.unconfirmed: set[int] = set()
+        """The nodes that may or may not have applied their last frame."""
 
-    def copy(self) -> "CatchUp":
-        """Return one that can change without changing this one."""
-        other = CatchUp()
-        other.restore({key: dict(value) for key, value in self.snapshot().items()})
-        return other
-
-    def retire(self, link: Link, old: Replica, held: dict[int, int]) -> None:
-        """Keep the versions of the shared model that nodes hold, now that it has left `old`."""
+    def retire(self, link: Link, old: Replica, held: Mapping[int, int]) -> None:
+        """Keep the versions that nodes hold, now that the shared model has left `old`."""
         if isinstance(link.downlink, Budgeted) and not link.secure:
-            wanted = {0, *(version for node, version in held.items() if node not in self._own)}
-            self._versions = {v: replica for v, replica in self._versions.items() if v in wanted}
+            wanted = {0, *(version for node, version in held.items() if node not in self.follows)}
+            self.old_versions = {v: each for v, each in self.old_versions.items() if v in wanted}
             if old.version in wanted and self._has_room(old):
-                self._versions[old.version] = replace(old, steps=())
+                self.old_versions[old.version] = replace(old, steps=())
 
-    def _has_room(self, replica: Replica) -> bool:
-        size = replica.whole_size + len(replica.memory)
-        return (len(self._versions) + len(self._own) + 1) * size <= MAX_BYTES
+    def _has_room(self, like: Replica) -> bool:
+        count = len(self.old_versions) + len(self.follows) + 1
+        return count * size_of(replace(like, steps=())) <= self._replicas.max_bytes
 
-    def replica_for(
+    def prepare(
         self, node: int, held: int, shared: Replica, link: Link, target: Weights, server_round: int
-    ) -> Replica:
-        """Return the replica to which a node that holds version `held` is to be brought."""
-        own, doubtful = self._own.get(node), node in self._unconfirmed
-        self._unconfirmed[node] = True
+    ) -> None:
+        """Step a node's own replica, or give it one if the version `held` is far behind."""
+        is_doubtful = node in self.unconfirmed
+        self.unconfirmed.add(node)
+        own = self._replicas.get(node)
         if own is None:
-            near = shared.version - held < MIN_BEHIND
-            if near or doubtful or held not in self._versions or not self._has_room(shared):
-                return shared
-            own = _Own(self._versions[held], held)
-        if behind := shared.version - own.follows:
-            assert isinstance(link.downlink, Budgeted)
+            is_near = shared.version - held < MIN_BEHIND
+            own = self.old_versions.get(held)
+            if is_near or is_doubtful or own is None or not self._has_room(shared):
+                return
+        behind = shared.version - self.follows.get(node, held)
+        if behind and isinstance(link.downlink, Budgeted):
             wider = replace(link, downlink=link.downlink.enlarged(behind**0.5))
-            replica = own.replica if doubtful else replace(own.replica, steps=())
-            own = _Own(replica.approach(wider, target, server_round - 1), shared.version)
-            self._own[node] = own
-        return own.replica
-
-    def confirm(self, node: int) -> None:
-        """Note that a node has applied its last frame."""
-        self._unconfirmed.pop(node, None)
-
-    def rejoin(self, held: dict[int, int], *nodes: int) -> None:
-        """Have nodes, or by default all, get the whole shared model in place of their own."""
-        if not nodes:
-            self._versions = {}
-        for node in nodes or list(self._own):
-            if self._own.pop(node, None):
-                held[node] = ANY_VERSION
+            own = own if is_doubtful else replace(own, steps=())
+            self._replicas.put(node, own.approach(wider, target, server_round - 1))
+            self.follows[node] = shared.version

@@ -1,178 +1,133 @@
-"""The server's end of a compressed link in synchronous rounds."""
+"""One synchronous round on a `ServerLink`: the messages to all nodes, and their replies."""
 
-import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from numpy.typing import NDArray
 
+from thinwire_link.codecs.context import Assisted, WrongDecodeError
 from thinwire_link.common import records
-from thinwire_link.common.records import Weights
-from thinwire_link.common.reports import RoundMetrics
-from thinwire_link.common.saving import Saved, State
-from thinwire_link.link import Link
-from thinwire_link.protocol.feedback import ErrorFeedback
-from thinwire_link.replica import Replica
-from thinwire_link.server.catching_up import CatchUp
-from thinwire_link.server.exchange import Exchange
+from thinwire_link.common.errors import PayloadError
+from thinwire_link.protocol import frames
+from thinwire_link.protocol.channel import Decoded
+from thinwire_link.server.link import ServerLink
+from thinwire_link.server.updates import Update
 
 
-class CompressedRounds(Strategy, Saved):
-    """Runs a strategy's training rounds over a link. `Compressed` adapts this to any Flower app.
+class Round:
+    """Sends nodes the shared model, and returns their updates in the order of the messages.
 
-    The strategy must step from the model that it is given, and read its replies once, as they are
-    decoded. That model is the shared one, which the nodes hold. What the downlink's codec drops
-    stays here, as a residual. A node that cannot reach the shared model from what it holds says so,
-    and is sent all of it within the same round, for which it has `timeout` seconds.
+    A node that cannot reach the shared model from what it holds says so. It is then sent all of it
+    through the `grid`, within the same round, and has `timeout` seconds to answer.
     """
 
-    SAVED = {
-        "strategy": "strategy",
-        "broadcast": "_broadcast_state",
-        "_held": "_held",
-        "bytes_up": "bytes_up",
-        "bytes_down": "bytes_down",
-        "catch_up": "_catch_up",
-    }
+    def __init__(self, link: ServerLink, grid: Grid, number: int, timeout: float) -> None:
+        self.link = link
+        self.number = number
+        self.target = link.target
+        self.messages: list[Message] = []
+        """The messages to send."""
+        self._grid = grid
+        self._timeout = timeout
+        self._side = _SideInformation()
 
-    def __init__(self, strategy: Strategy, link: Link, *, timeout: float = 3600) -> None:
-        self.strategy, self.link, self.timeout = strategy, link, timeout
-        self.broadcast: Replica | None = None
-        """The shared model, from the first round on."""
-        self.feedback = ErrorFeedback()
-        self.bytes_up = self.bytes_down = 0
-        """The length of what all rounds so far have sent."""
-        self._published: ArrayRecord | None = None
-        self._held: dict[int, int] = {}
-        self._catch_up = CatchUp()
-        self._exchange: Exchange | None = None
+    def add(self, message: Message, key: str = records.ARRAYS, senders: int = 0) -> Message:
+        """Add a message, with a frame in place of its record `key`, and return that.
 
-    def summary(self) -> None:
-        """Log the settings."""
-        logging.getLogger("flwr").info("Up: %s. Down: %s.", self.link.uplink, self.link.downlink)
-        self.strategy.summary()
+        Args:
+            senders: If the message asks for an update, the number of all that do in this round.
+        """
+        codec = self.link.settings.uplink
+        assisted = False
+        if senders and isinstance(codec, Assisted):
+            assisted = len(self.messages) >= codec.unassisted_senders(senders)
+        sent = self.link.send(message, self.number, self.target, key, assisted=assisted)
+        self.messages.append(sent)
+        return sent
 
-    def restore(self, state: State) -> None:
-        """Load a state. A round must then get the shared model of that state."""
-        super().restore({"catch_up": CatchUp().snapshot()} | state)
+    def repaired(self, replies: Iterable[Message]) -> list[tuple[Message, Message]]:
+        """Pair each message with its reply, after second tries for nodes that lacked something."""
+        pairs = list(records.paired(self.messages, replies))
+        while True:
+            tries = {place: self.link.second_try(*pair) for place, pair in enumerate(pairs)}
+            messages = {place: message for place, message in tries.items() if message}
+            if not messages:
+                return pairs
+            for place, reply in records.ask(self._grid, messages, self._timeout).items():
+                pairs[place] = messages[place], reply
 
-    @property
-    def _broadcast_state(self) -> State | None:
-        """The shared model and its error feedback."""
-        if (replica := self.broadcast) is None:
+    def confirmed(self, replies: Iterable[Message]) -> list[Message]:
+        """Return the replies to messages that asked for no update."""
+        pairs = self.repaired(replies)
+        for message, reply in pairs:
+            if frames.LINK in message.content and not reply.has_error():
+                node = message.metadata.dst_node_id
+                self.link.confirm(node, self.link.replica_of(node))
+        return [reply for _, reply in pairs]
+
+    def updates(self, shards: Iterable[int], replies: Iterable[Message]) -> Iterator[Update]:
+        """Yield the update of each message's shard. Each is decoded only as it is drawn."""
+        for shard, pair in zip(shards, self.repaired(replies), strict=True):
+            yield self.link.update(shard, *self.decoded(*pair))
+
+    def decoded(self, message: Message, reply: Message) -> tuple[Message, Decoded | None]:
+        """Return a reply and its change. If that is unusable, an error stands in for the reply."""
+        try:
+            return reply, None if reply.has_error() else self._decode(message, reply.content)
+        except PayloadError as error:
+            return records.rejection(error, message), None
+
+    def _decode(self, message: Message, content: RecordDict) -> Decoded | None:
+        link = self.link
+        node = message.metadata.dst_node_id
+        try:
+            decoded = link.decode(node, content, self.number, self._side.mean)
+        except WrongDecodeError as error:
+            decoded = self._decode_unassisted(message, error)
+        if decoded and not decoded.whole and isinstance(link.settings.uplink, Assisted):
+            self._side.add(list(link.settings.layout.coded(decoded.change).values()))
+        return decoded
+
+    def _decode_unassisted(self, message: Message, cause: WrongDecodeError) -> Decoded | None:
+        """Ask for a `nested` update again, as a payload that needs no side information."""
+        link = self.link
+        node = message.metadata.dst_node_id
+        traffic = link.traffic[node]
+        traffic.resent = True
+        empty = Message(RecordDict(), node, message.metadata.message_type)
+        request = link.framed(empty, self.number, link.replica_of(node).version, resend=True)
+        reply = records.ask(self._grid, {node: request}, self._timeout)[node]
+        if reply.has_error():
+            raise PayloadError(f"{cause}; then: {reply.error.reason}")
+        return link.decode(node, reply.content, self.number, self._side.mean, is_repeat=True)
+
+
+class PlainRound(Round):
+    """A round in which all models travel as plain arrays, for nodes without `CompressionMod`."""
+
+    def add(self, message: Message, key: str = records.ARRAYS, senders: int = 0) -> Message:
+        """Add a message as it is."""
+        self.messages.append(message)
+        return message
+
+    def _decode(self, message: Message, content: RecordDict) -> Decoded | None:
+        if records.NO_UPDATE in content:
             return None
-        state = {key: getattr(replica, key) for key in ("model", "version", "memory")}
-        return state | {"steps": list(replica.steps), "residual": self.feedback}
+        shared = self.link.shared.model
+        model = records.screened(records.part(content, records.ARRAYS, ArrayRecord), shared)
+        return Decoded(self.link.settings.layout.change(model, shared), whole=model)
 
-    @_broadcast_state.setter
-    def _broadcast_state(self, state: State | None) -> None:
-        if state:
-            model, self.feedback = state["model"], state["residual"]
-            self.broadcast = Replica(model, state["version"], state["memory"], (*state["steps"],))
-            self._published = records.to_record(model)
 
-    def _is_published(self, arrays: ArrayRecord) -> bool:
-        return arrays is self._published or arrays == self._published
+class _SideInformation:
+    """For the codec `nested`: the mean of the round's updates that have been decoded so far."""
 
-    def _reset(self, model: Weights) -> None:
-        """Start from a first model."""
-        self.link.check_fits(model)
-        self.broadcast, self.feedback = Replica(model).checked(), ErrorFeedback()
-        self._held, self._catch_up = {}, CatchUp()
+    def __init__(self) -> None:
+        self.mean: list[NDArray] | None = None
+        self._count = 0
 
-    def _whole(self) -> Weights:
-        """Return the shared model with what the downlink still owes."""
-        assert self.broadcast
-        model, residual = self.broadcast.model, self.feedback.residual
-        return self.link.down.moved(model, residual) if residual else model
-
-    def _open(self, server_round: int, grid: Grid) -> Exchange:
-        assert self.broadcast
-        self._exchange = Exchange(
-            number=server_round,
-            grid=grid,
-            timeout=self.timeout,
-            link=self.link,
-            replica=self.broadcast,
-            whole=self._whole(),
-            held=self._held,
-            catch_up=self._catch_up,
-        )
-        return self._exchange
-
-    def _close(self) -> Exchange:
-        exchange, self._exchange = self._exchange, None
-        if exchange is None:
-            raise RuntimeError("aggregate_train needs configure_train first")
-        return exchange
-
-    def _step(self, target: Weights, server_round: int, *, exact: bool = False) -> Weights:
-        """Move the shared model towards `target`, and return it."""
-        old = self.broadcast
-        assert old
-        target = target | {name: old.model[name] for name in self.link.frozen}
-        if exact:
-            self.broadcast, self.feedback = old.jump(target), ErrorFeedback()
-            self._catch_up.rejoin(self._held)
-        else:
-            self.broadcast, self.feedback = old.advance(
-                self.link, target, server_round, self.feedback
-            )
-            self._catch_up.retire(self.link, old, self._held)
-        return self.broadcast.model
-
-    def _count(self, exchange: Exchange) -> None:
-        self.bytes_up += sum(node.bytes_up for node in exchange.traffic.values())
-        self.bytes_down += sum(node.bytes_down for node in exchange.traffic.values())
-
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        """Replace the model in each message by what its node lacks."""
-        if self.broadcast is None or not self._is_published(arrays):
-            self._reset(records.from_record(arrays))
-            self._published = arrays
-        messages = self.strategy.configure_train(server_round, arrays, config, grid)
-        return self._open(server_round, grid).pack(messages, arrays, train=True)
-
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, RoundMetrics]:
-        """Decode the replies for the strategy, and publish its result."""
-        exchange = self._close()
-        arrays, metrics = self.strategy.aggregate_train(server_round, exchange.updates(replies))
-        report = RoundMetrics.of(metrics)
-        if arrays is not None:
-            found, like = records.views(arrays), exchange.replica.model
-            target = {name: records.cast(found[name], old.dtype) for name, old in like.items()}
-            model = self._step(target, server_round, exact=report.exact)
-            arrays = self._published = records.to_record(model)
-        self._count(exchange)
-        report.traffic = dict(exchange.traffic)
-        return arrays, report
-
-    def send_model(self, grid: Grid, server_round: int, nodes: Iterable[int], kind: str) -> None:
-        """Send nodes the shared model in messages of a `kind` after which they forget it again."""
-        if arrays := self._published:
-            kept = self._held, self._catch_up
-            self._held, self._catch_up = dict(self._held), self._catch_up.copy()
-            self._open(server_round, grid)
-            exchange, (self._held, self._catch_up) = self._close(), kept
-            content = RecordDict({records.ARRAYS: arrays})
-            messages = exchange.pack(
-                [Message(content, n, kind) for n in nodes], arrays, train=False
-            )
-            exchange.evaluations(grid.send_and_receive(messages, timeout=self.timeout))
-
-    def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        """Pass the strategy's messages on."""
-        return self.strategy.configure_evaluate(server_round, arrays, config, grid)
-
-    def aggregate_evaluate(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> MetricRecord | None:
-        """Pass the replies on."""
-        return self.strategy.aggregate_evaluate(server_round, replies)
+    def add(self, differences: list[NDArray]) -> None:
+        self._count += 1
+        share = 1 / self._count
+        pairs = zip(self.mean or differences, differences, strict=True)
+        self.mean = [(1 - share) * mean + share * new for mean, new in pairs]

@@ -37,7 +37,9 @@ class Fetcher:
     """
 
     def __init__(self, transport: Transport, timeout: float, halted: threading.Event) -> None:
-        self._transport, self._timeout, self._halted = transport, timeout, halted
+        self._transport = transport
+        self._timeout = timeout
+        self._halted = halted
         self._silence = min(_LONGEST_SILENCE, timeout / 2)
         self.absent: set[int] = set()
         self._sizes: list[int] = []
@@ -69,7 +71,8 @@ class Fetcher:
             left = 0 if shard in self.absent else start + self._timeout - time.monotonic()
             try:
                 wait = min(max(math.ceil(left), 0), MAX_WAIT)
-                answer, answered = self._ask(shard, replace(request, wait=wait)), time.monotonic()
+                answer = self._ask(shard, replace(request, wait=wait))
+                answered = time.monotonic()
             except FederationError as error:
                 silent = time.monotonic() - answered > self._silence
                 if left <= 0 or silent or isinstance(error, RemovedError):
@@ -89,6 +92,7 @@ class Fetcher:
         return None
 
     def _ask(self, shard: int, request: Request) -> Answer:
-        data = self._transport.ask(shard, sent := request.to_bytes(), request.wait + self._timeout)
+        sent = request.to_bytes()
+        data = self._transport.ask(shard, sent, request.wait + self._timeout)
         self._sizes.append(len(sent) + len(data))
         return Answer.from_bytes(data)

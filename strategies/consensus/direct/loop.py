@@ -2,53 +2,17 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
-
-from flwr.app import MetricRecord, RecordDict
+from dataclasses import dataclass
 
 from strategies.consensus.direct.fetching import Fetcher, Transport
 from strategies.consensus.direct.outbox import Outbox
 from strategies.consensus.direct.requests import STAGES, Request
 from strategies.consensus.direct.schedule import PeerSchedule, RoundPlan
-from strategies.consensus.messages import Record, Stage, StageRequest
+from strategies.consensus.messages import Report, Stage, StageRequest
 from strategies.consensus.peer.device import Device
 from strategies.consensus.peer.packets import Kind
 from strategies.consensus.peer.stages import Learner, StageOutput, StageRunner, form_of, stages_of
-from thinwire_link.common import records
 from thinwire_link.common.errors import PayloadError
-
-
-class RoundReport(Record, frozen=True):
-    """What a device tells the server of one round."""
-
-    key: ClassVar[str] = "account"
-    dropped: bool = False
-    senders: list[int] = []
-    received: list[int] = []
-    uncompressed: list[int] = []
-    """For each answer with packets: who sent it, their length, and that with the codec `none`."""
-    refused: list[int] = []
-    reasons: list[str] = []
-    absent: list[int] = []
-    """The neighbours that it stopped waiting for."""
-    wire_bytes: int = 0
-    staleness: int = 0
-    finished: bool = False
-    problem: str = ""
-    seconds: float = 0.0
-
-
-@dataclass
-class _Totals:
-    metrics: dict[str, Any] = field(default_factory=dict)
-    answers: list[tuple[int, int, int]] = field(default_factory=list)
-    refusals: dict[int, str] = field(default_factory=dict)
-    staleness: int = 0
-    problem: str = ""
-    seconds: float = 0.0
-    ahead: int = 0
-    """The round of a neighbour that no longer has what was asked for."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,31 +39,38 @@ class PeerLoop:
         transport: Transport,
         config: LoopConfig,
     ) -> None:
-        self._build, self.schedule, self._config = build, schedule, config
+        self._build = build
+        self.schedule = schedule
+        self._config = config
         self.halted = threading.Event()
         self.outbox = Outbox(config.timeout)
         self._fetcher = Fetcher(transport, config.timeout, self.halted)
         self._fetched: dict[int, int] = {}
+        self._ahead = 0
+        """The round of a neighbour that no longer has what was asked for."""
 
     def halt(self) -> None:
         """Stop waiting for neighbours."""
         self.halted.set()
         self.outbox.close()
 
-    def round(self, number: int) -> tuple[RecordDict, int]:
+    def round(self, number: int) -> tuple[Report, int]:
         """Run a round. Return its report, and the next round to run."""
-        plan, totals = self.schedule.plan(number), _Totals()
+        plan = self.schedule.plan(number)
         form = form_of(self._config.gradient_exchange, number)
-        stages, finished = stages_of(form), self._build(0)[0].finished
-        dropped = plan.active and self._config.drops_out(number)
-        if dropped or finished:
+        stages = stages_of(form)
+        finished = self._build(0)[0].finished
+        report = Report(dropped=plan.active and self._config.drops_out(number), finished=finished)
+        self._ahead = 0
+        if report.dropped or finished:
             past = Request(STAGES * (number + 1) - 1, STAGES * (number + 1))
             self._fetcher.fetch(dict.fromkeys(plan.senders, past))
         for place, stage in enumerate(stages):
-            step, output = STAGES * number + place, StageOutput()
+            step = STAGES * number + place
             receivers = plan.receivers if place + 1 < len(stages) else ()
-            if plan.active and not dropped and not (finished and place):
-                inbox = self._inbox(step - 1, stages[place - 1], plan, totals) if place else []
+            output = StageOutput()
+            if plan.active and not report.dropped and not (finished and place):
+                inbox = self._inbox(step - 1, stages[place - 1], plan, report) if place else []
                 request = StageRequest(
                     stage=stage,
                     round=number,
@@ -107,27 +78,22 @@ class PeerLoop:
                     receivers=list(receivers),
                     gradients=form == "two-stage",
                 )
-                output = self._run(request, inbox, totals)
+                runner = StageRunner(*self._build(len(plan.neighbours)), request)
+                output = runner.run(inbox)
+                report.add(runner.report)
             self.outbox.put(step, receivers, output)
-        return self._report(plan, totals, dropped), max(number + 1, totals.ahead)
-
-    def _run(
-        self, request: StageRequest, inbox: list[tuple[int, bytes]], totals: _Totals
-    ) -> StageOutput:
-        runner = StageRunner(*self._build(len(request.neighbours)), request)
-        output = runner.run(inbox)
-        totals.metrics |= runner.metrics
-        totals.refusals |= runner.refusals
-        totals.staleness = max(totals.staleness, runner.staleness or 0)
-        totals.problem = totals.problem or runner.problem
-        totals.seconds += runner.coding_seconds
-        return output
+        report.absent = sorted(self._fetcher.absent.intersection(plan.senders))
+        report.wire_bytes = self._fetcher.take_bytes()
+        return report, max(number + 1, self._ahead)
 
     def _inbox(
-        self, step: int, stage: Stage, plan: RoundPlan, totals: _Totals
+        self, step: int, stage: Stage, plan: RoundPlan, report: Report
     ) -> list[tuple[int, bytes]]:
-        device, number = self._build(0)[0], step // STAGES
-        held, oldest = device.versions(), max(step - STAGES * device.rules.max_lag, 1)
+        """Fetch the packets that the neighbours have made in a step."""
+        device = self._build(0)[0]
+        number = step // STAGES
+        held = device.versions()
+        oldest = max(step - STAGES * device.rules.max_lag, 1)
         requests = {
             n: Request(step, step + 1)
             if device.is_final(n)
@@ -137,33 +103,19 @@ class PeerLoop:
         inbox = []
         for sender, answer in self._fetcher.fetch(requests).items():
             if isinstance(answer, PayloadError):
-                totals.refusals[sender] = str(answer)
+                report.add(Report(refused=[sender], reasons=[str(answer)]))
             elif not answer.step and answer.latest // STAGES > number + 1:
-                totals.ahead = max(totals.ahead, min(answer.latest // STAGES, self.schedule.rounds))
+                self._ahead = max(self._ahead, min(answer.latest // STAGES, self.schedule.rounds))
             elif answer.packets:
                 self._fetched[sender] = min(answer.step, step)
-                totals.answers.append((sender, sum(map(len, answer.packets)), answer.uncompressed))
+                report.senders.append(sender)
+                report.received.append(sum(map(len, answer.packets)))
+                report.uncompressed.append(answer.uncompressed)
                 for packet in answer.packets:
-                    purpose = stage + " gradient" * (packet[1:2] == bytes([Kind.GRADIENT]))
+                    is_gradient = packet[1:2] == bytes([Kind.GRADIENT])
+                    purpose = f"{stage} gradient" if is_gradient else stage
                     if not self._config.loses(number, sender, purpose):
                         inbox.append((sender, packet))
         for sender in self._fetcher.absent:
             self.outbox.give_up(sender)
         return inbox
-
-    def _report(self, plan: RoundPlan, totals: _Totals, dropped: bool) -> RecordDict:
-        report = RoundReport(
-            dropped=dropped,
-            senders=[sender for sender, _, _ in totals.answers],
-            received=[size for _, size, _ in totals.answers],
-            uncompressed=[plain for _, _, plain in totals.answers],
-            refused=list(totals.refusals),
-            reasons=list(totals.refusals.values()),
-            absent=sorted(self._fetcher.absent.intersection(plan.senders)),
-            wire_bytes=self._fetcher.take_bytes(),
-            staleness=totals.staleness,
-            finished=self._build(0)[0].finished,
-            problem=totals.problem,
-            seconds=totals.seconds,
-        )
-        return report.into(RecordDict({records.METRICS: MetricRecord(totals.metrics)}))

@@ -65,7 +65,8 @@ class Outbox:
             self._change.wait_for(
                 lambda: self._closed or newest() or self._latest >= request.newest, request.wait
             )
-            step, latest = newest(), self._latest
+            step = newest()
+            latest = self._latest
             output = self._outputs[step][1] if step > request.after else StageOutput()
             passed = step or latest >= request.newest or request.oldest > request.newest
             self._asked[shard] = request.newest if passed else request.oldest - 1

@@ -34,7 +34,8 @@ class Request:
     @classmethod
     def from_bytes(cls, data: bytes) -> "Request":
         """Read an untrusted request."""
-        read_format(reader := Reader(data), "link", FORMAT)
+        reader = Reader(data)
+        read_format(reader, "link", FORMAT)
         newest, oldest, after = (reader.varint() for _ in range(3))
         request = cls(newest, oldest, after, reader.varint(MAX_WAIT), reader.varint() - 1)
         reader.finish()
@@ -58,8 +59,11 @@ class Answer:
     @classmethod
     def from_bytes(cls, data: bytes) -> "Answer":
         """Read an untrusted answer."""
-        read_format(reader := Reader(data), "link", FORMAT)
-        latest, step, uncompressed = reader.varint(), reader.varint(), reader.varint(2**40)
+        reader = Reader(data)
+        read_format(reader, "link", FORMAT)
+        latest = reader.varint()
+        step = reader.varint()
+        uncompressed = reader.varint(2**40)
         packets = tuple(bytes(reader.sized()) for _ in range(reader.varint(MAX_PACKETS)))
         reader.finish()
         return cls(latest, step, uncompressed, packets)

@@ -7,7 +7,6 @@ from typing import Self
 import networkx as nx
 from pydantic import BaseModel, ValidationError
 
-from strategies.consensus.messages import sent_as
 from thinwire_link.common.errors import PayloadError
 
 MAX_BYTES = 1 << 26
@@ -16,7 +15,6 @@ MAX_BYTES = 1 << 26
 class RoundPlan(BaseModel, frozen=True):
     """A device's neighbours in one round. It is idle unless `active`."""
 
-    model_config = sent_as(neighbours="hears", receivers="listeners")
     active: bool = False
     neighbours: tuple[int, ...] = ()
     senders: tuple[int, ...] = ()
@@ -40,7 +38,6 @@ class RoundPlan(BaseModel, frozen=True):
 class PeerSchedule(BaseModel, frozen=True):
     """The distinct `plans`, the index of each round's plan, and each sender's address."""
 
-    model_config = sent_as(plans="turns")
     plans: list[RoundPlan]
     order: list[int]
     addresses: dict[int, str]
@@ -69,7 +66,7 @@ class PeerSchedule(BaseModel, frozen=True):
 
     def to_bytes(self) -> bytes:
         """Return it as compressed JSON."""
-        return zlib.compress(self.model_dump_json(exclude_defaults=True, by_alias=True).encode())
+        return zlib.compress(self.model_dump_json(exclude_defaults=True).encode())
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:

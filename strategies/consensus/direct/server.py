@@ -6,39 +6,40 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
-from strategies.consensus.base import PeerStrategy, mark_refused
-from strategies.consensus.direct.loop import RoundReport
+from strategies.consensus.base import PeerStrategy
 from strategies.consensus.direct.schedule import PeerSchedule, RoundPlan
 from strategies.consensus.graphs.network import Network
-from strategies.consensus.messages import Record
+from strategies.consensus.messages import Record, Report
 from strategies.registry import NodeRegistry
 from strategies.simulated.clock import Clock
 from thinwire_link.common import records
-from thinwire_link.common.errors import PayloadError, one_line
+from thinwire_link.common.errors import PayloadError
 from thinwire_link.common.reports import Outcome, RoundMetrics, Status, Traffic
 
-START, ASK = "query.direct", "evaluate.direct"
-PEER_SCHEDULE, REPORTS = "itinerary", "reports"
+START = "query.direct"
+ASK = "evaluate.direct"
+PEER_SCHEDULE = "schedule"
+REPORTS = "reports"
 MAX_REPORTS = 50
 """The most rounds in one reply."""
 
 
-class ReportRequest(Record, frozen=True):
+class ReportRequest(Record):
     """Asks a device for its reports `since` a round, of a run with so many `rounds`."""
 
-    key: ClassVar[str] = "call"
+    key: ClassVar[str] = "request"
     since: int = 0
     rounds: int = 0
     halt: bool = False
 
 
-class PeerStatus(Record, frozen=True):
+class PeerStatus(Record):
     """A device's progress, which it sends with its reports."""
 
-    key: ClassVar[str] = "whereabouts"
+    key: ClassVar[str] = "status"
     following: int = 0
     """It has sent all reports that it has of the rounds before this one."""
     lost: bool = False
@@ -66,9 +67,11 @@ class DirectConsensus(PeerStrategy):
         **options: Any,
     ) -> None:
         super().__init__(registry, **options)
-        self.network, self.clock, self.addresses = network, clock, addresses
-        self.rounds, self.timeout = rounds, timeout
-        self._grid: Grid | None = None
+        self.network = network
+        self.clock = clock
+        self.addresses = addresses
+        self.rounds = rounds
+        self.timeout = timeout
         self._reports: dict[int, dict[int, RecordDict]] = defaultdict(dict)
         self._following: dict[int, int] = defaultdict(int)
         self._current: dict[int, RecordDict] | None = None
@@ -79,7 +82,8 @@ class DirectConsensus(PeerStrategy):
         rounds: list[list[RoundPlan]] = [[] for _ in shards]
         for number in range(1, self.rounds + 1):
             active = self._sample(number, [n for n in shards if n not in self.registry.removed])
-            graph, members = self.network.graph(number, active), set(active)
+            graph = self.network.graph(number, active)
+            members = set(active)
             for shard in shards:
                 rounds[shard].append(RoundPlan.of(shard, graph, members))
         return [PeerSchedule.of(own, self.addresses) for own in rounds]
@@ -95,109 +99,70 @@ class DirectConsensus(PeerStrategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, RoundMetrics]:
         """Wait for the round's reports. A device may itself wait `timeout`, so it has double."""
-        if (grid := self._grid) is None:
-            raise RuntimeError("aggregate_train needs configure_train first")
-        deadline, faults = time.monotonic() + 2 * self.timeout, dict[int, Outcome]()
+        deadline = time.monotonic() + 2 * self.timeout
+        faults: dict[int, Outcome] = {}
         while True:
-            self.registry.refresh(grid)
-            behind = {n for n in self.registry.node_ids if self._following[n] <= server_round}
-            if not behind - set(faults) or (left := deadline - time.monotonic()) <= 0:
+            self.registry.refresh(self._grid)
+            behind = [n for n in self.registry.node_ids if self._following[n] <= server_round]
+            awaited = sorted(set(behind) - set(faults))
+            left = deadline - time.monotonic()
+            if not awaited or left <= 0:
                 break
-            faults |= self._collect(grid, sorted(behind - set(faults)), server_round, left)
-        for shard in behind - set(faults):
-            faults[shard] = Outcome(shard, Status.MISSING, "no report in time")
+            faults |= self._collect(awaited, server_round, left)
+        faults |= {n: Outcome(n, Status.MISSING, "no report in time") for n in awaited}
         self._current = self._reports.pop(server_round, {})
-        return None, self._metrics(server_round, self._current, faults)
+        reports = {shard: Report.of(content) for shard, content in self._current.items()}
+        return None, self._metrics(server_round, reports, faults)
 
-    def _collect(
-        self, grid: Grid, shards: list[int], since: int, timeout: float
-    ) -> dict[int, Outcome]:
+    def _collect(self, shards: list[int], since: int, timeout: float) -> dict[int, Outcome]:
         """Ask once, and send a schedule to the devices that lack one. Return who failed."""
-        request, lost = ReportRequest(since=since, rounds=self.rounds), {}
-        replies, faults = self._ask(
-            grid, ASK, {n: request.into(RecordDict()) for n in shards}, timeout
-        )
-        for shard, content in replies.items():
+        request = ReportRequest(since=since, rounds=self.rounds).into(RecordDict())
+        replies = self.registry.ask(self._grid, ASK, dict.fromkeys(shards, request), timeout)
+        faults = {}
+        lost = {}
+        for shard, reply in replies.items():
             try:
-                if self._take(shard, content, since).lost:
+                if reply.has_content() and self._take(shard, reply.content, since).lost:
                     data = ConfigRecord({PEER_SCHEDULE: self._schedules[shard].to_bytes()})
                     lost[shard] = RecordDict({PEER_SCHEDULE: data})
             except PayloadError as error:
                 faults[shard] = Outcome(shard, Status.REJECTED, str(error))
-        return faults | self._ask(grid, START, lost, timeout)[1]
-
-    def _ask(
-        self, grid: Grid, kind: str, contents: Mapping[int, RecordDict], timeout: float
-    ) -> tuple[dict[int, RecordDict], dict[int, Outcome]]:
-        messages = [Message(c, self.registry.node_ids[n], kind) for n, c in contents.items()]
-        pairs = records.paired(messages, grid.send_and_receive(messages, timeout=timeout))
-        replies, faults = {}, {}
-        for shard, (message, reply) in zip(contents, pairs, strict=True):
-            if reply.has_error():
-                faults[shard] = Outcome.of_error(shard, message.metadata.dst_node_id, reply.error)
-            else:
-                replies[shard] = reply.content
-        return replies, faults
+        replies |= self.registry.ask(self._grid, START, lost, timeout)
+        errors = {shard: reply.error for shard, reply in replies.items() if reply.has_error()}
+        return faults | {n: Outcome.of_error(n, self._node_id(n), e) for n, e in errors.items()}
 
     def _take(self, shard: int, content: RecordDict, since: int) -> PeerStatus:
-        status, reports = PeerStatus.of(content), content.get(REPORTS, ConfigRecord())
+        status = PeerStatus.of(content)
+        reports = records.part(content, REPORTS, ConfigRecord)
         for number, data in list(reports.items())[:MAX_REPORTS]:
             if number.isdecimal() and len(number) < 10 and since <= int(number) <= self.rounds:
                 report = records.from_bytes(data)
-                RoundReport.of(report)
+                Report.of(report)
                 self._reports[int(number)][shard] = report
         self._following[shard] = status.following
         return status
 
     def _metrics(
-        self, number: int, reports: Mapping[int, RecordDict], outcomes: dict[int, Outcome]
+        self, number: int, reports: Mapping[int, Report], faults: Mapping[int, Outcome]
     ) -> RoundMetrics:
-        summaries = {shard: RoundReport.of(report) for shard, report in reports.items()}
-        # Traffic is kept by node id, which a sender that is cut off from the server lacks.
-        ids = [self.registry.node_ids.get(n, -2 - n) for n in range(self.registry.nodes)]
         traffic: dict[int, Traffic] = defaultdict(Traffic)
-        seconds, refusals = 0.0, []
-        for shard, summary in summaries.items():
-            outcomes[shard] = self._outcome(shard, ids[shard], summary, reports[shard])
-            traffic[ids[shard]].coding_seconds = summary.seconds
-            refusals += [
-                (shard, *pair) for pair in zip(summary.refused, summary.reasons, strict=False)
-            ]
-            sizes = zip(summary.senders, summary.received, summary.uncompressed, strict=False)
-            for sender, size, plain in (item for item in sizes if 0 <= item[0] < len(ids)):
-                traffic[ids[sender]].bytes_peer += size
-                traffic[ids[sender]].bytes_uncompressed += plain
-                sending = (
-                    self.clock.transfer(sender, up=size) + self.clock.connection(sender).latency
-                )
-                seconds = max(seconds, self._training(sender, number) + sending)
-            if outcomes[shard].examples:
-                seconds = max(seconds, self._training(shard, number))
-        mark_refused(outcomes, refusals)
-        for shard, summary in summaries.items():
-            for other in (n for n in summary.absent if 0 <= n < len(ids) and n not in outcomes):
-                outcomes[other] = Outcome(other, Status.MISSING, f"node {shard} could not reach it")
-        metrics = self._peer_metrics(outcomes)
-        metrics.traffic, metrics.simulated_seconds = dict(traffic), seconds
-        metrics.direct_bytes = sum(summary.wire_bytes for summary in summaries.values())
+        trained = (n for n, report in reports.items() if records.NUM_EXAMPLES in report.metrics)
+        ends = [self._training(shard, number) for shard in trained]
+        for report in reports.values():
+            sizes = zip(report.senders, report.received, report.uncompressed, strict=False)
+            for sender, size, plain in (each for each in sizes if each[0] in self.registry.infos):
+                traffic[self._node_id(sender)].bytes_peer += size
+                traffic[self._node_id(sender)].bytes_uncompressed += plain
+                sending = self.clock.transfer(sender, up=size)
+                latency = self.clock.connection(sender).latency
+                ends.append(self._training(sender, number) + (sending + latency))
+        metrics = self._metrics_of(reports, faults, traffic)
+        metrics.simulated_seconds = max(ends, default=0.0)
+        metrics.direct_bytes = sum(report.wire_bytes for report in reports.values())
         return metrics
 
     def _training(self, shard: int, number: int) -> float:
         return self.clock.training(shard, self.registry.infos[shard].work, number)
-
-    def _outcome(self, shard: int, node: int, summary: RoundReport, report: RecordDict) -> Outcome:
-        metrics = dict(records.part(report, records.METRICS, MetricRecord))
-        examples = metrics.get(records.NUM_EXAMPLES)
-        status = Status.DROPPED if summary.dropped else self._idle_status(shard)
-        reason = one_line(summary.problem)
-        if isinstance(examples, int):
-            status = Status.REJECTED if reason else Status.TRAINED
-        if summary.absent and not reason:
-            reason = f"it mixed without shards {one_line(str(summary.absent), 100)}"
-        if summary.finished:
-            self.finished.add(shard)
-        count = examples if isinstance(examples, int) else 0
-        return Outcome(shard, status, reason, node, count, metrics, staleness=summary.staleness)
 
     def reported_scores(self, kind: str) -> dict[int, RecordDict] | None:
         """Return the records that the last round's reports have under `kind/`."""
@@ -214,7 +179,5 @@ class DirectConsensus(PeerStrategy):
 
     def halt(self, grid: Grid, timeout: float) -> None:
         """Have the devices stop after the round that they are in."""
-        request = ReportRequest(halt=True)
-        self._ask(
-            grid, ASK, {n: request.into(RecordDict()) for n in self.registry.node_ids}, timeout
-        )
+        request = ReportRequest(halt=True).into(RecordDict())
+        self.registry.ask(grid, ASK, dict.fromkeys(self.registry.node_ids, request), timeout)

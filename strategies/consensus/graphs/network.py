@@ -94,7 +94,9 @@ class Network:
         """Look at the graphs of a run's first rounds, with all nodes active and no link lost."""
         if rounds in self._surveys:
             return self._surveys[rounds]
-        union, mutual, links = nx.empty_graph(self.nodes, create_using=nx.DiGraph), True, []
+        union = nx.empty_graph(self.nodes, create_using=nx.DiGraph)
+        mutual = True
+        links = []
         seen: Counter[tuple[int, int]] = Counter()
         for number in range(min(rounds, getattr(self.topology, "period", _SURVEYED_ROUNDS))):
             graph = self._whole(number + 1, range(self.nodes))

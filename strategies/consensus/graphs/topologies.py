@@ -1,14 +1,13 @@
 """The built-in topologies. An edge from j to i means that i hears j: it gets j's model."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import networkx as nx
 import numpy as np
-from pydantic import Field
+from pydantic import Field, validate_call
 from pydantic.dataclasses import dataclass
 
 from strategies.consensus.graphs.graph_file import GraphFile
@@ -20,100 +19,58 @@ Topology = Callable[[int, int, np.random.Generator], Any]
 _Count = Annotated[int, Field(ge=1, strict=True)]
 
 
-class Static(ABC):
-    """A graph that is built once for a run."""
+@dataclass(frozen=True)
+class Static:
+    """A graph that is built once for a run, from the number of nodes and a generator."""
 
+    build: Callable[[int, np.random.Generator], Any]
     period: ClassVar[int] = 1
-
-    @abstractmethod
-    def build(self, nodes: int, rng: np.random.Generator) -> nx.Graph:
-        """Return the graph."""
 
     def __call__(self, server_round: int, nodes: int, rng: np.random.Generator) -> nx.Graph:
         return self.build(nodes, rng)
 
 
-@dataclass(frozen=True)
-class Isolated(Static):
-    """No links at all."""
-
-    def build(self, nodes: int, rng: np.random.Generator) -> nx.Graph:
-        return nx.empty_graph(nodes)
+def _without_options(build: Callable[[int], nx.Graph]) -> Callable[[], Static]:
+    return lambda: Static(lambda nodes, rng: build(nodes))
 
 
-@dataclass(frozen=True)
-class Ring(Static):
-    """Each node hears the one before it and the one after it."""
-
-    def build(self, nodes: int, rng: np.random.Generator) -> nx.Graph:
-        return nx.cycle_graph(nodes)
+ISOLATED = _without_options(nx.empty_graph)()
+"""No links at all."""
 
 
-@dataclass(frozen=True)
-class DirectedRing(Static):
-    """Each node hears the one before it."""
-
-    def build(self, nodes: int, rng: np.random.Generator) -> nx.Graph:
-        return nx.cycle_graph(nodes, create_using=nx.DiGraph)
-
-
-@dataclass(frozen=True)
-class Line(Static):
-    """A ring without the link between its last node and its first."""
-
-    def build(self, nodes: int, rng: np.random.Generator) -> nx.Graph:
-        return nx.path_graph(nodes)
-
-
-@dataclass(frozen=True)
-class Complete(Static):
-    """Each node hears all others."""
-
-    def build(self, nodes: int, rng: np.random.Generator) -> nx.Graph:
-        return nx.complete_graph(nodes)
-
-
-@dataclass(frozen=True)
-class Star(Static):
-    """Node 0 is linked with all others."""
-
-    def build(self, nodes: int, rng: np.random.Generator) -> nx.Graph:
-        return nx.star_graph(range(nodes))
-
-
-@dataclass(frozen=True)
-class Grid(Static):
+@validate_call
+def grid(columns: _Count | None = None) -> Static:
     """Rows of `columns` nodes, by default as many as make it square. The last may be short."""
 
-    columns: _Count | None = None
+    def build(nodes: int, rng: np.random.Generator) -> nx.Graph:
+        width = min(columns or math.ceil(math.sqrt(nodes)), nodes)
+        full = nx.grid_2d_graph(math.ceil(nodes / width), width)
+        return nx.convert_node_labels_to_integers(full, ordering="sorted").subgraph(range(nodes))
 
-    def build(self, nodes: int, rng: np.random.Generator) -> nx.Graph:
-        columns = min(self.columns or math.ceil(math.sqrt(nodes)), nodes)
-        grid = nx.grid_2d_graph(math.ceil(nodes / columns), columns)
-        return nx.convert_node_labels_to_integers(grid, ordering="sorted").subgraph(range(nodes))
+    return Static(build)
 
 
-@dataclass(frozen=True)
-class Regular(Static):
+@validate_call
+def regular(degree: _Count = 3) -> Static:
     """A random graph in which every node has `degree` links."""
 
-    degree: _Count = 3
+    def build(nodes: int, rng: np.random.Generator) -> nx.Graph:
+        if degree >= nodes or degree * nodes % 2:
+            raise InputError(f"{nodes} nodes cannot have {degree} links each")
+        return nx.random_regular_graph(degree, nodes, seed=int(rng.integers(2**32)))
 
-    def build(self, nodes: int, rng: np.random.Generator) -> nx.Graph:
-        if self.degree >= nodes or self.degree * nodes % 2:
-            raise InputError(f"{nodes} nodes cannot have {self.degree} links each")
-        return nx.random_regular_graph(self.degree, nodes, seed=int(rng.integers(2**32)))
+    return Static(build)
 
 
-@dataclass(frozen=True)
-class Geometric(Static):
+@validate_call
+def geometric(radius: Annotated[float, Field(gt=0)] = 0.5) -> Static:
     """Nodes at random places in a square of side 1, linked where they are within `radius`."""
 
-    radius: Annotated[float, Field(gt=0)] = 0.5
-
-    def build(self, nodes: int, rng: np.random.Generator) -> nx.Graph:
+    def build(nodes: int, rng: np.random.Generator) -> nx.Graph:
         places = dict(enumerate(rng.random((nodes, 2)).tolist()))
-        return nx.random_geometric_graph(nodes, self.radius, pos=places)
+        return nx.random_geometric_graph(nodes, radius, pos=places)
+
+    return Static(build)
 
 
 @dataclass(frozen=True)
@@ -133,14 +90,14 @@ class Random:
 
 
 TOPOLOGIES: dict[str, Callable[..., Topology]] = {
-    "ring": Ring,
-    "directed-ring": DirectedRing,
-    "line": Line,
-    "complete": Complete,
-    "star": Star,
-    "grid": Grid,
-    "regular": Regular,
-    "geometric": Geometric,
+    "ring": _without_options(nx.cycle_graph),
+    "directed-ring": _without_options(lambda nodes: nx.cycle_graph(nodes, nx.DiGraph)),
+    "line": _without_options(nx.path_graph),
+    "complete": _without_options(nx.complete_graph),
+    "star": _without_options(lambda nodes: nx.star_graph(range(nodes))),
+    "grid": grid,
+    "regular": regular,
+    "geometric": geometric,
     "random": Random,
 }
 

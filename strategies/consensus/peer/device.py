@@ -10,16 +10,18 @@ from flwr.app import RecordDict
 from strategies.consensus.peer.gradients import Gradients
 from strategies.consensus.peer.mixing import PeerInfo, mixed
 from strategies.consensus.peer.packets import Kind, ModelPackets, OutgoingPacket, Packet
-from strategies.consensus.peer.publishing import publish, publish_exactly
+from strategies.consensus.peer.publishing import publish
 from strategies.consensus.peer.rules import Rules
-from strategies.consensus.peer.store import OWN, PUBLIC, Store
 from thinwire_link import PayloadError, Replica
 from thinwire_link.common import records
 from thinwire_link.common.records import Weights
-from thinwire_link.common.stepping import stepped
-from thinwire_link.protocol.channel import whole_size
+from thinwire_link.protocol.feedback import ErrorFeedback
 from thinwire_link.protocol.frames import DownFrame, UpFrame
+from thinwire_link.protocol.store import NodeStore
+from thinwire_link.protocol.whole import whole_size
 
+_OWN = "own"
+_PUBLIC = "public"
 OUT_OF_STEP = -1
 """The version of a neighbour's replica that only a whole model can repair."""
 
@@ -43,8 +45,11 @@ class Device:
     def __init__(
         self, shard: int, peer_info: PeerInfo, rules: Rules, initial: Weights, state: RecordDict
     ) -> None:
-        self.shard, self.peer_info, self.rules = shard, peer_info, rules
-        self._initial, self._store = initial, Store(state, initial)
+        self.shard = shard
+        self.peer_info = peer_info
+        self.rules = rules
+        self._initial = initial
+        self._store = NodeStore(state, "peer.")
         self._header = len(Packet(Kind.MODEL, peer_info).to_bytes())
 
     @cached_property
@@ -54,51 +59,63 @@ class Device:
     @property
     def model(self) -> Weights:
         """The device's own model."""
-        return self._store.model(OWN) or self._initial
+        return self._store.arrays(_OWN) or self._initial
 
     @property
     def finished(self) -> bool:
         """Whether it has reached its target."""
-        return bool(self._store.notes(OWN).get("finished"))
+        return bool(self._store.notes(_OWN).get("finished"))
 
     def finish(self) -> None:
         """Keep the present model for good."""
-        self._store.put(OWN, finished=True)
+        self._store.put(_OWN, finished=True)
 
     def start_of_training(self) -> Weights:
         """Return the model to train from: the device's own, with the codec's lookahead."""
-        return self.rules.link.start_of_training(self.model, self._store.residual())
+        return self.rules.link.start_of_training(self.model, self._store.feedback().residual)
 
     def apply_training(
         self, start: Weights, trained: Weights, server_round: int, *, public: bool
     ) -> None:
         """Add `trained` − `start`, and publish if `public`; or raise `PayloadError`, unchanged."""
-        link, before = self.rules.link, self.model
-        trained = records.screened(records.to_record(trained), before)
-        model = stepped(before, trained, 1, origin=start, statistics=link.exact)
-        model |= {name: before[name] for name in link.frozen}
-        self._store.put(OWN, self._publish(before, model, server_round) if public else model)
+        layout = self.rules.link.layout
+        before = self.model
+        model = layout.with_frozen(records.checked(trained, before), before)
+        if not records.are_equal(start, before):
+            model = layout.applied(before, layout.change(model, start))
+        self._store.put(_OWN, self._publish(before, model, server_round) if public else model)
 
     def publish_untrained(self, server_round: int) -> None:
         """Publish the model as it is. A finished device does so once; to hand over, exactly."""
-        if self._store.notes(OWN).get("announced"):
+        if self._store.notes(_OWN).get("announced"):
             return
         model = self.model
         if self.finished and self.rules.hand_over:
-            publish_exactly(self._store, model)
+            self._store.put_replica(_PUBLIC, self._public.jump(model))
         else:
             model = self._publish(model, model, server_round)
-        self._store.put(OWN, None if self.finished else model, announced=self.finished)
+        self._store.put(_OWN, None if self.finished else model, announced=self.finished)
 
     def _publish(self, before: Weights, model: Weights, server_round: int) -> Weights:
         link = self.rules.link_of(self.shard)
-        return publish(self._store, link, before, model, server_round, self._header)
+        old = self._store.feedback().residual
+        public, residual = publish(
+            link, self._public, old, before, model, server_round, self._header
+        )
+        self._store.put_replica(_PUBLIC, public)
+        self._store.put_feedback(ErrorFeedback(residual))
+        return public.model
+
+    @property
+    def _public(self) -> Replica:
+        """The replica of its own model that its neighbours hold."""
+        return self._store.replica(_PUBLIC, self._initial)
 
     def model_packets(self, server_round: int) -> ModelPackets:
         """Return the public model as it is now, for neighbours whose versions are not known yet."""
         head = Packet(Kind.FINAL_MODEL if self.finished else Kind.MODEL, self.peer_info).to_bytes()
-        link, public = self.rules.link, self._store.replica(PUBLIC)
-        return ModelPackets(head, server_round, public, link.up.is_identity, link.frozen)
+        link = self.rules.link
+        return ModelPackets(head, server_round, self._public, link.up.is_identity, link.frozen)
 
     def gradient_packets(
         self,
@@ -121,7 +138,8 @@ class Device:
 
     def receive(self, sender: int, data: bytes) -> None:
         """Take an untrusted packet, or raise `PayloadError`. A bad frame drops the replica."""
-        packet, name = Packet.from_bytes(data), f"copy.{sender}"
+        packet = Packet.from_bytes(data)
+        name = f"copy.{sender}"
         if packet.kind is Kind.GRADIENT:
             self._gradients.receive(sender, packet.body)
             return
@@ -137,11 +155,11 @@ class Device:
 
     def replica(self, shard: int) -> Replica:
         """Return its replica of a neighbour's public model. Until a packet comes, the initial."""
-        return self._store.replica(f"copy.{shard}")
+        return self._store.replica(f"copy.{shard}", self._initial)
 
     def versions(self) -> dict[int, int]:
         """Return the version of its replica of each shard, where that is not 0."""
-        return {n: self._notes(n)["version"] for n in self._store.shards("copy")}
+        return {n: self._notes(n)["version"] for n in self._store.numbers("copy")}
 
     def is_final(self, shard: int) -> bool:
         """Whether a neighbour has finished, with the model that this device holds of it."""
@@ -160,10 +178,12 @@ class Device:
 
         With `hand_over`, take the model of the first neighbour that has finished instead.
         """
-        rules, ages = self.rules, {n: self._age(n, server_round) for n in sorted(neighbours)}
+        rules = self.rules
+        ages = {n: self._age(n, server_round) for n in sorted(neighbours)}
         ages = {shard: age for shard, age in ages.items() if age <= rules.max_lag}
-        if (final := next(filter(self.is_final, ages), None)) is not None and rules.hand_over:
-            self._store.put(OWN, self.replica(final).model, copied=server_round)
+        final = next(filter(self.is_final, ages), None)
+        if final is not None and rules.hand_over:
+            self._store.put(_OWN, self.replica(final).model, copied=server_round)
             return 0
         infos = [PeerInfo(notes["examples"], notes["degree"]) for notes in map(self._notes, ages)]
         weights = zip(rules.mixing(self.peer_info, infos), ages, strict=True)
@@ -174,7 +194,8 @@ class Device:
 
     def _prune(self, neighbours: Collection[int], server_round: int) -> None:
         """Keep the neighbours' replicas, and the youngest others up to `max_copies` in all."""
-        rules, others = self.rules, set(self._store.shards("copy")).difference(neighbours)
+        rules = self.rules
+        others = set(self._store.numbers("copy")).difference(neighbours)
         room = max(rules.max_copies - len(neighbours), 0)
         for place, (age, n) in enumerate(sorted((self._age(n, server_round), n) for n in others)):
             # Without compression, a replica that is too old to be mixed saves no bytes.
@@ -184,8 +205,8 @@ class Device:
     def descend(self, server_round: int, neighbours: Collection[int], *, smooth: bool) -> None:
         """Step against the gradients that have come, unless the model was just handed over."""
         model = self._gradients.descended(self.model, neighbours, smooth=smooth)
-        if self._store.notes(OWN).get("copied") != server_round:
+        if self._store.notes(_OWN).get("copied") != server_round:
             self._move_to(model)
 
     def _move_to(self, model: Weights) -> None:
-        self._store.put(OWN, model | {n: self._initial[n] for n in self.rules.link.frozen})
+        self._store.put(_OWN, self.rules.link.layout.with_frozen(model, self._initial))

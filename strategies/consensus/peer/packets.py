@@ -7,11 +7,11 @@ from enum import IntEnum
 
 from strategies.consensus.peer.mixing import PeerInfo
 from strategies.registry import MAX_NODES
-from strategies.updates import MAX_EXAMPLES
 from thinwire_link import Replica
+from thinwire_link.common.records import MAX_EXAMPLES
 from thinwire_link.entropy.wire import Reader, varint
 from thinwire_link.protocol.frames import read_format
-from thinwire_link.replica import ANY_VERSION
+from thinwire_link.protocol.replica import ANY_VERSION
 
 PACKET_FORMAT = 1
 MAX_HEADER = 10
@@ -73,7 +73,9 @@ class ModelPackets:
 
     def for_versions(self, held: Mapping[int, int]) -> list[OutgoingPacket]:
         """Return the shortest packet for each shard, from the version that it holds."""
-        replica, number, groups = self.replica, self.server_round, defaultdict(list)
+        replica = self.replica
+        number = self.server_round
+        groups = defaultdict(list)
         plain = len(self.head) + replica.uncompressed_size(number, ANY_VERSION, self.frozen)
         for shard, version in held.items():
             groups[self._usable(version)].append(shard)

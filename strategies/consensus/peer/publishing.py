@@ -3,8 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from strategies.consensus.peer.store import PUBLIC, Store
-from thinwire_link import Link
+from thinwire_link import Link, Replica
 from thinwire_link.common.records import Weights
 from thinwire_link.protocol.damping import dot
 
@@ -12,35 +11,33 @@ _DECAY = 0.85
 
 
 def publish(
-    store: Store, link: Link, mixed: Weights, trained: Weights, server_round: int, header: int
-) -> Weights:
-    """Step the public model x̂ by Q(x − x̂), as CHOCO-SGD does (Koloskova et al., 2019). Return x̂.
+    link: Link,
+    public: Replica,
+    residual: list[NDArray],
+    mixed: Weights,
+    trained: Weights,
+    server_round: int,
+    header: int,
+) -> tuple[Replica, list[NDArray]]:
+    """Step the public model x̂ by Q(x − x̂), as CHOCO-SGD does (Koloskova et al., 2019).
 
     x is the model that was `trained` from the `mixed` one, plus the residual. Plain CHOCO keeps all
     that a step drops, and that includes the pull of the neighbours, which the next mixing finds
     again. The sum overshoots. So `auto` takes the unsent part of the pull out of the residual, and
     keeps 0.85 of the rest. `header` is the bytes that precede the frame in a packet.
+    The result is the new x̂, and the new residual.
     """
-    if (down := link.down).is_identity:
-        return publish_exactly(store, trained)
-    public = store.replica(PUBLIC)
-    target = down.moved(trained, residual) if (residual := store.residual()) else trained
-    pull = down.difference(mixed, public.model)
-    store.put_replica(PUBLIC, public := public.approach(link, target, server_round, header=header))
-    dropped = down.difference(target, public.model)
-    if (mode := link.error_feedback) == "auto":
-        store.put_residual(list(map(_without_pull, dropped, pull)))
-    else:
-        share = {"on": 1.0, "off": 0.0}.get(str(mode), mode)
-        store.put_residual([np.asarray(share * array) for array in dropped] if share else [])
-    return public.model
-
-
-def publish_exactly(store: Store, model: Weights) -> Weights:
-    """Make `model` the public one, with no residual, and return it."""
-    store.put_replica(PUBLIC, store.replica(PUBLIC).jump(model))
-    store.put_residual([])
-    return model
+    if link.down.is_identity:
+        return public.jump(trained), []
+    layout = link.layout
+    target = layout.moved(trained, residual) if residual else trained
+    pull = layout.differences(mixed, public.model)
+    public = public.approach(link, target, server_round, header=header)
+    dropped = layout.differences(target, public.model)
+    if link.error_feedback == "auto":
+        return public, list(map(_without_pull, dropped, pull))
+    share = {"on": 1.0, "off": 0.0}.get(str(link.error_feedback), link.error_feedback)
+    return public, [np.asarray(share * array) for array in dropped] if share else []
 
 
 def _without_pull(dropped: NDArray, pull: NDArray) -> NDArray:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from strategies.consensus.messages import Stage, StageRequest
+from strategies.consensus.messages import Report, Stage, StageRequest
 from strategies.consensus.peer.device import Device
 from strategies.consensus.peer.packets import ModelPackets, OutgoingPacket
 from thinwire_link.common import records
@@ -56,55 +56,57 @@ class StageOutput:
 
 
 class StageRunner:
-    """Runs one stage on a device. Its metrics and problems stay in the attributes."""
+    """Runs one stage on a device, and fills in its `report`."""
 
     def __init__(self, device: Device, learner: Learner, request: StageRequest) -> None:
-        self.device, self.learner, self.request = device, learner, request
-        self.metrics: dict[str, Any] = {}
-        self.refusals: dict[int, str] = {}
-        """Why the packets of some senders could not be used."""
-        self.staleness: int | None = None
-        self.problem = ""
-        """Why its own training was unusable."""
-        self._start = time.perf_counter()
-
-    @property
-    def coding_seconds(self) -> float:
-        """The time so far, without that of training."""
-        return float(time.perf_counter() - self._start - self.metrics.get("train-s", 0))
+        self.device = device
+        self.learner = learner
+        self.request = request
+        self.report = Report()
 
     def run(self, inbox: Iterable[tuple[int, bytes]]) -> StageOutput:
         """Take each sender's untrusted packet, and run the stage."""
-        device, request = self.device, self.request
+        start = time.perf_counter()
+        report = self.report
         for sender, packet in inbox:
             try:
-                device.receive(sender, packet)
+                self.device.receive(sender, packet)
             except PayloadError as error:
-                self.refusals[sender] = str(error)
+                report.refused.append(sender)
+                report.reasons.append(str(error))
+        output = self._run()
+        report.finished = self.device.finished
+        report.seconds = time.perf_counter() - start - report.metrics.get("train-s", 0)
+        return output
+
+    def _run(self) -> StageOutput:
+        device = self.device
+        request = self.request
         if request.stage is Stage.TRAIN:
             return self._train()
         if request.stage is Stage.GRADIENTS:
             return StageOutput(None, self._gradients(max_age=0))
         if request.stage is not Stage.DESCEND:
-            self.staleness = device.mix(request.round, request.neighbours)
+            self.report.staleness = device.mix(request.round, request.neighbours) or 0
         if request.stage is Stage.MIX_AND_PUBLISH:
             return self._publish_untrained()
         device.descend(request.round, request.neighbours, smooth=request.gradients)
-        self.metrics = self.learner.judge(device.model)
-        if records.FINISHED in self.metrics:
+        self.report.metrics = self.learner.judge(device.model)
+        if records.FINISHED in self.report.metrics:
             device.finish()
         return StageOutput()
 
     def _train(self) -> StageOutput:
-        device, request = self.device, self.request
+        device = self.device
+        request = self.request
         if device.finished or not device.peer_info.examples:
             return self._publish_untrained()
         start = device.start_of_training()
-        trained, self.metrics = self.learner.train(start, request.round)
+        trained, self.report.metrics = self.learner.train(start, request.round)
         try:
             device.apply_training(start, trained, request.round, public=bool(request.receivers))
         except PayloadError as error:
-            self.problem = str(error)
+            self.report.problem = str(error)
             return StageOutput()
         gradients = self._gradients(max_age=1 + device.rules.max_lag) if request.gradients else []
         return StageOutput(self._models(), gradients)
@@ -118,8 +120,8 @@ class StageRunner:
         return self.device.model_packets(self.request.round) if self.request.receivers else None
 
     def _gradients(self, max_age: int) -> list[OutgoingPacket]:
-        device, number = self.device, self.request.round
-        receivers = self.request.receivers if device.peer_info.examples else []
-        return device.gradient_packets(
+        number = self.request.round
+        receivers = self.request.receivers if self.device.peer_info.examples else []
+        return self.device.gradient_packets(
             number, receivers, lambda model: self.learner.gradient(model, number), max_age
         )

@@ -8,7 +8,7 @@ from strategies.consensus.messages import Item
 from thinwire_link.common.saving import Saved, State, savable
 
 
-@savable("_Flight")
+@savable("PacketInTransit")
 @dataclass(frozen=True)
 class _InTransit:
     server_round: int
@@ -17,7 +17,7 @@ class _InTransit:
     """None if it is lost."""
 
 
-@savable("_Link", flights="queue", heard="last_round")
+@savable("PeerLink")
 @dataclass
 class _Link:
     queue: list[_InTransit] = field(default_factory=list)
@@ -32,7 +32,7 @@ class SimulatedLinks(Saved):
     A sender learns at once that a packet is lost, as from a radio's acknowledgements.
     """
 
-    SAVED = {"times": "times", "_incoming": "_incoming"}
+    SAVED = {"times": "times", "incoming": "_incoming"}
 
     def __init__(self) -> None:
         self.times: dict[int, float] = defaultdict(float)
@@ -41,7 +41,7 @@ class SimulatedLinks(Saved):
     def restore(self, state: State) -> None:
         """Load a state."""
         self.times.update(state["times"])
-        for receiver, links in state["_incoming"].items():
+        for receiver, links in state["incoming"].items():
             self._incoming[receiver].update(links)
 
     def held(self, sender: int, receiver: int) -> int:
@@ -74,16 +74,19 @@ class SimulatedLinks(Saved):
         It waits for each neighbour from which it has no packet `since` that round, or with `wait`
         for all that are in transit.
         """
-        links, time = self._incoming[receiver], self.times[receiver]
+        links = self._incoming[receiver]
+        time = self.times[receiver]
         for link in (links[sender] for sender in neighbours if sender in links):
             if wait or link.last_round < since:
                 due = [p for p in link.queue if wait or p.server_round >= since]
                 enough = next((p.server_round for p in due if p.packet and not wait), float("inf"))
                 time = max([time, *(p.arrival for p in due if p.server_round <= enough)])
-        self.times[receiver], items = time, list[Item]()
+        self.times[receiver] = time
+        items: list[Item] = []
         for sender, link in sorted(links.items()):
             while link.queue and link.queue[0].arrival <= time:
-                if (first := link.queue.pop(0)).packet is not None:
+                first = link.queue.pop(0)
+                if first.packet is not None:
                     items.append(([sender], first.packet))
                     link.last_round = first.server_round
         return items
@@ -92,7 +95,8 @@ class SimulatedLinks(Saved):
         """Note the versions that the receiver reports, on links that have nothing in transit."""
         links = self._incoming[receiver]
         for sender, link in list(links.items()):
-            if (version := versions.get(sender, 0)) < 0 or not link.queue:
+            version = versions.get(sender, 0)
+            if version < 0 or not link.queue:
                 link.held = version
             if not (link.queue or link.held):
                 del links[sender]

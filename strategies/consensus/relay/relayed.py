@@ -1,12 +1,10 @@
 """A node's part in a relayed consensus, in which the server carries the packets."""
 
-from flwr.app import MetricRecord, RecordDict
+from flwr.app import RecordDict
 
 from strategies.consensus import messages
-from strategies.consensus.messages import StageReport
 from strategies.consensus.peer.stages import StageRunner
 from strategies.registry import MAX_NODES
-from thinwire_link.common import records
 
 
 class RelayedStage(StageRunner):
@@ -18,17 +16,10 @@ class RelayedStage(StageRunner):
         output = self.run((senders[0], data) for senders, data in items)
         packets = output.packets(dict(zip(self.request.receivers, self.request.held, strict=True)))
         versions = self.device.versions()
-        report = StageReport(
-            carried=[-1 if packet.version is None else packet.version for packet in packets],
-            uncompressed=[packet.uncompressed for packet in packets],
-            copies=list(versions),
-            versions=list(versions.values()),
-            refused=list(self.refusals),
-            reasons=list(self.refusals.values()),
-            staleness=self.staleness,
-            finished=self.device.finished,
-            problem=self.problem,
-            seconds=self.coding_seconds,
-        )
-        reply = RecordDict({records.METRICS: MetricRecord(self.metrics)} if self.metrics else {})
-        return messages.with_items(report.into(reply), ((p.receivers, p.data) for p in packets))
+        report = self.report
+        report.carried = [-1 if packet.version is None else packet.version for packet in packets]
+        report.uncompressed = [packet.uncompressed for packet in packets]
+        report.copies = list(versions)
+        report.versions = list(versions.values())
+        outgoing = ((packet.receivers, packet.data) for packet in packets)
+        return messages.with_items(report.into(RecordDict()), outgoing)

@@ -46,8 +46,8 @@ def test_a_damaged_head_gives_a_reply_or_a_rejection(place, value):
     assert reply.has_content() or reply.error.code == records.REJECTED
 
 
-def test_an_envelope_has_one_record_beside_the_arrays():
+def test_an_envelope_is_one_record():
     sealed = envelope.sealed(CONTENT, b"run-key!")
-    assert (list(sealed), envelope.key_of(sealed)) == (["tw", "arrays"], b"run-key!")
+    assert (list(sealed), envelope.key_of(sealed)) == (["link"], b"run-key!")
     assert envelope.opened(sealed) == CONTENT
     assert envelope.key_of(CONTENT) == b""

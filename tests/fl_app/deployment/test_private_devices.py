@@ -39,7 +39,7 @@ def test_the_fields_that_leave(deploy, tmp_path):
     deploy.federate(2, "-c", "shared-per-class=1")
     deploy(2, **PRIVATE, node_evaluation="all")
     assert fields(deploy.grid) == {
-        "hello": ON_JOINING,
+        "info": ON_JOINING,
         "metrics": IN_A_ROUND | {"load-s"},
         "link": {"f", "s"},
         "evaluation": {"loss", "seconds", "shared-loss", "shared-accuracy"},

@@ -10,15 +10,13 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from strategies import ParameterServer, QuantizedFedAvg
-from strategies.fedavg import FedAvg
 from tests.federations import Federation, link_of
-from thinwire_link import Compressed
 from thinwire_link.common.errors import InputError
 from thinwire_link.entropy.wire import Reader
 from thinwire_link.protocol import frames
-from thinwire_link.replica import Replica
+from thinwire_link.protocol.replica import Replica
 from thinwire_link.secure import Stage
-from thinwire_link.secure.vectors import Grid, Parts
+from thinwire_link.secure.vectors import Parts, Scales
 
 SUMMABLE = "summable(ratio=20)"
 INITIAL = {
@@ -30,22 +28,17 @@ INITIAL = {
 KINDS = {"exact": frozenset({"variance", "fixed"}), "frozen": frozenset({"fixed"})}
 
 
-class Secure(Federation):
-    def _strategy(self, registry, link, **options):
-        return FedAvg(registry, **options).over(link, 1)
-
-
 def stepping(shard, number, weights):
     steps = {"w": 0.01 * (shard + 1), "variance": 2.0 * shard, "count": 4 * shard, "fixed": 0}
     return {name: np.asarray(array + steps[name], array.dtype) for name, array in weights.items()}
 
 
 def secure(nodes=5, codecs=(), train=stepping, **options):
-    return Secure(INITIAL, train, nodes, link_of(*codecs, secure=True, **KINDS), **options)
+    return Federation(INITIAL, train, nodes, link_of(*codecs, secure=True, **KINDS), **options)
 
 
 def stage_of(message):
-    return frames.stated(message.content, frames.STAGE, int)
+    return frames.note(message.content, frames.STAGE, int)
 
 
 def silence(federation, gone):
@@ -111,10 +104,12 @@ def test_every_byte_of_every_stage_is_counted_and_no_secret_is_kept():
 )
 def test_the_sum_cannot_overflow(examples, sign, bits, first):
     parts = Parts(link_of(f"summable(ratio=20, bits={bits})", **KINDS), Replica(INITIAL), 1)
-    grid = Grid(parts, len(examples), sum(examples), () if first else (1e-3,) * len(parts.sizes))
+    scales = Scales(
+        parts, len(examples), sum(examples), () if first else (1e-3,) * len(parts.sizes)
+    )
     huge = [np.full(size, sign * 1e30) for size in parts.sizes]
-    total = sum(grid.vector(huge, count) for count in examples)
-    assert grid.read_vector(Reader(grid.write_vector(total))).tolist() == total.tolist()
+    total = sum(scales.vector(huge, count) for count in examples)
+    assert scales.read_vector(Reader(scales.write_vector(total))).tolist() == total.tolist()
     assert (np.sign(total[: sum(parts.sizes)]) == sign).all()
 
 
@@ -147,10 +142,12 @@ def test_a_damaged_reply_is_a_drop_out(stage):
 
 def test_a_secure_node_gives_a_plain_server_no_update():
     federation = secure(3)
-    federation.strategy = Compressed(FedAvg(), replace(federation.strategy.link, secure=False))
+    federation.strategy = QuantizedFedAvg(
+        link=replace(federation.strategy.link.settings, secure=False)
+    )
     assert {outcome.status for outcome in federation.round().outcomes} == {"rejected"}
     assert max(frames.frame_size(reply.content) for *_, reply in federation.grid.log) < 80
-    frames.state(content := frames.with_frame(RecordDict(), b"\x07"), frames.STAGE, 3)
+    frames.add_note(content := frames.with_frame(RecordDict(), b"\x07"), frames.STAGE, 3)
     [reply] = federation.grid.send_and_receive(
         [Message(content, min(federation.grid.contexts), "train")]
     )

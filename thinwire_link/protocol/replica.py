@@ -7,29 +7,24 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from thinwire_link.codecs.codec import check_size
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.common.records import Weights, check_finite
 from thinwire_link.common.saving import savable
-from thinwire_link.entropy.wire import varint
-from thinwire_link.link import Link
-from thinwire_link.protocol.channel import (
-    Channel,
-    Sent,
-    checksum,
-    decode_whole,
-    encode_whole,
-    whole_size,
-)
+from thinwire_link.entropy.wire import Reader, varint
+from thinwire_link.protocol.channel import Channel
 from thinwire_link.protocol.damping import dot
-from thinwire_link.protocol.feedback import ErrorFeedback
+from thinwire_link.protocol.feedback import ErrorFeedback, FeedbackMode, Sent, send
 from thinwire_link.protocol.frames import DownFrame
+from thinwire_link.protocol.link import Link
+from thinwire_link.protocol.whole import checksum, decode_whole, encode_whole, whole_size
 
 ANY_VERSION = -1
 """Stands for the version of a receiver that holds the frozen arrays, but can take no steps."""
 _WELL_FITTED = 0.9
 
 
-@savable("Mirror")
+@savable("Replica")
 @dataclass(frozen=True)
 class Replica:
     """One version of a model that both ends of a link hold, moved by compressed steps.
@@ -70,23 +65,11 @@ class Replica:
         """The length of the model as an uncompressed payload, with any frozen arrays."""
         return whole_size(self.model)
 
-    def checked(self) -> "Replica":
-        """Return this replica, or raise `PayloadError` if its model holds NaN or infinity."""
-        for name, array in self.model.items():
-            check_finite(name, array)
-        return self
-
     def jump(self, model: Weights) -> "Replica":
-        """Move to `model` exactly. Every receiver will get it whole."""
-        return Replica(model, self.version + 1, self.memory).checked()
-
-    def _uncoded(self, link: Link, target: Weights) -> "Replica":
-        """Take the step of the codec `none`, from which the uplink's codec may learn."""
-        replica, down = self.jump(target), link.down.given(memory=self.memory)
-        if not down.follower:
-            return replica
-        change, seed = down.difference(target, self.model), link.down_seed(replica.version)
-        return replace(replica, memory=down.memory_after(change, seed))
+        """Move to `model` exactly, or raise `PayloadError`. Every receiver will get it whole."""
+        for name, array in model.items():
+            check_finite(name, array)
+        return Replica(model, self.version + 1, self.memory)
 
     def advance(
         self, link: Link, target: Weights, server_round: int, feedback: ErrorFeedback
@@ -96,10 +79,11 @@ class Replica:
         This is for a target that was computed from this replica, and so lacks what was dropped.
         """
         if link.down.is_identity:
-            return self._uncoded(link, target), feedback
-        channel, seed = self._next_step(link, server_round)
-        sent = channel.encode(target, self.model, feedback, seed, follow=True)
-        return self._after(sent, link), sent.feedback
+            return self.approach(link, target, server_round), feedback
+        seed = link.down_seed(self.version + 1)
+        channel = self._channel(link, server_round, sent_in=server_round + 1)
+        sent = self._encode(channel, target, seed, feedback, link.error_feedback)
+        return self._after(link, sent, seed), sent.feedback
 
     def approach(
         self,
@@ -118,36 +102,52 @@ class Replica:
         receiver of a private replica, and `curvature` the weights for a codec that uses them.
         """
         if link.down.is_identity:
-            return self._uncoded(link, target)
-        channel, seed = self._next_step(link, server_round, header, shard)
-        channel = replace(channel.given(curvature=curvature), feedback_mode="off")
-        sent = channel.encode(target, self.model, ErrorFeedback(), seed, follow=True)
-        assert sent.received
-        if link.error_feedback == "auto" and (energy := dot(step := sent.received.change, step)):
-            wanted = channel.difference(target, self.model)
-            if (fit := max(dot(wanted, step) / energy, 0)) < _WELL_FITTED:
-                target = channel.moved(target, [(fit - 1) * array for array in wanted])
-                sent = channel.encode(target, self.model, ErrorFeedback(), seed, follow=True)
-        return self._after(sent, link, private=shard is not None)
-
-    def _next_step(
-        self, link: Link, server_round: int, header: int = 0, shard: int | None = None
-    ) -> tuple[Channel, int]:
-        """Return the channel, which knows the frame's overhead, and the seed of the next step."""
+            step = link.layout.differences(target, self.model) if link.summable else []
+            memory = link.memory_after(self.memory, b"", step, link.down_seed(self.version + 1))
+            return replace(self.jump(target), memory=memory)
+        seed = link.down_seed(self.version + 1, shard)
         sent_in = server_round + 1 if shard is None else server_round
+        channel = self._channel(link, server_round, sent_in, header).given(curvature=curvature)
+        sent = self._encode(channel, target, seed, ErrorFeedback(), "off")
+        energy = dot(sent.differences, sent.differences)
+        if link.error_feedback == "auto" and energy:
+            wanted = link.layout.differences(target, self.model)
+            fit = max(dot(wanted, sent.differences) / energy, 0)
+            if fit < _WELL_FITTED:
+                target = link.layout.moved(target, [(fit - 1) * array for array in wanted])
+                sent = self._encode(channel, target, seed, ErrorFeedback(), "off")
+        after = self._after(link, sent, seed)
+        return after if shard is None else replace(after, steps=(sent.payload,))
+
+    def _channel(self, link: Link, server_round: int, sent_in: int, header: int = 0) -> Channel:
+        """Return the channel of the next step, which knows the length of that step's frame."""
         empty = DownFrame(sent_in, self.version + 1, 0, (b"",), assisted=True).to_bytes()
         overhead = header + len(empty) - 1 + len(varint(self.whole_size))
-        channel = link.down.given(memory=self.memory, server_round=server_round, overhead=overhead)
-        return channel, link.down_seed(self.version + 1, shard)
+        return link.down_for(self.memory).given(server_round=server_round, overhead=overhead)
 
-    def _after(self, sent: Sent, link: Link, *, private: bool = False) -> "Replica":
-        """Take a step. A shared replica keeps steps while they are shorter than its model."""
-        assert sent.received
-        steps = [sent.payload] if private else [*self.steps, sent.payload]
-        size, limit = sum(map(len, steps)), whole_size(self.model, link.frozen)
-        while size >= limit and not private:
-            size -= len(steps.pop(0))
-        return Replica(sent.received.model, self.version + 1, sent.received.memory, tuple(steps))
+    def _encode(
+        self,
+        channel: Channel,
+        target: Weights,
+        seed: int,
+        feedback: ErrorFeedback,
+        mode: FeedbackMode,
+    ) -> Sent:
+        outgoing = channel.outgoing(target, self.model)
+        sent = send(channel, outgoing, seed, feedback, mode, remember=True)
+        check_size(sent.payload, self.model.values())
+        return sent
+
+    def _after(self, link: Link, sent: Sent, seed: int) -> "Replica":
+        """Take a step, and keep the last steps while they are shorter than the model."""
+        bypassing = link.down.read_head(Reader(sent.payload), self.model)
+        model = link.layout.moved(self.model | bypassing, sent.differences)
+        memory = link.memory_after(self.memory, sent.memory, sent.differences, seed)
+        steps = [*self.steps, sent.payload]
+        excess = sum(map(len, steps)) - whole_size(self.model, link.frozen)
+        while excess >= 0:
+            excess -= len(steps.pop(0))
+        return Replica(model, self.version + 1, memory, tuple(steps))
 
     def frame(
         self,
@@ -187,19 +187,29 @@ class Replica:
 
         Steps that were already applied are skipped. A private frame needs the receiver's `shard`.
         """
-        model, memory = self.model, self.memory
+        missing = frame.version - self.version
+        replica = self
         if frame.whole is not None:
-            model, memory = decode_whole(frame.whole, model, link.frozen), frame.memory
-        elif 0 <= (missing := frame.version - self.version) <= len(frame.steps):
-            steps = frame.steps[len(frame.steps) - missing :]
-            for version, step in enumerate(steps, self.version + 1):
-                seed = link.down_seed(version, shard if frame.private else None)
-                received = link.down.given(memory=memory).decode(step, model, seed, remember=True)
-                model, memory = received.model, received.memory
+            model = decode_whole(frame.whole, self.model, link.frozen)
+            replica = Replica(model, frame.version, frame.memory)
+        elif 0 <= missing <= len(frame.steps):
+            for step in frame.steps[len(frame.steps) - missing :]:
+                replica = replica._decode(link, step, shard if frame.private else None)
         else:
             raise PayloadError(
                 f"version {frame.version} cannot be reached from version {self.version}"
             )
-        if (replica := Replica(model, frame.version, memory)).checksum != frame.checksum:
+        if replica.checksum != frame.checksum:
             raise PayloadError("the node's model differs from the server's")
         return replica
+
+    def _decode(self, link: Link, step: bytes, shard: int | None) -> "Replica":
+        seed = link.down_seed(self.version + 1, shard)
+        decoded = link.down_for(self.memory).decode(step, self.model, seed, remember=True)
+        differences = [decoded.change[name] for name in link.layout.coded(self.model)]
+        memory = link.memory_after(self.memory, decoded.memory, differences, seed)
+        return Replica(link.layout.applied(self.model, decoded.change), self.version + 1, memory)
+
+    def echoed(self, link: Link, own: Weights, weight: float) -> "Replica":
+        """Return a private replica after `weight` times its way to its node's `own` model."""
+        return replace(self, model=link.layout.stepped(self.model, own, weight), steps=())
