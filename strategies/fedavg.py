@@ -129,8 +129,9 @@ class QuantizedFedAvg(ServerStrategy):
         if change is None:
             return None
         model = self.link.shared.model
-        if self.optimizer:
-            change = change | self.optimizer.step(model, self.layout.coded(change))
+        if self.optimizer:  # To it, a difference that is too small to move a weight is 0.
+            change = self.layout.change(self.layout.applied(model, change), model)
+            change |= self.optimizer.step(model, self.layout.coded(change))
         return self.link.publish(self.layout.applied(model, change, size), server_round)
 
     def _idle_outcome(self, shard: int) -> Outcome:

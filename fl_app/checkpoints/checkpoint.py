@@ -60,7 +60,8 @@ def locked(path: Path, run: RunFolder, patience: float = 0) -> Iterator[None]:
     and the system ends a lock with its process.
     """
     path.mkdir(exist_ok=True)
-    descriptor, deadline = os.open(path, os.O_RDONLY), time.monotonic() + patience
+    descriptor = os.open(path, os.O_RDONLY)
+    deadline = time.monotonic() + patience
     try:
         while True:
             try:
@@ -173,7 +174,8 @@ def _saved_rows(path: Path, size: int, next_round: int) -> bytes:
 
 
 def _is_cut_between_rounds(table: str, data: bytes, size: int, next_round: int) -> bool:
-    header, first_column = data.partition(b"\n")[0], TABLES[table][0]
+    header = data.partition(b"\n")[0]
+    first_column = TABLES[table][0]
     if data[size - 1 : size] != b"\n" or b"\r" in header:
         return False
     if not header.startswith(f"{first_column},".encode()):

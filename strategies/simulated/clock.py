@@ -76,7 +76,8 @@ class Clock:
         for outcome in metrics.outcomes:
             if outcome.node_id is None or outcome.staleness or outcome.status is Status.DELAYED:
                 continue
-            shard, sent = outcome.shard, metrics.traffic.get(outcome.node_id, Traffic())
+            shard = outcome.shard
+            sent = metrics.traffic.get(outcome.node_id, Traffic())
             work = 0 if outcome.status is Status.FINISHED else registry.infos[shard].work
             trips = 1 + sent.resent + sent.further_trips
             transfer = self.transfer(

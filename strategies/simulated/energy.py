@@ -49,7 +49,8 @@ class Energy:
         if self.sidelink_bits_per_joule:
             devices += 8 * bytes_peer / self.sidelink_bits_per_joule
         else:
-            bytes_up, bytes_down = bytes_up + bytes_peer, bytes_down + bytes_peer
+            bytes_up = bytes_up + bytes_peer
+            bytes_down = bytes_down + bytes_peer
         devices += 8 * bytes_up / self.uplink_bits_per_joule
         sending = 8 * bytes_down / self.downlink_bits_per_joule
         centre = self.pue * (server * self.server_joules + sending)
@@ -58,7 +59,8 @@ class Energy:
 
     def of_round(self, metrics: RoundMetrics, *, averaging: bool = True) -> Footprint:
         """Return the footprint of a round. Without `averaging`, a server at most relays."""
-        traffic, outcomes = metrics.traffic.values(), metrics.outcomes
+        traffic = metrics.traffic.values()
+        outcomes = metrics.outcomes
         averaged = averaging and any(outcome.status is Status.TRAINED for outcome in outcomes)
         return self.of(
             trainings=sum(outcome.status in _WORKED for outcome in outcomes),

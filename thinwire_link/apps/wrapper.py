@@ -3,6 +3,7 @@
 from typing import Any
 
 from thinwire_link.apps.link import AppLink
+from thinwire_link.protocol.link import Link
 
 
 class Wrapper:
@@ -11,8 +12,8 @@ class Wrapper:
     strategy: Any
     _link: AppLink
 
-    def __init__(self, strategy: Any, *args: Any, **options: Any) -> None:
-        vars(self).update(strategy=strategy, _link=AppLink(strategy, *args, **options))
+    def __init__(self, strategy: Any, link: Link | str, **options: Any) -> None:
+        vars(self).update(strategy=strategy, _link=AppLink(strategy, link, **options))
 
     @property
     def bytes_up(self) -> int:

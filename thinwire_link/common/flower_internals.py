@@ -60,4 +60,6 @@ def set_metadata(message: Message, **fields: str | int) -> None:
 
 def act_as_server(run_id: int) -> None:
     """Let this process create messages, as the server of a run that no SuperLink has started."""
-    TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, run_id, SUPERLINK_NODE_ID
+    TaskIdentity.task_id = 1
+    TaskIdentity.run_id = run_id
+    TaskIdentity.node_id = SUPERLINK_NODE_ID

@@ -11,9 +11,11 @@ from thinwire_link.common.saving import savable
 _DECAY = 0.7
 _GROWTH = 1.5
 _EVIDENCE = 2
-_CUT, _DEEPEST_CUT = 0.6, 0.05
+_CUT = 0.6
+_DEEPEST_CUT = 0.05
 _RECOVERY = 1.01
-_RUNAWAY, _RUNAWAY_CUT = 8, 0.3
+_RUNAWAY = 8
+_RUNAWAY_CUT = 0.3
 
 
 @savable("Damper")
@@ -43,10 +45,13 @@ class Damper:
         """Return the damper for the message that carries `change`."""
         energy = dot(change, change)
         level = _DECAY * self.level + (1 - _DECAY) * energy if self.lowest else energy
-        lowest, gain = min(self.lowest or level, level), min(self.gain * _RECOVERY, 1.0)
+        lowest = min(self.lowest or level, level)
+        gain = min(self.gain * _RECOVERY, 1.0)
         if not self.last:
             return Damper(gain, level, lowest)
-        push, pull, watched = self.push, self.pull - dot(change, self.last), self.watched + 1
+        push = self.push
+        pull = self.pull - dot(change, self.last)
+        watched = self.watched + 1
         if watched >= _EVIDENCE and 0 < push < pull:
             return Damper(self.gain * max(_CUT * push / (push + pull), _DEEPEST_CUT), level, lowest)
         if watched >= _EVIDENCE and pull > 0 and level > _RUNAWAY * lowest:

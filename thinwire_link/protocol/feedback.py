@@ -73,7 +73,8 @@ class Compensated:
         if self.mode in ("off", 0):
             return self.feedback
         weight = 1.0 if isinstance(self.mode, str) else float(self.mode)
-        if self.mode == "auto" and 0 < (energy := dot(sent, sent)) < np.inf:
+        energy = dot(sent, sent) if self.mode == "auto" else 0
+        if 0 < energy < np.inf:
             weight = min(max(dot(self.total, sent) / energy, 0.0), 1.0)
         residual = [
             np.asarray(np.subtract(g, x, out=None if z is g or z is x else z))
@@ -140,7 +141,8 @@ def send(
 
 def clipped(arrays: list[NDArray], bound: float | None) -> list[NDArray]:
     """Return the arrays, scaled down if their norm is over `bound`."""
-    if bound is None or (norm := dot(arrays, arrays) ** 0.5) <= bound:
+    norm = 0 if bound is None else dot(arrays, arrays) ** 0.5
+    if bound is None or norm <= bound:
         return arrays
     return [np.asarray(array * (bound / norm)) for array in arrays]
 

@@ -66,7 +66,8 @@ def is_random(array: NDArray) -> bool:
     """
     outputs = max(array.shape[0], array.shape[-1])
     matrix = array.reshape((outputs, -1) if outputs == array.shape[0] else (-1, outputs))
-    if not 0 < (peak := float(np.abs(matrix).max())) < np.inf:
+    peak = float(np.abs(matrix).max())
+    if not 0 < peak < np.inf:
         return False
     matrix = np.asarray(matrix / peak)
     squares = np.square(matrix)

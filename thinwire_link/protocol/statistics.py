@@ -68,7 +68,8 @@ def doubtful(model: Weights) -> frozenset[str]:
 
 
 def _is_pair(model: Weights, mean: str, variance: str) -> bool:
-    first, second = model[mean], model[variance]
+    first = model[mean]
+    second = model[variance]
     floats = first.dtype.kind == second.dtype.kind == "f"
     return floats and first.shape == second.shape and first.size > 0 and bool((second >= 0).all())
 
@@ -100,9 +101,8 @@ def encode(changed: Weights, base: Weights, pairs: Pairs, room: int) -> bytes:
     """
     pairs, others = _split(changed, pairs)
     start = bytes([COARSE_STATISTICS]) + b"".join(_write(changed[n], base[n]) for n in others)
-    (means, variances), (old_means, old_variances) = (
-        _joined(m, pairs) for m in (base | changed, base)
-    )
+    means, variances = _joined(base | changed, pairs)
+    old_means, old_variances = _joined(base, pairs)
     wanted = ((_bits(variances) - _bits(old_variances)) / _BITS_A_UNIT).astype(np.float32)
     first, second = np.zeros((2, means.size), np.int32)
     stream = _stream(0, (0, first), (0, second), 16) or b""
@@ -122,22 +122,28 @@ def decode(payload: bytes, base: Weights, changed: Sequence[str], pairs: Pairs) 
     """Return the arrays of an untrusted payload."""
     if zlib.crc32(payload[:-4]) != int.from_bytes(payload[-4:], "little"):
         raise PayloadError("the statistics are cut or altered: their checksum does not match")
-    reader, (pairs, others) = Reader(payload[1:-4]), _split(changed, pairs)
+    reader = Reader(payload[1:-4])
+    pairs, others = _split(changed, pairs)
     arrays = {name: _read(reader, base[name]) for name in others}
     coder, buffer = arithmetic.start_reading(reader.rest())
-    if abs(log_step := code_number(coder, buffer, 0, 24.0)) > _LOG_STEPS.stop:
+    log_step = code_number(coder, buffer, 0, 24.0)
+    if abs(log_step) > _LOG_STEPS.stop:
         raise PayloadError("the statistics hold a step outside its range")
     means, variances = _joined(base, pairs)
     spreads, shifts = np.zeros((2, means.size), np.int32)
     for symbols in (spreads, shifts):
         code_vector(coder, buffer, symbols, code_number(coder, buffer, 0, 12.0), _FLAT)
     arithmetic.finish_reading(coder, buffer)
-    variances = _moved(variances, spreads, step := power_of_two(log_step))
-    means, start = means + shifts * step * _sigmas(variances), 0
+    step = power_of_two(log_step)
+    variances = _moved(variances, spreads, step)
+    means = means + shifts * step * _sigmas(variances)
+    start = 0
     for pair in pairs:
-        part = slice(start, start := start + base[pair[0]].size)
+        part = slice(start, start + base[pair[0]].size)
+        start = part.stop
         for name, values, symbols in zip(pair, (means, variances), (shifts, spreads), strict=True):
-            old, shape = base[name], base[name].shape
+            old = base[name]
+            shape = base[name].shape
             new = saturate(values[part], old.dtype).reshape(shape)
             arrays[name] = np.where(symbols[part].reshape(shape), new, old)
     for name, array in arrays.items():

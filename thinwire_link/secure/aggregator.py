@@ -42,7 +42,8 @@ class Aggregator:
     """
 
     def __init__(self, keys: Mapping[int, bytes], least: int, size: int) -> None:
-        self._keys, self._least = keys, max(least, 2)
+        self._keys = keys
+        self._least = max(least, 2)
         self._ring = secrets.SystemRandom().sample(list(keys), len(keys))
         self._around = graph.neighbourhoods(self._ring)
         holders = graph.degree(len(keys)) + 1 if keys else 0
@@ -83,7 +84,8 @@ class Aggregator:
 
     def mask_requests(self) -> dict[int, bytes]:
         """Return for each node that has shared the boxes that are meant for it."""
-        self._require(left := self._boxes, left)
+        left = self._boxes
+        self._require(left, left)
         return {
             node: self._flags(node, left)
             + b"".join(left[other][node] for other in self._others(node) if other in left)
@@ -112,7 +114,8 @@ class Aggregator:
 
     def total(self) -> NDArray[np.uint64]:
         """Return the sum of the survivors' vectors, modulo 2⁶⁴."""
-        total, size = self._total.copy(), len(self._total)
+        total = self._total.copy()
+        size = len(self._total)
         for node, secret in {node: self._secret(node) for node in self._boxes}.items():
             if node in self.survivors:
                 total -= primitives.mask(secret, size)
@@ -123,9 +126,11 @@ class Aggregator:
 
     def _secret(self, node: int) -> bytes:
         """Put together a survivor's own secret, or a drop-out's pair secret."""
-        if len(shares := list(self._shares[node].items())) < self.threshold:
+        shares = list(self._shares[node].items())
+        if len(shares) < self.threshold:
             raise Abandoned(f"it needs the shares of {self.threshold} nodes, and has {len(shares)}")
-        secret, keys = primitives.combined(dict(shares[: self.threshold])), self._keys[node]
+        secret = primitives.combined(dict(shares[: self.threshold]))
+        keys = self._keys[node]
         if node in self.survivors:
             is_right = primitives.check_value(secret) == keys[_KEYS:]
         else:

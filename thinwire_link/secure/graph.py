@@ -5,9 +5,11 @@ from collections.abc import Collection, Sequence
 from functools import cache
 from itertools import groupby
 
-COLLUDING, DROPPING = 0.1, 0.1
+COLLUDING = 0.1
+DROPPING = 0.1
 """The shares of the nodes, chosen beforehand, for which a sparse graph is dimensioned."""
-_INSECURE, _ABANDONED = 2.0**-40, 2.0**-30
+_INSECURE = 2.0**-40
+_ABANDONED = 2.0**-30
 """The chances of failure that the paper allows."""
 
 
@@ -29,7 +31,8 @@ def degree(nodes: int) -> int:
     >>> [degree(nodes) for nodes in (10, 100, 1000, 10_000)]
     [9, 42, 54, 64]
     """
-    colluding, dropping = int(COLLUDING * nodes), int(DROPPING * nodes)
+    colluding = int(COLLUDING * nodes)
+    dropping = int(DROPPING * nodes)
     for half in range(1, (nodes - 1) // 2 + 1):
         cut = (COLLUDING + DROPPING) ** half
         exposed = _tail(nodes - 1, colluding, 2 * half, half + 1)
@@ -41,7 +44,8 @@ def degree(nodes: int) -> int:
 
 def neighbourhoods(ring: Sequence[int]) -> dict[int, list[int]]:
     """Return each node with its neighbours: those that are nearest to it on the `ring`."""
-    count, half = len(ring), degree(len(ring)) // 2
+    count = len(ring)
+    half = degree(len(ring)) // 2
     if degree(count) == count - 1:
         return {node: list(ring) for node in ring}
     offsets = range(-half, half + 1)

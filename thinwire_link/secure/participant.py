@@ -62,7 +62,8 @@ class Participant:
         """Read the threshold and the neighbours' keys. Return a box of two shares for each."""
         self._begin(Stage.SHARE)
         holders = reader.varint(MAX_HOLDERS)
-        self.threshold, self.place = reader.varint(holders), reader.varint(holders)
+        self.threshold = reader.varint(holders)
+        self.place = reader.varint(holders)
         self.keys = [bytes(reader.take(2 * PUBLIC_BYTES)) for _ in range(holders - 1)]
         self.keys.insert(self.place, self.public_keys()[: 2 * PUBLIC_BYTES])
         halves = {key[at : at + PUBLIC_BYTES] for key in self.keys for at in (0, PUBLIC_BYTES)}
@@ -87,7 +88,8 @@ class Participant:
         self._begin(Stage.MASK)
         masked = vector.astype(np.uint64) + primitives.mask(self.own_secret, len(vector))
         for place in (n for n in self._present(reader) if n != self.place):
-            keys, box = self.keys[place], bytes(reader.take(SEALED_BYTES))
+            keys = self.keys[place]
+            box = bytes(reader.take(SEALED_BYTES))
             self.shares[place] = primitives.opened(self._channel(place), keys[:PUBLIC_BYTES], box)
             masked += primitives.pair_mask(self.pair_secret, keys[PUBLIC_BYTES:], len(vector))
         return masked

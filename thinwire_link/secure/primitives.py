@@ -17,7 +17,9 @@ from numpy.typing import NDArray
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.common.keystream import KEY_BYTES, KeyStream
 
-SECRET_BYTES, PUBLIC_BYTES, CHECK_BYTES = KEY_BYTES, 32, 8
+SECRET_BYTES = KEY_BYTES
+PUBLIC_BYTES = 32
+CHECK_BYTES = 8
 SEALED_BYTES = 2 * SECRET_BYTES + 16
 """Two shares, and the tag of AES-GCM."""
 _NONCE = bytes(12)

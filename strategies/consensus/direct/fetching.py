@@ -46,7 +46,8 @@ class Fetcher:
 
     def take_bytes(self) -> int:
         """Return the length of the requests and answers since the last call."""
-        sizes, self._sizes = self._sizes, []
+        sizes = self._sizes
+        self._sizes = []
         return sum(sizes)
 
     def fetch(self, requests: Mapping[int, Request]) -> dict[int, Answer | PayloadError]:
