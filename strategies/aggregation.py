@@ -55,9 +55,7 @@ class WeightedMean(Saved):
     def add(self, weights: Weights, weight: int) -> None:
         """Add arrays xᵢ, with the whole number nᵢ = `weight`."""
         for name, total in self._sums.items():
-            term = weights[name].reshape(-1).astype(total.dtype)
-            term *= weight
-            total += term
+            total += np.multiply(weights[name].reshape(-1), weight, dtype=total.dtype)
         self.total_weight += weight
 
     def result(self) -> Weights:

@@ -45,8 +45,8 @@ class Delay(Saved):
             final = model if outcome.has_finished else None
             yield Update([outcome], layout.change(model, link.shared.model), final)
         for update in updates:
-            outcome = update.outcomes[0]
-            if outcome.shard in self.shards and update.change is not None:
+            if update.change is not None and update.outcomes[0].shard in self.shards:
+                [outcome] = update.outcomes
                 model = update.final_model or layout.applied(link.shared.model, update.change)
                 self.late.append((replace(outcome, staleness=self.rounds), model))
                 update = Update([Outcome(outcome.shard, Status.DELAYED, node_id=outcome.node_id)])

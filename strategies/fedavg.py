@@ -58,6 +58,7 @@ class QuantizedFedAvg(ServerStrategy):
         self.quorum = quorum
         self.delay = delay or Delay()
         self._shards: list[int] = []
+        self._sends_lossless = False
         if self.link.settings.secure and (self.aggregation != Mean() or self.delay.shards):
             raise InputError("secure_aggregation: the strategy must take the mean of each round")
         if self.link.settings.secure and not can_be_summed(self.link.settings.uplink):
@@ -94,6 +95,17 @@ class QuantizedFedAvg(ServerStrategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, RoundMetrics]:
         """Aggregate the updates, and return the model as the nodes will have it."""
+        outcomes, change = self._aggregate(server_round, replies)
+        metrics = self._round_metrics(self._within_quorum(outcomes))
+        target = self._next_model(change if metrics[records.NUM_EXAMPLES] else None)
+        del change  # Coding needs its memory.
+        model = target and self.link.publish(target, server_round, lossless=self._sends_lossless)
+        metrics.traffic = self.link.take_traffic()
+        return records.to_record(model) if model else None, metrics
+
+    def _aggregate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[list[Outcome], Weights | None]:
         total = self.aggregation(self.layout.unfrozen(self.link.shared.model))
         outcomes: list[Outcome] = []
         updates = self._round.updates(self._shards, replies)
@@ -103,10 +115,7 @@ class QuantizedFedAvg(ServerStrategy):
             if update.change is not None:
                 total.add(update.change, update.examples)
             del update  # Or it would stay in memory while the next one is decoded.
-        metrics = self._round_metrics(self._within_quorum(outcomes))
-        model = self._step(total.result() if metrics[records.NUM_EXAMPLES] else None, server_round)
-        metrics.traffic = self.link.take_traffic()
-        return None if model is None else records.to_record(model), metrics
+        return outcomes, total.result() if total.total_weight else None
 
     def _note(self, update: Update) -> None:
         """Stop asking a node whose privacy budget is spent."""
@@ -124,15 +133,15 @@ class QuantizedFedAvg(ServerStrategy):
             for outcome in outcomes
         ]
 
-    def _step(self, change: Weights | None, server_round: int, size: float = 1) -> Weights | None:
-        """Apply the aggregate of the changes, if there is one, and return the new shared model."""
+    def _next_model(self, change: Weights | None, step: float = 1) -> Weights | None:
+        """Return the shared model after the aggregate of the changes, if there is one."""
         if change is None:
             return None
         model = self.link.shared.model
         if self.optimizer:  # To it, a difference that is too small to move a weight is 0.
             change = self.layout.change(self.layout.applied(model, change), model)
             change |= self.optimizer.step(model, self.layout.coded(change))
-        return self.link.publish(self.layout.applied(model, change, size), server_round)
+        return self.layout.applied(model, change, step)
 
     def _idle_outcome(self, shard: int) -> Outcome:
         is_late = self.delay.holds_back(shard)

@@ -92,13 +92,14 @@ class ParameterServer(QuantizedFedAvg):
         if self.hand_over:
             self._handed_over = self._handed_over or update.final_model
 
-    def _step(self, change: Weights | None, server_round: int, size: float = 1) -> Weights | None:
+    def _next_model(self, change: Weights | None, step: float = 1) -> Weights | None:
         model = self._handed_over
+        self._sends_lossless = model is not None
         if model is None:
-            return super()._step(change, server_round, self.step)
+            return super()._next_model(change, self.step)
         self.delay.late.clear()
         if self.optimizer:
             self.optimizer.drop_momentum()
-        if self.step != 1:
-            model = self.layout.stepped(self.link.shared.model, model, self.step)
-        return self.link.publish(model, server_round, lossless=True)
+        if self.step == 1:
+            return model
+        return self.layout.stepped(self.link.shared.model, model, self.step)

@@ -6,6 +6,7 @@ import pytest
 from clients import data
 from fl_app import client_app
 from fl_app.run_folder import RunFolder
+from strategies.aggregation import WeightedMean
 from tests.support import run_app, same_weights, saved_model, table
 from thinwire.summary import print_summary
 from thinwire_link.common import records
@@ -89,8 +90,8 @@ def test_a_table_with_words_for_labels_and_mixed_units(tmp_path, rng):
 
 
 def test_batch_norm_statistics_are_averaged_exactly_under_two_bits(tmp_path, monkeypatch):
-    seen, screened = [], records.screened
-    monkeypatch.setattr(records, "screened", lambda *a: seen.append(screened(*a)) or seen[-1])
+    seen, add = [], WeightedMean.add
+    monkeypatch.setattr(WeightedMean, "add", lambda *a: seen.append(a[1]) or add(*a))
     codec, model = "uniform(bits=2)", f"{SMALL}(batch_norm=true)"
     grid = run_app(tmp_path, 3, model=model, uplink=codec, downlink=codec, num_server_rounds=10)
     saved = saved_model(tmp_path)

@@ -1,6 +1,6 @@
 """The frames that carry payloads, and their place in a Flower message."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntFlag
 from typing import Any, TypeVar
 
@@ -103,6 +103,16 @@ class DownFrame:
     def from_bytes(cls, data: bytes) -> "DownFrame":
         """Read an untrusted frame."""
         reader = Reader(data)
+        frame = cls.read_head(reader)
+        kind = reader.varint(frame.version + 1)
+        whole = None if kind else bytes(reader.rest())
+        steps = tuple(bytes(reader.sized()) for _ in range(kind - 1))
+        reader.finish()
+        return replace(frame, steps=steps, whole=whole)
+
+    @classmethod
+    def read_head(cls, reader: Reader) -> "DownFrame":
+        """Read all of an untrusted frame that comes before its steps, or its whole model."""
         found = read_format(reader, "frame", START_FORMAT)
         limits = {PRIVATE_FORMAT: _Extra.PROBE - 1, START_FORMAT: sum(_Extra)}
         limit = limits.get(found, _Extra.KEEP - 1)
@@ -114,16 +124,10 @@ class DownFrame:
         memory = bytes(reader.sized(MAX_MEMORY)) if _Extra.MEMORY in extras else b""
         echo = reader.float64() if _Extra.ECHO in extras else 0.0
         first = bytes(reader.sized()) if _Extra.FIRST in extras else b""
-        kind = reader.varint(version + 1)
-        whole = None if kind else bytes(reader.rest())
-        steps = tuple(bytes(reader.sized()) for _ in range(kind - 1))
-        reader.finish()
         return cls(
             server_round,
             version,
             checksum,
-            steps,
-            whole,
             assisted=_Extra.ASSISTED in extras,
             resend=_Extra.RESEND in extras,
             handshake=handshake,

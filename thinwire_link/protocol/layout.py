@@ -71,8 +71,9 @@ class ModelLayout:
         change = self.unfrozen(model)
         with np.errstate(over="ignore"):
             for name, old in self.coded(base).items():
-                difference = np.subtract(model[name], old, dtype=np.float64)
-                change[name] = saturate(difference, np.dtype(np.float64), copy=False)
+                change[name] = np.asarray(np.subtract(model[name], old, dtype=np.float64))
+                if old.dtype == np.float64:  # No other difference can overflow.
+                    saturate(change[name], old.dtype, copy=False)
         return change
 
     def applied(self, model: Weights, change: Weights, step: float = 1.0) -> Weights:

@@ -13,6 +13,7 @@ from thinwire_link.common.errors import PayloadError
 from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import Traffic
 from thinwire_link.common.saving import Saved
+from thinwire_link.entropy.wire import Reader
 from thinwire_link.protocol import frames
 from thinwire_link.protocol.channel import Decoded
 from thinwire_link.protocol.feedback import ErrorFeedback
@@ -32,8 +33,8 @@ class ServerLink(Saved):
 
     A node holds either the `shared` replica or one of its own. In synchronous rounds, `publish`
     moves the shared one, and `send` brings a node to it. An asynchronous server moves one node's
-    replica with `send_own`. In both cases a reply goes to `second_try`, and then to `update`.
-    Nodes are known by their Flower ids, and need `CompressionMod`.
+    replica with `send_own`. In both cases a reply goes to `second_try`, and is then turned into an
+    `Update`: by `rounds.Round`, or by `receive`. Nodes are known by their Flower ids.
 
     Args:
         settings: The codecs, and what else both ends share.
@@ -69,7 +70,7 @@ class ServerLink(Saved):
 
     def start(self, model: Weights, first: bytes = b"") -> None:
         """Begin with a model that the nodes have, or can complete with a `first_model` payload."""
-        self.shared = replace(Replica({}).jump(model), version=0)
+        self.shared = Replica(records.checked(model, model))
         self.feedback = ErrorFeedback()
         self.levels: list[list[float]] = []
         """Under secure aggregation: the root mean square of each part in the last two sums."""
@@ -229,7 +230,7 @@ class ServerLink(Saved):
         if code not in repairs or frames.LINK not in message.content:
             return None
         self._tried[node].add(code)
-        last = DownFrame.from_bytes(frames.frame_of(message.content))
+        last = DownFrame.read_head(Reader(frames.frame_of(message.content)))
         flags = {"assisted": last.assisted, "private": last.private, "keep": last.keep}
         if code == frames.OUT_OF_STEP or node in self._held:
             self._rejoin(node)

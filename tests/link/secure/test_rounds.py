@@ -93,7 +93,7 @@ def test_every_byte_of_every_stage_is_counted_and_no_secret_is_kept():
     _, messages, replies = zip(*federation.grid.log, strict=True)
     assert sum(t.bytes_down for t in traffic) == sum(frames.frame_size(m.content) for m in messages)
     assert sum(t.bytes_up for t in traffic) == sum(frames.frame_size(r.content) for r in replies)
-    assert not [key for key in federation.grid.context(0).state if key.startswith("secure")]
+    assert not [key for key in federation.grid.context(0).state if "secure" in key]
 
 
 @given(
