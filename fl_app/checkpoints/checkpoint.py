@@ -22,7 +22,6 @@ from fl_app.run_folder.tables import OF_THE_LAST_MODEL
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError, one_line
 
-FORMAT = 1
 SERVER = "server"
 """The part that every checkpoint has. In simulation, each node has a part too."""
 FIRST_MODEL = "first-model.keras"
@@ -61,7 +60,8 @@ def locked(path: Path, run: RunFolder, patience: float = 0) -> Iterator[None]:
     and the system ends a lock with its process.
     """
     path.mkdir(exist_ok=True)
-    descriptor, deadline = os.open(path, os.O_RDONLY), time.monotonic() + patience
+    descriptor = os.open(path, os.O_RDONLY)
+    deadline = time.monotonic() + patience
     try:
         while True:
             try:
@@ -84,14 +84,15 @@ class Checkpoint:
     """
 
     def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.path = folder, folder.path / CHECKPOINT
+        self.folder = folder
+        self.path = folder.path / CHECKPOINT
 
     def _read(self, kind: type[_File]) -> dict[str, Any]:
         if not (path := self.path / _NAMES[kind]).exists():
             return {}
         data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
         try:
-            if (found := _File.model_validate_json(data).format) > FORMAT:
+            if (found := _File.model_validate_json(data).format) > state_file.FORMAT:
                 raise InputError(f"{path} has format {found}, from a later thinwire")
             return kind.model_validate_json(data).model_dump(exclude_unset=True)
         except ValidationError as error:
@@ -101,7 +102,8 @@ class Checkpoint:
     def _write(self, kind: type[_File], values: dict[str, Any]) -> None:
         self.path.mkdir(exist_ok=True)
         with atomic.replacing(self.path / _NAMES[kind]) as draft:
-            draft.write_text(json.dumps({"format": FORMAT, **values}, indent=2), encoding="utf-8")
+            text = json.dumps(values | {"format": state_file.FORMAT}, indent=2)
+            draft.write_text(text, encoding="utf-8")
 
     def start(self) -> dict[str, Any]:
         """Return the run's `config` and, once known, its `nodes`, `key` and hashed `inputs`."""
@@ -172,7 +174,8 @@ def _saved_rows(path: Path, size: int, next_round: int) -> bytes:
 
 
 def _is_cut_between_rounds(table: str, data: bytes, size: int, next_round: int) -> bool:
-    header, first_column = data.partition(b"\n")[0], TABLES[table][0]
+    header = data.partition(b"\n")[0]
+    first_column = TABLES[table][0]
     if data[size - 1 : size] != b"\n" or b"\r" in header:
         return False
     if not header.startswith(f"{first_column},".encode()):
