@@ -23,14 +23,15 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from benchmarks.common import print_table
 from benchmarks.testbed import THINWIRE, until
 from fl_app.config import load_config
-from fl_app.deployment import folders, packing
-from fl_app.deployment.hub_client import SOCKET, HubClient
-from fl_app.deployment.stream_grid import StreamGrid
+from fl_app.federation import folders
+from fl_app.grids import packing
+from fl_app.grids.hub_client import SOCKET, HubClient
+from fl_app.grids.stream_grid import StreamGrid
 from simulations.engines.superlink import free_ports
-from thinwire.deployment.allowance import Allowance
-from thinwire.deployment.checks import identity_of
-from thinwire.deployment.connection import DeviceLink
-from thinwire.deployment.stream.session import Kind, StreamMessage
+from thinwire.device.allowance import Allowance
+from thinwire.device.checks import identity_of
+from thinwire.device.connection import DeviceLink
+from thinwire.stream.session import Kind, StreamMessage
 from thinwire_link.common.flower_internals import act_as_server
 
 PAYLOAD = 500

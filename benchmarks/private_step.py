@@ -11,7 +11,6 @@ of some turns, which alternate between the kinds of step.
 import argparse
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -26,25 +25,21 @@ X, Y = _rng.random((EXAMPLES, 28, 28), np.float32), _rng.integers(10, size=EXAMP
 def in_thinwire(name: str) -> Rounds:
     from clients.backend import limit_threads
     from clients.data.dataset import Source, prepare
-    from clients.keras_client import KerasClient, ModelCache
-    from clients.privacy import DPSGD
     from clients.privacy.accounting import Steps
     from fl_app.config import load_config
     from fl_app.experiment import Experiment
     from thinwire_link.common.keystream import KeyStream
 
     limit_threads(1)
-    config = load_config({"model": name, "local-steps": STEPS, "batch-size": BATCH})
-    experiment = Experiment(config, prepare(Source(X, Y, X[:100], Y[:100])))
-    model = experiment.build_model()
-    cache = ModelCache(experiment.data, experiment.plan(1), model, experiment.train_config)
-    private = replace(cache, train_config=replace(cache.train_config, privacy=DPSGD()))
-    weights, steps = model.get_weights(), Steps(rate=BATCH / EXAMPLES, noise=1, count=STEPS)
+    settings = {"model": name, "local-steps": STEPS, "batch-size": BATCH}
+    data = prepare(Source(X, Y, X[:100], Y[:100]))
+    plain = Experiment(load_config(settings), data).client(1, 0)
+    private = Experiment(load_config(settings | {"privacy": "dp-sgd"}), data).client(1, 0)
+    weights = plain.get_parameters({})
+    steps = Steps(rate=BATCH / EXAMPLES, noise=1, count=STEPS)
     return {
-        "plain": partial(KerasClient(cache, 0).fit, weights, {}),
-        "private": partial(
-            KerasClient(private, 0).fit_privately, weights, 1, steps, KeyStream(bytes(16))
-        ),
+        "plain": partial(plain.fit, weights, {}),
+        "private": partial(private.fit_privately, weights, 1, steps, KeyStream(bytes(16))),
     }
 
 

@@ -28,11 +28,9 @@ from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from benchmarks.app_grid import CountingGrid
 from benchmarks.common import EXPERIMENTS, print_table
 from clients.backend import limit_threads
-from clients.keras_client import KerasClient, ModelCache
-from clients.models.building import get_weights
-from clients.training.evaluation import set_weights
+from clients.client import ShardClient
 from fl_app.experiment import Experiment
-from fl_app.server.grid import MessageBytes
+from fl_app.grids.run_grid import MessageBytes
 from simulations import settings
 from strategies import QuantizedFedAvg
 from thinwire_link import CompressionMod
@@ -74,26 +72,22 @@ class Task:
 
     def __init__(self, data: str, nodes: int, rounds: int) -> None:
         config, _ = settings.gather(EXPERIMENTS / "reference-mnist.toml", {"dataset": data}, None)
-        experiment, self.nodes, self.rounds = Experiment(config), nodes, rounds
-        model = experiment.build_model()
-        self.cache = ModelCache(
-            experiment.data, experiment.plan(nodes), model, experiment.train_config
-        )
-        self.initial, self.scores = get_weights(model), []
-        self.client(Context(1, 1, {"partition-id": 0}, RecordDict(), {})).fit(
-            model.get_weights(), {}
-        )
+        self.experiment = Experiment(config)
+        self.nodes = nodes
+        self.rounds = rounds
+        self.initial = self.experiment.learner.initial
+        self.scores = []
+        self.experiment.client(nodes, 0).fit(list(self.initial.values()), {})
 
-    def client(self, context: Context) -> KerasClient:
-        return KerasClient(self.cache, int(context.node_config["partition-id"]))
+    def client(self, context: Context) -> ShardClient:
+        return self.experiment.client(self.nodes, int(context.node_config["partition-id"]))
 
     def score(self, server_round: int, weights: list, *_: Any) -> None:
         if server_round > self.rounds - 5:
-            set_weights(self.cache.model, weights)
-            x, y = self.cache.data.x_test, self.cache.data.y_test
-            self.scores.append(
-                self.cache.evaluator.score(x, np.arange(len(y)), y).metrics["accuracy"]
-            )
+            data = self.experiment.data
+            tested = np.arange(len(data.y_test))
+            score = self.experiment.learner.score(weights, data.x_test, tested, data.y_test)
+            self.scores.append(score.metrics["accuracy"])
 
 
 def in_thinwire(task: Task, codec: str, secure: bool) -> Grid:

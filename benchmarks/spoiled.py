@@ -13,8 +13,8 @@ from pathlib import Path
 
 from numpy.typing import NDArray
 
-from fl_app.deployment import folders
-from fl_app.deployment.peer_links import PeerLinks
+from fl_app.client.peer_links import PeerLinks
+from fl_app.federation import folders
 from strategies.consensus.direct.requests import Request
 from thinwire_link import parse
 from thinwire_link.common.errors import FederationError

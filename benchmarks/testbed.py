@@ -20,8 +20,8 @@ import pandas as pd
 import psutil
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_pem_public_key
 
-from fl_app.deployment import folders
-from fl_app.deployment.hub_client import SOCKET
+from fl_app.federation import folders
+from fl_app.grids.hub_client import SOCKET
 from fl_app.run_folder import RunFolder
 from simulations.engines.environment import service_environment
 from simulations.engines.superlink import name_connection

@@ -9,17 +9,17 @@ from flwr.clientapp.typing import ClientAppCallable
 
 import clients
 from clients.faults import drops_out
-from fl_app.client.worker import OPTIMIZER, identity, worker_for
-from fl_app.deployment import device_state, latest_model, ranges
-from fl_app.deployment.folders import RESIDENT, DeviceFolder
-from fl_app.server import series
+from fl_app.client import device_state, latest_model
+from fl_app.client.node import Node
+from fl_app.client.peer_node import PeerNode
+from fl_app.client.worker import identity, worker_for
+from fl_app.experiment import ranges
+from fl_app.federation.folders import RESIDENT, DeviceFolder
 from strategies.asynchronous.compensation import CompensationMod
 from strategies.consensus.messages import Stage, StageRequest
 from strategies.consensus.relay.relayed import RelayedStage
 from thinwire_link.common import records
 from thinwire_link.common.errors import ThinwireError, describe
-
-__all__ = ["OPTIMIZER", "app"]
 
 
 def brief_errors(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
@@ -42,7 +42,7 @@ def brief_errors(message: Message, context: Context, call_next: ClientAppCallabl
 def compression(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     """Apply the run's codecs, and report how long the node took to load."""
     start = time.perf_counter()
-    _, mod = worker_for(context).parts
+    mod = worker_for(context).mod
     seconds = time.perf_counter() - start
     reply = mod(message, context, call_next)
     if reply.has_content() and records.METRICS in reply.content:
@@ -52,7 +52,7 @@ def compression(message: Message, context: Context, call_next: ClientAppCallable
 
 def compensation(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     """Hold a step back and correct it, if the server asks for that."""
-    return CompensationMod(worker_for(context).link.exact)(message, context, call_next)
+    return CompensationMod(worker_for(context).link.layout.exact)(message, context, call_next)
 
 
 clients.configure_tensorflow()
@@ -64,7 +64,6 @@ def node_info(message: Message, context: Context) -> Message:
     """Say which shard this node holds. A device first gets ready, outside any round's deadline."""
     worker = worker_for(context)
     if context.node_config.get(RESIDENT):
-        _ = worker.parts
         worker.link.check_fits(worker.initial)
     info = worker.experiment.node_info(*identity(context))
     if worker.config.dp_sgd:
@@ -87,8 +86,7 @@ def save(message: Message, context: Context) -> Message:
     """Send a simulated node's state, for the checkpoint."""
     if worker_for(context).device:
         return records.failure("a device's state stays on the device", message)
-    state = {key: record for key, record in context.state.items() if key != series.SETTINGS}
-    return Message(RecordDict(state), reply_to=message)
+    return Message(RecordDict(dict(context.state)), reply_to=message)
 
 
 @app.query("restore")
@@ -100,20 +98,9 @@ def restore(message: Message, context: Context) -> Message:
     return Message(RecordDict(), reply_to=message)
 
 
-@app.query("configure")
-def configure(message: Message, context: Context) -> Message:
-    """Forget the last run of a series, and take the settings of the next."""
-    if not context.run_config.get("series") or DeviceFolder.of(context.node_config):
-        return records.failure("the run is no series", message)
-    context.state = RecordDict({series.SETTINGS: message.content[series.SETTINGS]})
-    return Message(RecordDict(), reply_to=message)
-
-
 @app.train(mods=[compression, compensation])
 def train(message: Message, context: Context) -> Message:
     """Evaluate the shared model, then train."""
-    from fl_app.client.node import Node
-
     worker, shard = worker_for(context), identity(context)[0]
     number = message.content.config_records[records.CONFIG][records.SERVER_ROUND]
     assert isinstance(number, int)
@@ -126,8 +113,6 @@ def train(message: Message, context: Context) -> Message:
 @app.train("peer")
 def relay_stage(message: Message, context: Context) -> Message:
     """Do one stage of a consensus round."""
-    from fl_app.client.peer_node import PeerNode
-
     orders = StageRequest.of(message.content)
     if orders.stage is Stage.TRAIN and (dropped := _drop_out(message, context, orders.round)):
         return dropped
@@ -142,8 +127,6 @@ def relay_stage(message: Message, context: Context) -> Message:
 @app.evaluate("model")
 def own_model(message: Message, context: Context) -> Message:
     """Score the model that this node keeps, or hand it in."""
-    from fl_app.client.peer_node import PeerNode
-
     node = PeerNode(worker_for(context), identity(context)[0], context)
     return Message(node.shown(message.metadata.message_type), reply_to=message)
 
@@ -167,7 +150,7 @@ def final_model(message: Message, context: Context) -> Message:
 @app.evaluate("direct")
 def direct(message: Message, context: Context) -> Message:
     """Start, ask or halt the thread that trains with the neighbours, over direct links."""
-    from fl_app.deployment.direct_node import answer
+    from fl_app.client.direct_node import answer
 
     return Message(answer(message.content, context), reply_to=message)
 

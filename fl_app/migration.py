@@ -4,8 +4,15 @@ Saved state has had these formats:
 
     1   d4fd53f and f4c7015
     2   one `ServerLink` for all strategies, and plain names for all keys
+
+Run folders, and the folders of federations, have had these:
+
+    1   d4fd53f: a classification of arrays
+    2   f4c7015: tasks and tables, described in `task.json`
+    3   time and series in tables, forecasts, alarms and baselines
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from flwr.app import ConfigRecord
@@ -28,9 +35,12 @@ _CLASSES = {
 _DISSOLVED = ("DownFrame", "OwnReplica", "Update", "_Errand")
 """These classes are gone. Their objects are read as dictionaries of their fields."""
 _FIELDS = {"owed": "residual", "flights": "queue", "heard": "last_round"}
+_FIELDS |= {"best_accuracy": "best_score"}
 _KEYS = {
     "roster": "registry",
     "hellos": "infos",
+    "barren": "failed_rounds",
+    "fruitful": "has_trained",
     "_early": "early_replies",
     "_final": "final_versions",
     "_turn": "schedule_round",
@@ -42,6 +52,7 @@ _KEYS = {
     "server_optimizer": "optimizer",
 }
 """The keys that have changed by more than the loss of their underscore."""
+_DETECTED_IN_FORMAT_2 = ["channels", "scaling", "activation", "axes"]
 _RECORDS = {"link.last": "link.last-sent", "peer.owed": "peer.residual"}
 
 
@@ -56,7 +67,9 @@ def state_of_format_1(state: Any) -> Any:
     if "roster" not in state:
         return _node(dict(state))
     server = _renamed(state)
-    server |= {key: _renamed(server[key]) for key in ("registry", "grid", "strategy")}
+    parts = ("registry", "grid", "strategy", "progress", "recorder")
+    server |= {key: _renamed(server[key]) for key in parts}
+    server["progress"] = {"epsilon": None, "spent": False, "best": None} | server["progress"]
     strategy = server["strategy"]
     if "broadcast" in strategy:
         server["strategy"] = _rounds(strategy)
@@ -138,3 +151,61 @@ def _node(state: State) -> State:
             report["report"] = report.pop("account")
         state["reports"] = ConfigRecord({n: records.to_bytes(r) for n, r in reports.items()})
     return state
+
+
+def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a stored config without the keys that are gone."""
+    return {key: value for key, value in stored.items() if key != "series"}
+
+
+def run_info(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a stored `run.json` with today's keys."""
+    info = {key: value for key, value in stored.items() if key not in ("waiting", "awaited")}
+    if isinstance(info.get("config"), dict):
+        info["config"] = settings(info["config"])
+    if isinstance(data := info.get("data"), dict) and "task" not in data:
+        task = {"task": "classification", "metric": "accuracy", "outputs": data.get("classes", [])}
+        info["data"] = data | task
+    return info
+
+
+def description_in(info: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return the description of a run that has no `task.json`, since its format had none."""
+    if info.get("format") == 1 and "data" in info:
+        return description({"class_names": info["data"]["classes"]})
+    return None
+
+
+def description(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a stored `task.json` as today's `Dataset.description`."""
+    found = dict(stored)
+    if "task" not in found:  # Format 1 had only the names of classes.
+        names = found.pop("class_names")
+        task = {"name": "classification", "outputs": names}
+        found |= {"task": task, "columns": None, "format_1": True}
+    if "format_1" in found:
+        found["detected"] = [] if found.pop("format_1") else _DETECTED_IN_FORMAT_2
+        found |= {"feature_names": [], "feature_means": [], "input_shapes": None}
+        found["validated"] = False
+    if found["columns"]:
+        found["columns"] = columns(found["columns"])
+    return found
+
+
+def columns(description: Mapping[str, Any]) -> dict[str, Any]:
+    """Return stored `columns` with the values by which they give the samples that they gave."""
+    if "horizon" not in description:
+        return dict(description)
+    horizon, sequence = description["horizon"], description.get("sequence")
+    return {name: value for name, value in description.items() if name != "horizon"} | {
+        "horizons": [horizon] if horizon else [],
+        "test_stride": description.get("stride"),
+        "test_files_apart": False,
+        "ordered": bool(horizon or sequence or description.get("window") != 1),
+        "time": [],
+        "date_order": "",
+        "dates_must_rise": True,
+        "series": [sequence] if sequence else [],
+        "interleaved": False,
+        "missing": [],
+    }

@@ -10,7 +10,7 @@ from clients.shards.index_files import node_folders
 from fl_app.checkpoints import resumption
 from fl_app.config import Config, absolute, keys_with, load_config, marks
 from fl_app.config.types import Flag, Replaces
-from fl_app.deployment.folders import ServerSettings, server_folder
+from fl_app.federation.folders import ServerSettings, server_folder
 from fl_app.run_folder import RunFolder
 from strategies.registry import MAX_NODES
 from strategies.text_file import read_toml as read_file

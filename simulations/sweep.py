@@ -1,7 +1,7 @@
 """Makes a sweep: it checks every run, and then makes those that the folder does not hold yet."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from fl_app import run_folder
 from fl_app.checkpoints import resumption
 from fl_app.checkpoints.checkpoint import Checkpoint
 from fl_app.config import Config, load_config
-from fl_app.deployment.experiment import experiment_of
+from fl_app.experiment.federated import experiment_of
 from fl_app.run_folder import RunFolder
 from simulations import settings
 from simulations.analysis.metrics import METRICS
@@ -19,7 +19,7 @@ from simulations.engines import launcher
 from simulations.engines.followed_run import Options
 from simulations.progress import SweepProgress
 from simulations.sweep_file import Planned, Sweep
-from thinwire_link.common.errors import InputError
+from thinwire_link.common.errors import InputError, ThinwireError
 
 
 @dataclass(frozen=True)
@@ -58,15 +58,14 @@ def run(
     waiting, refused = _unfinished(jobs, models or {}), defaultdict(list)
     with SweepProgress(len(jobs), len(jobs) - len(waiting), quiet=quiet) as progress:
         options = Options(workers=workers, watch=progress, models=models or {})
-        for batch in () if only_check else _batches(waiting):
-            while batch:
-                configs, (nodes, *_) = zip(*(job.settings() for job in batch), strict=True)
-                for outcome in launcher.launch_checked(configs, nodes, options):
-                    job = batch.pop(0)
-                    if not isinstance(outcome, RunFolder):
-                        refused[str(outcome)].append(job.planned.name)
-                    elif outcome.info()["status"] == "interrupted":
-                        raise KeyboardInterrupt
+        for job in () if only_check else waiting:
+            try:
+                folder = launcher.launch_checked(*job.settings(), options)
+            except ThinwireError as error:
+                refused[str(error)].append(job.planned.name)
+                continue
+            if folder.info()["status"] == "interrupted":
+                raise KeyboardInterrupt
     _raise_all(refused)
     return [job.folder.path for job in jobs]
 
@@ -112,21 +111,10 @@ def _is_finished(folder: RunFolder, config: Config, nodes: int) -> bool:
         if log.exists() and not log.stat().st_size:  # A kill has left the claim and nothing else.
             log.unlink()
         return False
-    resumption.check_data(folder, experiment := experiment_of(config))
+    experiment = experiment_of(config)
+    resumption.check_data(folder, experiment.data.digest)
     size = info.get("nodes"), info.get("config", {}).get("num-server-rounds")
     if info.get("status") != "finished" or size != (nodes, config.num_server_rounds):
         raise InputError(f"{folder.path} holds another run, and nothing is overwritten")
     resumption.check_same(info["config"], load_config(experiment.resolved_config()))
     return True
-
-
-def _batches(jobs: list[_Job]) -> Iterator[list[_Job]]:
-    """Group the runs that can share a start: it fixes the nodes, and TensorFlow's threads."""
-    groups: dict[tuple, list[_Job]] = defaultdict(list)
-    for job in jobs:
-        config, nodes = job.settings()
-        size = 1 if config.is_remote else launcher.engine_of(config).runs_per_start
-        groups[(size, nodes, config.threads) if size > 1 else (size,)].append(job)
-    for (size, *_), group in groups.items():
-        for first in range(0, len(group), size):
-            yield group[first : first + size]

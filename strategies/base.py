@@ -55,31 +55,7 @@ class RunParts:
         return bool(self.deployed if order == "auto" else order == "real")
 
 
-class RunHooks(Saved):
-    """The methods that a run calls besides those of Flower's `Strategy`."""
-
-    runs_without_server: bool = False
-    """Whether the nodes go on training when the server has stopped."""
-
-    def replies_to_save(self, *, deployed: bool) -> list[str]:
-        """Return the ids of the messages whose replies a checkpoint must wait for and store."""
-        return []
-
-    def reported_scores(self, kind: str) -> dict[int, RecordDict] | None:
-        """Return the scores that nodes have sent unasked, by shard, or None if they send none."""
-        return None
-
-    def send_final_model(self, grid: Grid, server_round: int) -> None:
-        """Bring the nodes the shared model after the last round. No saved state changes."""
-
-    def halt(self, grid: Grid, timeout: float) -> None:
-        """Stop whatever the nodes do on their own, before the run ends."""
-
-    def close(self) -> None:
-        """Delete the strategy's temporary files."""
-
-
-class NamedStrategy(Strategy, RunHooks):
+class NamedStrategy(Strategy, Saved):
     """A strategy that can be a row of `STRATEGIES`. Its class attributes say what it needs.
 
     It picks the nodes of each round by a seeded schedule.
@@ -93,6 +69,8 @@ class NamedStrategy(Strategy, RunHooks):
         seed: Seeds the schedule and the codecs.
     """
 
+    runs_without_server: bool = False
+    """Whether the nodes go on training when the server has stopped."""
     own_models: ClassVar[bool] = False
     """Each node keeps a model of its own, and there is no global one."""
     has_peers: ClassVar[bool] = False
@@ -148,6 +126,23 @@ class NamedStrategy(Strategy, RunHooks):
         for fault in dict.fromkeys(faults):
             logging.getLogger("flwr").warning(fault)
         return result
+
+    def replies_to_save(self, *, deployed: bool) -> list[str]:
+        """Return the ids of the messages whose replies a checkpoint must wait for and store."""
+        return []
+
+    def reported_scores(self, kind: str) -> dict[int, RecordDict] | None:
+        """Return the scores that nodes have sent unasked, by shard, or None if they send none."""
+        return None
+
+    def send_final_model(self, grid: Grid, server_round: int) -> None:
+        """Bring the nodes the shared model after the last round. No saved state changes."""
+
+    def halt(self, grid: Grid, timeout: float) -> None:
+        """Stop whatever the nodes do on their own, before the run ends."""
+
+    def close(self) -> None:
+        """Delete the strategy's temporary files."""
 
     def summary(self) -> None:
         """Log the strategy's name."""

@@ -53,7 +53,7 @@ def test_a_devices_modules_import_without_what_is_left_out():
 import sys, unittest.mock
 sys.modules["clients.backend"] = unittest.mock.MagicMock()  # TensorFlow is slow to import.
 sys.modules.update(dict.fromkeys({["ray", *LEFT_OUT.values()]}))
-import thinwire.cli, thinwire.deployment.device, fl_app.client_app, fl_app.client.peer_node
+import thinwire.cli, thinwire.device.program, fl_app.client_app, fl_app.client.peer_node
 import clients.data.tables.files, clients.data.brought
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)

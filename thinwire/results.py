@@ -10,7 +10,7 @@ import pandas as pd
 
 from clients.alarms import Alarms
 from clients.models.from_python import custom_objects_of
-from fl_app import old_runs, run_folder
+from fl_app import run_folder
 from simulations import analysis
 from simulations.analysis.summaries import ErrorBar
 from thinwire.prediction import Predictor
@@ -125,7 +125,7 @@ class Run:
         node = self.info.get("model_node") if node is None else node
         own = f"{run_folder.NODE_MODELS}/node{node}.keras"
         model = self._loaded(own if "model_node" in self.info else run_folder.MODEL)
-        description = old_runs.description_of(run_folder.RunFolder(self.folder))
+        description = run_folder.RunFolder(self.folder).description()
         assert description
         path = self.folder / run_folder.ALARMS
         alarms = Alarms.read(path) if path.exists() else None

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from clients import tasks
 from clients.data import windows
-from clients.data.scaling import Scaling, by_column, default_scaling
+from clients.data.scaling import Scaling, by_column, default_scaling, full_scale
 from clients.data.source import DataOptions
 from clients.data.source import Source as Source
 from clients.data.windows import Samples, Windows, values_of
@@ -73,6 +74,11 @@ class Dataset:
     def sample_shape(self) -> tuple[int, ...]:
         """The shape of one raw sample."""
         return tuple(self.x_train.shape[1:])
+
+    @cached_property
+    def value_range(self) -> Sequence[float]:
+        """The values of black and white, within which augmentation stays."""
+        return self.full_scale or full_scale(values_of(self.x_train))
 
     def by_strata(self) -> "Dataset":
         """Return the data set with each sample's stratum as its label."""

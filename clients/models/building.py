@@ -26,7 +26,6 @@ from clients.training.evaluation import Evaluator
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError, describe, one_line
 from thinwire_link.common.randomness import derive_seed
-from thinwire_link.common.records import Weights
 
 _FLOAT = {"dtype": "float32"}
 _OTHER_AXIS_ORDERS: dict[int, list[Shape]] = {2: [(2, 1)], 3: [(2, 3, 1), (3, 1, 2)]}
@@ -307,51 +306,3 @@ def better_fitting(specs: list[ModelSpec], x: Samples, y: np.ndarray) -> ModelSp
     some = np.unique(np.linspace(0, len(y) - 1, 256).astype(int))
     found = [Evaluator(build_model(spec), spec.task).score(x, some, y[some]).loss for spec in specs]
     return specs[int(np.argmin(np.nan_to_num(found, nan=np.inf)))]
-
-
-def get_weights(model: keras.Model) -> Weights:
-    """Return the model's arrays, named by position: Keras' own names differ between builds."""
-    return {str(place): np.asarray(array) for place, array in enumerate(model.get_weights())}
-
-
-def outline(model: keras.Model) -> list[str]:
-    """Return what tells one architecture from another, without what varies between builds."""
-
-    def kinds(layer: keras.Layer) -> list[str]:
-        if inner := getattr(layer, "layers", None):
-            return [kind for part in inner for kind in kinds(part)]
-        activation = getattr(getattr(layer, "activation", None), "__name__", "")
-        sizes = [getattr(layer, name, None) for name in ("rate", "strides", "trainable")]
-        return [f"{type(layer).__name__} {activation} {sizes}"]
-
-    return [*kinds(model), *(f"{a.dtype}{a.shape}" for a in get_weights(model).values())]
-
-
-def non_trainable(model: keras.Model) -> frozenset[str]:
-    """Return the names of batch-norm statistics, frozen layers and the like."""
-    trainable = {id(weight) for weight in model.trainable_weights}
-    return frozenset(
-        str(n) for n, weight in enumerate(model.weights) if id(weight) not in trainable
-    )
-
-
-def statistics(model: keras.Model) -> tuple[tuple[str, str], ...]:
-    """Return the names of each trained batch-norm layer's running mean and variance."""
-    names = {id(weight): str(n) for n, weight in enumerate(model.weights)}
-    return tuple(
-        (names[id(n.moving_mean)], names[id(n.moving_variance)])
-        for n in inspection.batch_norms(model)
-    )
-
-
-def frozen(model: keras.Model) -> frozenset[str]:
-    """Return the names of the weights of frozen layers, which training leaves as they are."""
-
-    def within(layer: keras.Layer) -> set[int]:
-        if not layer.trainable:
-            return {id(weight) for weight in layer.weights}
-        return {found for part in getattr(layer, "layers", []) for found in within(part)}
-
-    found = within(model)
-    names = (str(n) for n, weight in enumerate(model.weights) if id(weight) in found)
-    return non_trainable(model).intersection(names)

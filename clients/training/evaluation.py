@@ -1,34 +1,14 @@
-"""Scores a model by its task's loss and metrics."""
+"""Scores a Keras model by its task's loss and metrics."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
-import numpy as np
 from numpy.typing import NDArray
 
 from clients.backend import keras, tf
 from clients.data.windows import Samples
+from clients.learner import Answers, Score, scored
 from clients.tasks import Task
 from clients.training.loop import assign, loss_function, signature
-
-_BATCH_VALUES = 1 << 18
-
-
-@dataclass(frozen=True)
-class Score:
-    """A model's mean loss, metrics and predictions. The loss on no samples is NaN."""
-
-    loss: float
-    metrics: dict[str, float]
-    predictions: NDArray
-    training_losses: NDArray = field(default_factory=lambda: np.zeros(0))
-    """Each sample's loss, as training minimizes it."""
-
-    @property
-    def columns(self) -> dict[str, float]:
-        """The loss and the metrics, by their columns in `rounds.csv`."""
-        return {**self.metrics, "loss": self.loss}
 
 
 def set_weights(model: keras.Model, weights: Sequence[NDArray]) -> None:
@@ -47,7 +27,6 @@ class Evaluator:
         self.task = task
         self._class_weights = class_weights
         self._loss_function = loss_function(model, task)
-        self._batch = max(1, _BATCH_VALUES // math.prod(model.input_shape[1:]))
         self._predict = tf.function(self._score_batch, input_signature=signature(model, task))
 
     def _score_batch(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, ...]:
@@ -61,38 +40,19 @@ class Evaluator:
         total = tf.reduce_sum(tf.cast(reported, tf.float64))
         return tf.cast(outputs, tf.float32), total, tf.reduce_mean(trained, axis=1)
 
+    def answers(self, x: NDArray, y: NDArray) -> Answers:
+        """Return the model's outputs for a batch, and their losses."""
+        return _plain(*self._predict(x, y))
+
+    def losses_of(self, x: NDArray, y: NDArray, outputs: NDArray) -> Answers:
+        """Return other outputs than the model's, and their losses."""
+        as_many = outputs[..., -self.model.output_shape[-1] :]  # Two classes may have one output.
+        return _plain(*self._scored(*map(tf.constant, (x, y, as_many))))
+
     def score(self, x: Samples, indices: NDArray, targets: NDArray) -> Score:
         """Score the samples `x[indices]` against their `targets`."""
-        return self._score(self._predict, x, indices, targets)
+        return scored(self.task, self.answers, x, indices, targets)
 
-    def baseline(self, x: Samples, targets: NDArray) -> tuple[str, Score]:
-        """Return the name of the task's plain method, and its score on all samples."""
 
-        def predict(samples: NDArray, y: NDArray) -> tuple[tf.Tensor, ...]:
-            outputs = self.task.baseline(samples)[1][..., -self.model.output_shape[-1] :]
-            return self._scored(*map(tf.constant, (samples, y, outputs.astype(np.float32))))
-
-        name, _ = self.task.baseline(x[:1])
-        return name, self._score(predict, x, np.arange(len(x)), targets)
-
-    def outputs(self, samples: NDArray) -> NDArray:
-        """Return the model's outputs for a batch of a reconstruction, which has no targets."""
-        none = np.zeros((len(samples), 1), np.float32)
-        return np.asarray(self._predict(samples.astype(np.float32), none)[0])
-
-    def _score(self, predict: Callable, x: Samples, indices: NDArray, targets: NDArray) -> Score:
-        if not len(indices):
-            return Score(math.nan, {}, np.zeros(0, np.int64))
-        parts = []
-        losses = []
-        total = 0.0
-        for first in range(0, len(indices), self._batch):
-            batch = slice(first, first + self._batch)
-            samples = x[indices[batch]].astype(np.float32)
-            outputs, reported, trained = predict(samples, targets[batch])
-            parts.append(self.task.predictions(samples, outputs.numpy()))
-            losses.append(trained.numpy())
-            total += float(reported)
-        predictions = np.concatenate(parts)
-        metrics = self.task.metrics(targets, predictions)
-        return Score(total / len(indices), metrics, predictions, np.concatenate(losses))
+def _plain(outputs: tf.Tensor, total: tf.Tensor, each: tf.Tensor) -> Answers:
+    return outputs.numpy(), float(total), each.numpy()

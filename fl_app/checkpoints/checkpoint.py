@@ -15,7 +15,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
-from fl_app import atomic
+from fl_app import atomic, migration
 from fl_app.checkpoints import state_file
 from fl_app.run_folder import CHECKPOINT, TABLES, RunFolder
 from fl_app.run_folder.tables import OF_THE_LAST_MODEL
@@ -107,7 +107,8 @@ class Checkpoint:
 
     def start(self) -> dict[str, Any]:
         """Return the run's `config` and, once known, its `nodes`, `key` and hashed `inputs`."""
-        return self._read(_Start)
+        start = self._read(_Start)
+        return start and start | {"config": migration.settings(start["config"])}
 
     def update_start(self, **changes: Any) -> None:
         """Change some of what `start` returns."""

@@ -11,7 +11,7 @@ from fl_app.checkpoints.checkpoint import SERVER, Checkpoint
 from fl_app.checkpoints.resumption import OTHER_MODEL
 from fl_app.checkpoints.timer import CheckpointTimer
 from fl_app.config import Config
-from fl_app.server.grid import RunGrid
+from fl_app.grids.run_grid import RunGrid
 from strategies.registry import NodeRegistry
 from thinwire_link.common.errors import FederationError, InputError, one_line
 from thinwire_link.common.saving import Saved
@@ -22,13 +22,12 @@ _STATES_AT_ONCE = 16
 
 
 class Checkpointer:
-    """Saves the server's state, and in simulation the nodes' too. Devices save their own.
+    """Saves the state of a simulation: the server's, and that of each node.
 
     Args:
         parts: The server's objects that have state, by their stored keys.
         model: The outline of the model, which must not change.
         awaited: Returns the messages whose replies must be in before the state is saved.
-        deployed: Whether the nodes are real devices.
     """
 
     def __init__(
@@ -41,7 +40,6 @@ class Checkpointer:
         *,
         model: Any,
         awaited: Callable[[], list[str]],
-        deployed: bool,
     ) -> None:
         self.checkpoint = checkpoint
         self.grid = grid
@@ -49,29 +47,33 @@ class Checkpointer:
         self.parts = {"registry": registry, "grid": grid, **parts}
         self.model = model
         self.awaited = awaited
-        self.deployed = deployed
-        # A simulation makes lost rounds again just as they were, so it need not save often.
-        guess, gap = (0, 0) if deployed else (1 + registry.nodes / 50, 10)
-        self.timer = CheckpointTimer(config.checkpoint_share, guess=guess, gap=gap)
+        self.timer = self._timer(config.checkpoint_share)
         self._timeout = config.round_timeout
+
+    def _timer(self, share: float) -> CheckpointTimer:
+        """A simulation makes lost rounds again just as they were, so it need not save often."""
+        return CheckpointTimer(share, guess=1 + self.registry.nodes / 50, gap=10)
 
     def after_round(self, number: int, *, last: bool, paused: bool = False) -> bool:
         """Save the state if it is time to, and say whether the rounds so far may be recorded.
 
-        Devices cannot make a round again as it was, so there it is recorded only once it is saved.
         A run that its callback has `paused` is saved too.
         """
-        saves = self.timer.share > 0
-        if due := self.timer.is_due() or (saves and (paused or (self.deployed and last))):
+        self._save_if_due(number, urgent=paused)
+        return True
+
+    def _save_if_due(self, number: int, *, urgent: bool) -> bool:
+        is_due = self.timer.is_due() or (urgent and self.timer.share > 0)
+        if is_due:
             with self.timer.timing(), self.grid.housekeeping():
                 self._save(number)
-        return due or not (saves and self.deployed)
+        return is_due
 
     def _save(self, number: int) -> None:
         if awaited := self.awaited():
             self.grid.collect_early(awaited, self._timeout)
         state = {name: part.snapshot() for name, part in self.parts.items()}
-        nodes = () if self.deployed else self._node_states()
+        nodes = self._node_states()
         try:
             self.checkpoint.save(number, chain([(SERVER, state | {"model": self.model})], nodes))
         except FederationError as error:
@@ -122,3 +124,17 @@ class Checkpointer:
             part.restore(state[name])
         self.registry.infos |= infos
         self.grid.rename({old: present[n] for n, old in before["node_ids"].items() if n in present})
+
+
+class DeviceCheckpointer(Checkpointer):
+    """Saves the server's state alone, since devices save their own."""
+
+    def _timer(self, share: float) -> CheckpointTimer:
+        return CheckpointTimer(share)
+
+    def after_round(self, number: int, *, last: bool, paused: bool = False) -> bool:
+        """Devices cannot make a round again as it was, so it is recorded only once it is saved."""
+        return self._save_if_due(number, urgent=paused or last) or not self.timer.share
+
+    def _node_states(self) -> Iterator[tuple[str, RecordDict]]:
+        yield from ()

@@ -6,7 +6,6 @@ from typing import Any
 
 from fl_app.checkpoints.checkpoint import Checkpoint
 from fl_app.config import Config, load_config
-from fl_app.experiment import Experiment
 from fl_app.run_folder import MODEL, RunFolder
 from strategies.registry import NodeRegistry
 from thinwire_link.common import notation
@@ -59,9 +58,8 @@ def check_settings(folder: RunFolder, config: Config) -> None:
         raise InputError(f"num-server-rounds: the run has already made {done} rounds")
 
 
-def check_data(folder: RunFolder, experiment: Experiment) -> None:
+def check_data(folder: RunFolder, digest: str) -> None:
     """Refuse a data set other than the one that a folder's results were made with."""
-    digest = experiment.data.digest
     if folder.info().get("data", {}).get("hash", digest) != digest and has_results(folder):
         raise InputError(f"dataset: the run in {folder.path} was made with other data")
 

@@ -111,7 +111,7 @@ class _Writer:
 
 
 def _described(value: Any) -> tuple[str, dict[str, Any]]:
-    """Return the key of an object's class, and its fields under their stored keys."""
+    """Return the key of an object's class, and its fields."""
     if isinstance(value, Array):
         return "Array", {key: getattr(value, key) for key in ("dtype", "shape", "stype", "data")}
     if isinstance(value, Error):
@@ -120,15 +120,14 @@ def _described(value: Any) -> tuple[str, dict[str, Any]]:
         body = {"error": value.error} if value.has_error() else {"content": value.content}
         metadata = {key: getattr(value.metadata, key) for key in _METADATA}
         return "Message", {"metadata": metadata, **body}
-    name = next((k for k, stored in STORED_CLASSES.items() if stored.kind is type(value)), None)
+    name = next((k for k, kind in STORED_CLASSES.items() if kind is type(value)), None)
     if name is None:
         raise TypeError(f"a {type(value).__name__} cannot be saved")
     if isinstance(value, Enum):
         return name, {"value": value.value}
-    keys = {field: key for key, field in STORED_CLASSES[name].fields.items()}
     is_model = isinstance(value, BaseModel)
     fields = dict(value) if is_model else [field.name for field in dataclasses.fields(value)]
-    return name, {keys.get(field, field): getattr(value, field) for field in fields}
+    return name, {field: getattr(value, field) for field in fields}
 
 
 @dataclasses.dataclass
@@ -166,4 +165,4 @@ class _Reader:
             return _PLAIN_CLASSES[kind](**fields)
         if (stored := STORED_CLASSES.get(kind)) is None:
             raise zipfile.BadZipFile(f"it holds a {kind}")
-        return stored.kind(**{stored.fields.get(key, key): item for key, item in fields.items()})
+        return stored(**fields)

@@ -7,8 +7,8 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Context, MetricRecord, RecordDict
 from flwr.common import NDArrays
 
+from clients.client import WHOLE_TEST_SET
 from clients.faults import untrained
-from clients.keras_client import WHOLE_TEST_SET, KerasClient
 from fl_app.client.worker import OPTIMIZER, Worker
 from thinwire_link import shared_model
 from thinwire_link.common import records
@@ -18,14 +18,16 @@ _HAS_TRAINED = "has-trained"
 
 
 class Node:
-    """A `KerasClient`, with its state in a Flower context."""
+    """A `ShardClient`, with its state in a Flower context."""
 
     def __init__(self, worker: Worker, shard: int, context: Context) -> None:
-        self.worker, self.config, self.context = worker, worker.config, context
-        state, (cache, _) = context.state, worker.parts
+        self.worker = worker
+        self.config = worker.config
+        self.context = context
+        state = context.state
         kept = state.array_records[OPTIMIZER].to_numpy_ndarrays() if OPTIMIZER in state else None
-        self.client = KerasClient(
-            cache, shard, evaluations=self.config.evaluations, optimizer_state=kept
+        self.client = worker.client(
+            shard, evaluations=self.config.evaluations, optimizer_state=kept
         )
         self.budget = None
         if self.config.dp_sgd:  # The accountant takes a second to import.
@@ -45,7 +47,7 @@ class Node:
             content[records.ARRAYS] = records.to_record(model)
             metrics |= self.judge(model)
             if config.hand_over and records.FINISHED in metrics:
-                content[records.EXACT] = ConfigRecord()
+                content[records.HANDED_OVER] = ConfigRecord()
         content[records.METRICS] = MetricRecord(metrics)
         return content
 
@@ -64,7 +66,7 @@ class Node:
         if client.shard in worker.roles.bad:
             draw = (self.config.seed, server_round, client.shard)
             claim = {records.NUM_EXAMPLES: worker.examples(client.shard)}
-            return untrained(worker.initial, worker.link.exact, *draw), claim
+            return untrained(worker.initial, worker.link.layout.exact, *draw), claim
         weights, examples, scalars = self._fit(list(model.values()), server_round)
         slots = client.optimizer_state if self.config.optimizer_state == "kept" else None
         # A diverged round is rejected, and must not poison the node's later ones.
@@ -98,7 +100,7 @@ class Node:
 
     def evaluation(self, model: Weights, *, whole_test_set: bool = False) -> MetricRecord:
         """Score a model. The client's scalars for each class become lists, which are shorter."""
-        start, classes = time.perf_counter(), self.client.cache.data.num_classes
+        start, classes = time.perf_counter(), self.client.data.num_classes
         config: dict[str, Any] = {WHOLE_TEST_SET: whole_test_set}
         loss, _, scalars = self.client.evaluate(list(model.values()), config)
         scores: dict[str, Any] = dict(scalars)

@@ -6,7 +6,7 @@ from flwr.app import ConfigRecord, Context, MetricRecord, RecordDict
 
 from fl_app.client.node import Node
 from fl_app.client.worker import Worker
-from fl_app.server.peer_scores import MODEL, SKETCH, VALIDATE
+from strategies.consensus.messages import MODEL, SKETCH, VALIDATE
 from strategies.consensus.peer.device import Device
 from strategies.consensus.peer.disagreement import SKETCH_SIZE, THIN_SKETCH_SIZE, sketch
 from strategies.consensus.peer.mixing import PeerInfo

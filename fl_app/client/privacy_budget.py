@@ -11,10 +11,10 @@ from clients.privacy import DPSGD, accounting
 from clients.privacy.accounting import Steps
 from clients.privacy.ledger import Ledger
 from fl_app import atomic
+from fl_app.client import device_state
 from fl_app.client.worker import Worker, identity
 from fl_app.config import privacy
-from fl_app.deployment import device_state
-from fl_app.deployment.folders import STATE
+from fl_app.federation.folders import STATE
 from thinwire_link.common.errors import InputError
 from thinwire_link.common.keystream import KEY_BYTES, KeyStream
 

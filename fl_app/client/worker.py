@@ -1,26 +1,22 @@
 """What a process that runs the ClientApp keeps from one message to the next."""
 
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from flwr.app import ArrayRecord, Context
 from numpy.typing import NDArray
 
-from fl_app import cluster
+from clients.client import ShardClient
 from fl_app.config import load_config, peers
 from fl_app.config.conditions import Roles
-from fl_app.deployment import demands
-from fl_app.deployment.experiment import DeviceExperiment
-from fl_app.deployment.folders import DeviceFolder, DeviceSettings
-from fl_app.experiment import Experiment
-from fl_app.server import series
+from fl_app.experiment import Experiment, cluster
+from fl_app.experiment.federated import DeviceExperiment
+from fl_app.federation import demands
+from fl_app.federation.folders import DeviceFolder, DeviceSettings
 from strategies.consensus.peer.rules import Rules
 from thinwire_link import CompressionMod, Link
 from thinwire_link.common.errors import InputError
 from thinwire_link.common.records import Weights
-
-if TYPE_CHECKING:
-    from clients.keras_client import ModelCache
 
 OPTIMIZER = "optimizer"
 """Where a node's state has its optimizer's."""
@@ -46,40 +42,31 @@ class Worker:
             self.experiment = cluster.fetch(self.config)
         else:
             self.experiment = Experiment(self.config)
+        self.experiment.threads = self.config.threads
         self.plan = self.experiment.plan(nodes)
         self.roles = Roles.of(self.config, nodes)
 
     @cached_property
-    def parts(self) -> tuple["ModelCache", CompressionMod]:
-        """The cached model and the node's end of the link. This imports TensorFlow."""
-        from clients.backend import limit_threads
-        from clients.keras_client import ModelCache
-        from clients.models.building import get_weights
+    def link(self) -> Link:
+        """The link's settings. This builds the model, which is the slow part of getting ready."""
+        return self.experiment.link(len(self.plan.shards))
 
-        limit_threads(self.config.threads)
-        experiment = self.experiment
-        model = experiment.build_model()
-        cache = ModelCache(
-            experiment.data, self.plan, model, experiment.train_config, self.config.seed
-        )
-        link = experiment.link(model, len(self.plan.shards))
-        return cache, CompressionMod(link, get_weights(model), statistics=self._with_statistics)
+    @cached_property
+    def mod(self) -> CompressionMod:
+        """The node's end of the link."""
+        return CompressionMod(self.link, self.initial, statistics=self._with_statistics)
 
     def _with_statistics(self, shared: ArrayRecord, context: Context) -> list[NDArray]:
-        from clients.keras_client import KerasClient
-
-        client = KerasClient(self.parts[0], identity(context)[0])
-        return client.with_statistics(shared.to_numpy_ndarrays())
-
-    @property
-    def link(self) -> Link:
-        """The link's settings."""
-        return cast(Link, self.parts[1].link)
+        return self.client(identity(context)[0]).with_statistics(shared.to_numpy_ndarrays())
 
     @property
     def initial(self) -> Weights:
         """The run's first model."""
-        return cast(Weights, self.parts[1].initial)
+        return self.experiment.learner.initial
+
+    def client(self, shard: int, **options: Any) -> ShardClient:
+        """Return a shard's client. `options` are further arguments of its class."""
+        return self.experiment.client(len(self.plan.shards), shard, **options)
 
     @cached_property
     def rules(self) -> Rules:
@@ -104,7 +91,7 @@ def identity(context: Context) -> tuple[int, int]:
 
 def worker_for(context: Context) -> Worker:
     """Return this process's worker for the run that `context` belongs to."""
-    settings: Any = tuple(context.state.get(series.SETTINGS, context.run_config).items())
+    settings: Any = tuple(context.run_config.items())
     return _worker(
         context.run_id, settings, identity(context)[1], DeviceFolder.of(context.node_config)
     )

@@ -48,8 +48,8 @@ from strategies.consensus.graphs import topologies
 from strategies.consensus.strategy import GradientExchange
 from strategies.scheduling import schedules
 from strategies.simulated.energy import Energy
-from strategies.updates import MAX_EXAMPLES
 from thinwire_link.common import notation
+from thinwire_link.common.records import MAX_EXAMPLES
 
 Columns = Annotated[str, BeforeValidator(joined)]
 EVALUATIONS = ("self", "shared", "classes")
@@ -650,8 +650,6 @@ class Files(Section):
     ] = ""
     """Simulate on this [Ray cluster](running.md#a-ray-cluster), such as `auto` or `10.0.0.1:6379`.
     """
-    series: Annotated[str, Flag.INCIDENTAL, SetBySweep("the sweep sets it")] = ""
-    """A JSON list of configs, which are run one after the other. [Sweeps](sweeps.md) set it."""
     pooled_range: Annotated[str, Flag.INTERNAL, SetBySweep("thinwire sets it")] = ""
     """The scale of a run on devices, if some have readings far outside the federation's example."""
     launcher_dir: Annotated[str, Flag.INTERNAL, SetBySweep("thinwire sets it")] = ""

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from fl_app import atomic
+from fl_app import atomic, migration
 from fl_app.config import absolute
 from fl_app.run_folder.tables import TABLES as TABLES
 from fl_app.run_folder.tables import read_columns
@@ -36,7 +36,7 @@ STOP = "STOP"
 BY_REQUEST, BY_FLOWER = "request", "flower"
 """Who interrupted a run: that file, or Flower, on `flwr stop` and when it crashes."""
 
-_ENDING = ("ended", "error", "stopped_by", "target", "warnings", "score", "waiting", "awaited")
+_ENDING = ("ended", "error", "stopped_by", "target", "warnings", "score")
 """The keys of `run.json` that a resumed run forgets."""
 _FILES = {
     INFO,
@@ -139,6 +139,7 @@ class RunFolder:
             raise InputError(f"{path} is damaged: it has no keys")
         if isinstance(found := info.get("format"), int) and found > FORMAT:
             raise InputError(f"{path} has format {found}, from a later thinwire")
+        info = migration.run_info(info)
         try:
             _Info.model_validate(info)
         except ValidationError as error:
@@ -150,6 +151,12 @@ class RunFolder:
             if type(value := info.get("config", {}).get(key, 0)) is not int or value < 0:
                 raise InputError(f"{path} is damaged: config.{key} is not a whole number")
         return info
+
+    def description(self) -> dict[str, Any] | None:
+        """Return the `Dataset.description` of the run, if it has got as far as writing one."""
+        if (self.path / TASK).exists():
+            return migration.description(read_json(self.path / TASK))
+        return migration.description_in(self.info())
 
     def append(self, table: str, rows: Iterable[Mapping[str, Any]]) -> None:
         """Add rows to a table. A value that is absent, None or NaN is an empty cell.

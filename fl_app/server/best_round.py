@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from clients.training.evaluation import Score
+from clients.learner import Score
 from thinwire_link.common.records import Weights
 from thinwire_link.common.saving import Saved
 

@@ -2,18 +2,21 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
-from fl_app.run_folder.rows import node_scores
-from fl_app.server.round_loop import Scorers
+from fl_app.experiment import Experiment
+from fl_app.server.round_loop import Progress, Scorers
+from fl_app.server.rows import node_scores
+from strategies.base import NamedStrategy
+from strategies.consensus.messages import MODEL, SKETCH, TEST, VALIDATE
 from strategies.consensus.peer.disagreement import SKETCH_SIZE, THIN_SKETCH_SIZE, disagreement
 from strategies.registry import NodeRegistry
 from thinwire_link.common import records
@@ -21,8 +24,6 @@ from thinwire_link.common.errors import FederationError, PayloadError, one_line
 from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import RoundMetrics
 
-TEST, VALIDATE, MODEL = "evaluate.test", "evaluate.validation", "evaluate.model"
-SKETCH = "sketch"
 _MODELS_AT_ONCE = 8
 _log = logging.getLogger("flwr")
 
@@ -30,34 +31,40 @@ _log = logging.getLogger("flwr")
 class PeerScores:
     """Asks the nodes for their scores and models. Nodes that do not answer are left out."""
 
-    def __init__(self, grid: Grid, registry: NodeRegistry, classes: int, timeout: float) -> None:
-        self._grid, self._registry, self._classes, self._timeout = grid, registry, classes, timeout
+    def __init__(
+        self, grid: Grid, registry: NodeRegistry, experiment: Experiment, strategy: NamedStrategy
+    ) -> None:
+        self._grid = grid
+        self._registry = registry
+        self._experiment = experiment
+        self._strategy = strategy
         self._evaluations: dict[int, dict[str, Any]] = {}
-        self.reports: Callable[[str], dict[int, RecordDict] | None] = lambda kind: None
-        """Returns the scores of a kind that the nodes have sent unasked, if they do so."""
 
-    def _ask(self, kind: str, shards: Sequence[int] | None = None) -> dict[int, RecordDict]:
-        if (reported := self.reports(kind)) is not None:
+    def _ask(
+        self, kind: str, shards: Sequence[int] | None = None, timeout: float = 0
+    ) -> dict[int, RecordDict]:
+        if (reported := self._strategy.reported_scores(kind)) is not None:
             return reported
-        nodes = self._registry.node_ids
-        messages = {n: Message(RecordDict(), nodes[n], kind) for n in shards or sorted(nodes)}
-        replies = self._grid.send_and_receive(messages.values(), timeout=self._timeout)
-        found = dict(zip(messages, records.paired(messages.values(), replies), strict=True))
-        errors = [(n, reply.error) for n, (_, reply) in found.items() if reply.has_error()]
+        asked = dict.fromkeys(shards or sorted(self._registry.node_ids), RecordDict())
+        timeout = timeout or self._experiment.config.round_timeout
+        found = self._registry.ask(self._grid, kind, asked, timeout)
+        errors = [(n, reply.error) for n, reply in found.items() if reply.has_error()]
         failed = [(n, error.reason) for n, error in errors if error.code not in records.UNANSWERED]
         if failed and len(errors) == len(found) and shards is None:
             cause = f"node {failed[0][0]}: {one_line(failed[0][1] or '')}"
             raise FederationError(f"no node could score its model; {cause}")
-        return {n: reply.content for n, (_, reply) in found.items() if not reply.has_error()}
+        return {n: reply.content for n, reply in found.items() if not reply.has_error()}
 
-    def scorers(self, *, validates: bool) -> Scorers:
+    def scorers(self, progress: Progress) -> Scorers:
         """The nodes' mean scores. A node checks its own model for divergence."""
+        validates = self._experiment.config.validates
         return Scorers(test=self._test, validate=self._validate, validates=validates)
 
     def _test(self, _: Weights) -> dict[str, float]:
         replies = self._ask(TEST)
         self._evaluations = {shard: _evaluation(content) for shard, content in replies.items()}
-        found = [node_scores(each, self._classes) for each in self._evaluations.values()]
+        classes = self._experiment.data.num_classes
+        found = [node_scores(each, classes) for each in self._evaluations.values()]
         scores = _means(found)
         for name, worst in (("accuracy", min), ("mae", max)):
             if values := [each[name] for each in found if name in each]:
@@ -77,15 +84,16 @@ class PeerScores:
             for outcome in metrics.outcomes
         ]
 
-    def models(self, like: Weights) -> Iterator[tuple[int, Weights]]:
+    def models(self, timeout: float) -> Iterator[tuple[int, Weights]]:
         """Yield each shard's model, asking for a few at a time."""
         shards = sorted(self._registry.node_ids)
         for first in range(0, len(shards), _MODELS_AT_ONCE):
-            replies = self._ask(MODEL, asked := shards[first : first + _MODELS_AT_ONCE])
+            asked = shards[first : first + _MODELS_AT_ONCE]
+            replies = self._ask(MODEL, asked, timeout)
             for shard in asked:
                 arrays = records.part(replies.get(shard, RecordDict()), records.ARRAYS, ArrayRecord)
                 try:
-                    yield shard, records.screened(arrays, like)
+                    yield shard, records.screened(arrays, self._experiment.learner.initial)
                 except PayloadError as error:
                     _log.warning("Node %d did not hand in its model: %s", shard, error)
 

@@ -3,69 +3,99 @@
 import json
 import math
 import time
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clients.alarms import Normal
-from clients.backend import keras
+from clients.client import PROBE_SAMPLES
 from clients.data.windows import Samples
-from clients.models.building import for_user
-from clients.training.evaluation import Evaluator, Score, set_weights
-from fl_app import alarms, run_folder
-from fl_app.experiment import Experiment
+from clients.learner import Score
+from fl_app import run_folder
+from fl_app.experiment import Experiment, alarms
 from fl_app.run_folder import RunFolder
+from fl_app.server.best_round import BestRound
+from fl_app.server.round_loop import Progress, Scorers
+from fl_app.server.stopping import Stop
 from thinwire_link.common import notation
+from thinwire_link.common.randomness import generator
 from thinwire_link.common.records import Weights
 
 _SAVE_SECONDS = 60
+_WATCHED_SAMPLES = 256
+"""Without validation samples, so many training samples show whether training has got worse."""
 
 
 class Results:
     """Scores models on the server, and keeps `model.keras` at most a minute behind the run."""
 
-    def __init__(
-        self, folder: RunFolder, experiment: Experiment, nodes: int, model: keras.Model
-    ) -> None:
+    def __init__(self, folder: RunFolder, experiment: Experiment, nodes: int) -> None:
         self._folder = folder
         self._experiment = experiment
         self._data = experiment.data
         self._plan = experiment.plan(nodes)
-        self._model = model
+        self._learner = experiment.learner
+        task = self._data.task
+        self._criterion = "loss" if self._learner.has_own_loss else task.metric
+        by_metric = self._criterion == task.metric and not experiment.train_config.class_weights
+        self.best = BestRound(
+            task.metric if by_metric else "", lower_is_better=task.lower_is_better
+        )
         self._unsaved: tuple[int, Weights] | None = None
         self._saved: Weights = {}
         self._next_save = 0.0
         self._own_normals: dict[int, Normal] = {}
 
-    @cached_property
-    def _evaluator(self) -> Evaluator:
-        weighs = self._experiment.train_config.class_weights
-        return Evaluator(self._model, self._data.task, class_weights=weighs)
+    def scorers(self, progress: Progress) -> Scorers:
+        """Return how the shared model is scored. The test set never chooses the best round."""
+        config = self._experiment.config
+        data = self._data
+        held = self._plan.validation
+        tested = np.arange(len(data.y_test))
 
-    @property
-    def criterion(self) -> str:
-        """The score that judges a model: the task's metric, or a loss that the user chose."""
-        return "loss" if self._model.loss else self._data.task.metric
+        def on_test_set(indices: NDArray, weights: Weights) -> dict[str, float]:
+            return self._score(weights, data.x_test, data.y_test, indices).columns
 
-    def score(self, weights: Weights, x: Samples, y: NDArray, indices: NDArray) -> Score:
-        """Score a model on some samples."""
-        set_weights(self._model, list(weights.values()))
-        return self._evaluator.score(x, indices, y[indices])
+        def choosing(indices: NDArray, weights: Weights) -> dict[str, float]:
+            score = self._score(weights, data.x_train, data.y_train, indices)
+            if math.isfinite(score.loss):
+                self.best.consider(progress.number, weights, score)
+            return score.columns
+
+        watched = generator(config.seed, "watched").permutation(np.unique(self._dealt))
+        if len(watched) and not config.dp_sgd:
+            probe = partial(choosing, watched[:_WATCHED_SAMPLES])
+        else:
+            probe = partial(on_test_set, tested[:PROBE_SAMPLES])
+        return Scorers(
+            test=partial(on_test_set, tested),
+            validate=partial(choosing, held),
+            validates=self._experiment.holds_out and len(held) > 0,
+            probe=probe,
+        )
+
+    def _score(self, weights: Weights, x: Samples, y: NDArray, indices: NDArray) -> Score:
+        return self._learner.score(list(weights.values()), x, indices, y[indices])
 
     def describe_task(self) -> None:
         """Write `task.json`, and the baseline's score on the test set."""
         with self._folder.replacing(run_folder.TASK) as draft:
             draft.write_text(json.dumps(self._data.description(), indent=2) + "\n", "utf-8")
-        name, score = self._evaluator.baseline(self._data.x_test, self._data.y_test)
-        baseline = {"name": name, "compared_by": self.criterion, **_finite(score)}
+        name, score = self._learner.baseline(self._data.x_test, self._data.y_test)
+        baseline = {"name": name, "compared_by": self._criterion, **_finite(score)}
         self._folder.update_info(baseline=baseline)
 
-    def offer(self, number: int, weights: Weights) -> None:
-        """Take the model that the run would end with now, and save it if that is due."""
-        self._unsaved = number, weights
+    def offer(self, progress: Progress) -> None:
+        """Take the model that the run would end with now, and save it if that is due.
+
+        A run that has met its target ends with the model that met it.
+        """
+        is_earlier = self.best.is_preferred and progress.stop is not Stop.TARGET
+        chosen = self.best if is_earlier else progress
+        self._unsaved = chosen.number, chosen.weights
         if time.monotonic() >= self._next_save:
             self._save_offered()
 
@@ -87,18 +117,17 @@ class Results:
             self._save(weights, f"{run_folder.NODE_MODELS}/node{shard}.keras")
             if self._sees_normal_samples and shard in with_data:
                 own = self._plan.shards[shard].train if self._has_own_series else self._dealt
-                self._own_normals[shard] = self._normal(own)
+                self._own_normals[shard] = alarms.normal_of(self._data, own, self._model(weights))
             if first and shard in with_data:
                 self._save(weights, run_folder.MODEL)
                 self._folder.update_info(model_round=number, model_node=shard)
                 first = False
 
     def _save(self, weights: Weights, name: str) -> None:
-        set_weights(self._model, list(weights.values()))
         if name == run_folder.MODEL:
             self._saved = weights
         with self._folder.replacing(name) as draft:
-            for_user(self._model, self._data.input_shapes).save(draft)
+            self._learner.save(list(weights.values()), draft)
 
     def finish(self) -> None:
         """Save the model, and write how it answers on the test set and what its score may hide."""
@@ -107,7 +136,7 @@ class Results:
             return
         task = self._data.task
         y = self._data.y_test
-        score = self.score(self._saved, self._data.x_test, y, np.arange(len(y)))
+        score = self._score(self._saved, self._data.x_test, y, np.arange(len(y)))
         for table, rows in task.test_tables(y, score.predictions).items():
             self._folder.replace(table, rows)
         if alarms.are_raised(self._data):
@@ -132,18 +161,19 @@ class Results:
     def _dealt(self) -> NDArray:
         return np.concatenate([shard.train for shard in self._plan.shards])
 
-    def _normal(self, indices: NDArray) -> Normal:
-        return alarms.normal_of(self._data, indices, self._evaluator.outputs)
+    def _model(self, weights: Weights) -> Callable[[NDArray], NDArray]:
+        return self._learner.reconstructing(list(weights.values()))
 
     def _write_alarms(self) -> None:
         shards = self._plan.shards
+        model = self._model(self._saved)
         places: list[int | None] = [0] * len(shards)
         if not self._sees_normal_samples:
-            normals = [alarms.normal_of_test_set(self._data, self._evaluator.outputs)]
+            normals = [alarms.normal_of_test_set(self._data, model)]
             places = [None] * len(shards)
         elif self._own_normals or self._has_own_series:
             by_node = self._own_normals or {
-                node: self._normal(shard.train)
+                node: alarms.normal_of(self._data, shard.train, model)
                 for node, shard in enumerate(shards)
                 if len(shard.train)
             }
@@ -151,11 +181,11 @@ class Results:
             numbers = {node: place for place, node in enumerate(by_node)}
             places = [numbers.get(node) for node in range(len(shards))]
         else:
-            normals = [self._normal(self._dealt)]
+            normals = [alarms.normal_of(self._data, self._dealt, model)]
         found = alarms.alarms_of(self._data, normals, places)
         with self._folder.replacing(run_folder.ALARMS) as draft:
             found.write(draft)
-        rows = alarms.error_rows(self._data, self._plan, found, self._evaluator.outputs)
+        rows = alarms.error_rows(self._data, self._plan, found, model)
         self._folder.replace("errors", rows)
 
 

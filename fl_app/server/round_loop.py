@@ -10,9 +10,9 @@ from flwr.serverapp.strategy import Strategy
 
 from clients.tasks import Task
 from fl_app.config import Config
-from fl_app.run_folder.rows import Round
+from fl_app.grids.run_grid import RunGrid
 from fl_app.server.best_round import BestRound
-from fl_app.server.grid import RunGrid
+from fl_app.server.rows import Round
 from fl_app.server.stopping import Stop, Stopping
 from strategies.simulated.energy import Footprint
 from thinwire_link.common import records
@@ -46,14 +46,11 @@ class Progress(Saved):
     """Where a run stands. `number` is the last round that was recorded, or −1."""
 
     SAVED = {
-        "weights": "weights",
-        "stopping": "stopping",
-        "number": "number",
-        "barren": "failed_rounds",
-        "fruitful": "has_trained",
-        "stop": "stop",
-        "epsilon": "epsilon",
-        "spent": "spent",
+        key: key
+        for key in (
+            *("weights", "stopping", "number", "failed_rounds", "has_trained", "stop"),
+            *("epsilon", "spent"),
+        )
     }
 
     def __init__(self, config: Config, weights: Weights, best: BestRound) -> None:
@@ -76,9 +73,9 @@ class Progress(Saved):
         return super().snapshot() | {"best": best}
 
     def restore(self, state: State) -> None:
-        """Load a state. One of format 1 knows nothing of privacy."""
-        super().restore({"epsilon": None, "spent": False} | state)
-        if "best" in state:
+        """Load a state, which may be without a best round."""
+        super().restore(state)
+        if state["best"]:
             self.best.restore({"weights": self.weights} | state["best"])
 
     def note_privacy(self, metrics: RoundMetrics) -> None:

@@ -23,7 +23,7 @@ class Stop(StrEnum):
         return self in (Stop.ROUNDS, Stop.ON_ROUND)
 
 
-@savable("Stopping", best_accuracy="best_score")
+@savable("Stopping")
 @dataclass
 class Stopping:
     """Early stopping: at either target, or after over `patience` rounds with no better score.

@@ -15,7 +15,7 @@ from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, Record
 from flwr.clientapp import ClientApp
 
 from clients.faults import drops_out
-from fl_app.server.grid import PollingGrid
+from fl_app.grids.run_grid import PollingGrid
 from strategies.asynchronous.compensation import CompensationMod
 from strategies.base import RunParts
 from strategies.registry import NodeRegistry

@@ -37,11 +37,11 @@ METRICS = {
 
 
 def task_of(info: Mapping[str, Any]) -> type[Task]:
-    """Return the task of a `run.json`. Format 1 names none, and means classification."""
+    """Return the task of a `run.json`. A run that never read its data counts as classifying."""
     return TASKS[info.get("data", {}).get("task", "classification")]
 
 
 def has_classes(info: Mapping[str, Any]) -> bool:
     """Return whether the `classes` of a `run.json` are the model's outputs, and not strata."""
     data = info.get("data", {})
-    return "outputs" not in data or data["outputs"] == data.get("classes")
+    return bool(data.get("outputs") == data.get("classes"))

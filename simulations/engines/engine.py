@@ -2,11 +2,10 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from fl_app.config import Config
 from simulations.engines.resources import Resources
@@ -15,38 +14,36 @@ from thinwire_link.common.errors import one_line
 
 @dataclass
 class Engine(ABC):
-    """One start of an engine, for one run or several. Making it checks that it can be started.
+    """One start of an engine, for one run. Making it checks that it can be started.
 
     Args:
-        config: The settings of the run with the most nodes at work.
         workers: The number of worker processes; by default, what the machine allows.
         send_code: Whether a federation's devices get thinwire's code from this machine.
     """
 
-    runs_per_start: ClassVar[int] = 1
     config: Config
     nodes: int
     workers: int | None = None
     send_code: bool = False
 
     @abstractmethod
-    def started(self, run_configs: Sequence[dict[str, Any]], log: Path) -> AbstractContextManager:
-        """Make the runs in order, with their output in `log`. The block's end ends them."""
+    def started(self, run_config: dict[str, Any], log: Path) -> AbstractContextManager:
+        """Make the run, with its output in `log`. The block's end ends it."""
 
     @abstractmethod
     def is_running(self) -> bool:
-        """Whether the runs are still being made."""
+        """Whether the run is still being made."""
 
     @property
     def handles(self) -> list[Any]:
-        """What `select` finds readable as soon as the runs have ended, if there is such a thing."""
+        """What `select` finds readable as soon as the run has ended, if there is such a thing."""
         return []
 
     def check_start(self) -> None:  # noqa: B027
-        """Raise `FederationError` if the engine, which has not begun its first run, never will."""
+        """Raise `FederationError` if the engine, which has not begun its run, never will."""
 
     def cause_of_end(self, output: bytes) -> str:
-        """Return why the engine has ended before its runs did, given what it has printed."""
+        """Return why the engine has ended before its run did, given what it has printed."""
         text = re.sub(r"\x1b\[[0-9;]*m", "", output.decode(errors="replace"))
         if raised := re.search(r"^[\w.]*(?:Error|Exception)\b.*", text, re.MULTILINE):
             return f"the engine stopped: {one_line(raised[0])}"

@@ -11,9 +11,9 @@ from flwr.serverapp import Grid
 
 from clients.models import saved
 from fl_app.config import load_config
-from fl_app.deployment.folders import server_folder
-from fl_app.deployment.hub_client import HubClient
-from fl_app.deployment.stream_grid import StreamGrid
+from fl_app.federation.folders import server_folder
+from fl_app.grids.hub_client import HubClient
+from fl_app.grids.stream_grid import StreamGrid
 from simulations.engines import bundle
 from simulations.engines.local import LocalEngine
 from thinwire_link.common import notation

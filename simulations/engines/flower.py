@@ -1,12 +1,11 @@
 """The `flower` engine: `flwr run`, for a simulation on Ray."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from clients.models import saved
-from fl_app.server import series
 from simulations.engines import bundle
 from simulations.engines.engine import Engine
 from simulations.engines.resources import Resources
@@ -20,22 +19,16 @@ _MOST_ATTEMPTS = 2
 class FlowerEngine(Engine):
     """Submits the app to a SuperLink that is started for the purpose."""
 
-    runs_per_start = 30
-    """TensorFlow keeps some memory of each model that a worker has compiled."""
-
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._attempts = set[int]()
 
     @contextmanager
-    def started(self, run_configs: Sequence[dict[str, Any]], log: Path) -> Iterator[None]:
-        """Make the runs within one `flwr run`."""
-        config, run_config = self.config, run_configs[0]
+    def started(self, run_config: dict[str, Any], log: Path) -> Iterator[None]:
+        """Make the run by `flwr run`."""
+        config = self.config
         with private_superlink(config.ray_address) as self._superlink:
-            app, listed = (self._superlink.scratch / name for name in ("app", "series.json"))
-            if len(run_configs) > 1:
-                series.write(listed, self.nodes, list(run_configs))
-                run_config = run_config | {"series": str(listed)}
+            app = self._superlink.scratch / "app"
             bundle.write_app(app, run_config)
             if config.is_remote:
                 bundle.add_own_modules(app, run_config)

@@ -1,7 +1,7 @@
 """The launcher: it checks a run, starts it on an engine, and follows it to its end."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from fl_app import run_folder
 from fl_app.checkpoints import resumption
 from fl_app.checkpoints.checkpoint import Checkpoint, locked
 from fl_app.config import Config
-from fl_app.deployment.experiment import experiment_of
+from fl_app.experiment.federated import experiment_of
 from fl_app.run_folder import RunFolder
 from fl_app.server.stopping import Stop
 from simulations.engines.engine import Engine
@@ -43,10 +43,7 @@ def launch(config: Config, nodes: int, **options: Any) -> RunFolder:
     """
     if not check(config, nodes, Options(**options).models):
         return RunFolder(config.path(config.output_dir))
-    [outcome] = launch_checked([config], nodes, Options(**options))
-    if isinstance(outcome, ThinwireError):
-        raise outcome
-    return outcome
+    return launch_checked(config, nodes, Options(**options))
 
 
 def check(
@@ -65,7 +62,7 @@ def check(
     experiment = experiment_of(config)
     experiment.check(nodes)
     if config.resume:
-        resumption.check_data(folder, experiment)
+        resumption.check_data(folder, experiment.data.digest)
     if info.get("status") == "finished":
         stop, last = Stop(info.get("stopped_by", Stop.ROUNDS)), len(folder.rows("rounds")) - 1
         if not (stop.can_go_on and config.num_server_rounds > last):
@@ -74,48 +71,44 @@ def check(
     return True
 
 
-def launch_checked(
-    configs: Sequence[Config], nodes: int, options: Options
-) -> list[RunFolder | ThinwireError]:
-    """Make runs on one start of their engine. Return each one's folder, or why it was refused.
-
-    If the engine crashes, the runs that it never got to are left out.
-    """
-    busiest = max(configs, key=lambda config: config.active(nodes) + config.delayed_nodes)
-    engine = engine_of(busiest)(busiest, nodes, options.workers, options.send_code)
+def launch_checked(config: Config, nodes: int, options: Options) -> RunFolder:
+    """Do as `launch` for a run that has passed `check`."""
+    engine = engine_of(config)(config, nodes, options.workers, options.send_code)
     with ExitStack() as stack:
-        runs = [
-            stack.enter_context(FollowedRun.prepared(config, nodes, options)) for config in configs
-        ]
-        # Where the output is not the run's log from the start, it is copied there or left out.
-        log = runs[0].folder.path / run_folder.LOG
-        if runs[0].protected or runs[1:]:
-            log = Path(stack.enter_context(tempfile.NamedTemporaryFile()).name)
-            runs[0].output = None if runs[1:] else log
-        logged, place = log.stat().st_size if log.exists() else 0, 0
-        status, cause, interruption = "failed", "", None
+        run = stack.enter_context(FollowedRun.prepared(config, nodes, options))
+        log = run.folder.path / run_folder.LOG
+        if run.protected:  # The output is copied into the run's log once the resume is accepted.
+            log = run.output = Path(stack.enter_context(tempfile.NamedTemporaryFile()).name)
         try:
-            with engine.started([run.run_config for run in runs], log):
-                for place, run in enumerate(runs):  # noqa: B007
-                    try:
-                        run.follow(engine)
-                    except BaseException as error:  # Ctrl-C, or an error of `on_round`.
-                        if error is not run.failure:
-                            status, interruption = "interrupted", error
-                            run.ask_to_stop(engine)
-                        raise
-                    if not (run.refusal or run.status in ("finished", "failed")):
-                        break
-                if run.status != "finished" and not run.refusal:
-                    wait(lambda: not engine.is_running(), _LOG_SECONDS)  # For the traceback.
-                if run.status != "finished":
-                    cause = engine.cause_of_end(log.read_bytes()[logged:])
-        except Exception as error:
-            cause = describe(error)
-        except BaseException as error:
-            status, interruption = "interrupted", error
-        tried = runs[: max(place + (bool(interruption) or runs[place].has_ended_or_begun), 1)]
-        outcomes = [run.settle(status, cause) for run in tried]
-    if interruption:
-        raise interruption
-    return outcomes
+            cause = _followed(engine, run, log)
+        except BaseException:  # Ctrl-C, or an error of `on_round`.
+            run.settle("interrupted", "")
+            raise
+        outcome = run.settle("failed", cause)
+    if isinstance(outcome, ThinwireError):
+        raise outcome
+    return outcome
+
+
+def _followed(engine: Engine, run: FollowedRun, log: Path) -> str:
+    """Start the engine and follow its run. Return why the engine ended first, if it did."""
+    logged = log.stat().st_size if log.exists() else 0
+    interruption = None
+    try:
+        with engine.started(run.run_config, log):
+            try:
+                run.follow(engine)
+            except BaseException as error:
+                if error is not run.failure:
+                    interruption = error
+                    run.ask_to_stop(engine)
+                raise
+            if run.status == "finished":
+                return ""
+            if not run.refusal:
+                wait(lambda: not engine.is_running(), _LOG_SECONDS)  # For the traceback.
+            return engine.cause_of_end(log.read_bytes()[logged:])
+    except Exception as error:
+        if interruption:
+            raise interruption from None
+        return describe(error)

@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -31,9 +31,8 @@ class LocalEngine(Engine):
     """Starts a run through the `ForkServer`. No process of the run outlives the launcher."""
 
     @contextmanager
-    def started(self, run_configs: Sequence[dict[str, Any]], log: Path) -> Iterator[None]:
+    def started(self, run_config: dict[str, Any], log: Path) -> Iterator[None]:
         """Make one run."""
-        [run_config] = run_configs
         job = self.grid_options() | {
             "run_config": run_config,
             "nodes": self.nodes,
@@ -76,8 +75,8 @@ class LocalEngine(Engine):
 
 def preload() -> None:
     """Import what the two apps would, without running anything in TensorFlow."""
-    for module in ("server_app", "client_app", "server.run", "client.peer_node"):
-        import_module(f"fl_app.{module}")
+    for module in ("fl_app.server_app", "fl_app.client_app", "clients.keras_learner"):
+        import_module(module)
 
 
 def run_job(job: dict[str, Any], lifeline: Connection) -> None:

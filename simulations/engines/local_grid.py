@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from flwr.app import Array, Context, Error, Message, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
 
-from fl_app.server.grid import PollingGrid
+from fl_app.grids.run_grid import PollingGrid
 from thinwire_link.common.flower_internals import ErrorCode, set_metadata
 
 FIRST_NODE_ID = 1000

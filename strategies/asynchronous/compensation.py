@@ -65,7 +65,7 @@ class CompensationMod:
         reply = call_next(message, context)
         if HOLD not in config or reply.has_error():
             return reply
-        if records.NO_UPDATE in reply.content or records.EXACT in reply.content:
+        if records.NO_UPDATE in reply.content or records.HANDED_OVER in reply.content:
             return reply
         state[_START] = message.content[records.ARRAYS]
         for key, record in reply.content.items():
@@ -138,7 +138,9 @@ class CompensatingDispatcher(Dispatcher):
 
     def _update(self, shard: int, message: Message, reply: Message) -> Update:
         self._echo = None
-        was_held = reply.has_error() or {records.NO_UPDATE, records.EXACT} & set(reply.content)
+        was_held = reply.has_error() or {records.NO_UPDATE, records.HANDED_OVER} & set(
+            reply.content
+        )
         if shard not in self._drift_versions and not was_held:
             reply = records.rejection("delay compensation needs CompensationMod", message)
         update = super()._update(shard, message, reply)

@@ -14,6 +14,13 @@ from thinwire_link.protocol import frames
 
 MESSAGE_TYPE = "train.peer"
 
+TEST = "evaluate.test"
+VALIDATE = "evaluate.validation"
+MODEL = "evaluate.model"
+"""These three ask a node for its own model's scores, or for that model."""
+SKETCH = "sketch"
+"""With a node's test scores: a few numbers from which the nodes' disagreement is estimated."""
+
 
 class Stage(StrEnum):
     """What a node is asked to do, once it has taken the packets that came with the message."""

@@ -5,7 +5,7 @@ import pytest
 
 from clients import data
 from clients.backend import keras
-from clients.models.building import statistics
+from clients.keras_learner import layout_of
 from clients.models.inspection import batch_norms
 from tests.support import run_app, saved_model, table
 
@@ -17,9 +17,9 @@ def normalized(shape, classes):
 
 def test_the_pairs_are_those_of_trained_layers():
     model = normalized((4,), 2)
-    assert statistics(model) == (("4", "5"),)
+    assert layout_of(model).statistics == (("4", "5"),)
     model.layers[2].trainable = False
-    assert statistics(model) == ()
+    assert layout_of(model).statistics == ()
 
 
 def test_a_budget_below_the_statistics_size_trains_and_they_describe_the_shared_model(tmp_path):

@@ -10,9 +10,12 @@ from clients.backend import keras
 from clients.data.scaling import Scaling
 from clients.models import choice
 from clients.models.architectures import ARCHITECTURES
-from clients.models.building import get_weights, non_trainable
 from tests.support import classifier
 from thinwire_link.common.errors import InputError
+
+
+def get_weights(model):
+    return {str(place): array for place, array in enumerate(model.get_weights())}
 
 
 def build(name, shape=(4,), classes=3, scaling=None, seed=0):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from clients import data
-from fl_app import client_app
+from fl_app.client.worker import OPTIMIZER
 from fl_app.run_folder import RunFolder
 from strategies.aggregation import WeightedMean
 from tests.support import run_app, same_weights, saved_model, table
@@ -152,9 +152,9 @@ def test_a_resting_node_keeps_its_own_residual_and_optimizer(tmp_path):
     def watch(grid):
         def after(shard, message, reply):
             state = grid.context(2).state
-            if client_app.OPTIMIZER in state:
+            if OPTIMIZER in state:
                 owed = state["link.residual"]["0"].data
-                states.append((shard, int(state[client_app.OPTIMIZER]["0"].numpy()), owed))
+                states.append((shard, int(state[OPTIMIZER]["0"].numpy()), owed))
             return reply
 
         grid.tamper = after

@@ -4,9 +4,9 @@ import tomli_w
 
 from clients.faults import drops_out, untrained
 from fl_app.config import conditions, load_config
-from fl_app.deployment.experiment import ServerExperiment
-from fl_app.deployment.folders import ServerSettings
 from fl_app.experiment import Experiment
+from fl_app.experiment.federated import ServerExperiment
+from fl_app.federation.folders import ServerSettings
 from simulations.settings import gather, read_file
 from strategies.consensus.graphs.network import Network
 from strategies.simulated.clock import PROFILES

@@ -42,7 +42,7 @@ def test_the_lists_of_keys_follow_from_the_declarations():
         *("label", "engine", *INTERNAL, "test-dataset", "tensorboard"),
     }
     assert set(INCIDENTAL) == {
-        *("seed", "label", "output-dir", "base-dir", "resume", "series", "checkpoint-share"),
+        *("seed", "label", "output-dir", "base-dir", "resume", "checkpoint-share"),
         *("ray-address", "round-timeout", "join-timeout", "engine", *INTERNAL, "tensorboard"),
     }
     assert set(UNREPORTED) == {"output-dir", "base-dir", "label", "engine", *INTERNAL}

@@ -2,7 +2,7 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects
 
-from fl_app.server.grid import MessageBytes, RunGrid
+from fl_app.grids.run_grid import MessageBytes, RunGrid
 from tests.support import LocalGrid
 
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import thinwire
-from clients.training.evaluation import Score
+from clients.learner import Score
 from fl_app.run_folder import RunFolder
 from fl_app.server.best_round import BestRound
 from tests.fl_app.deployment.devices import Lab

@@ -1,19 +1,19 @@
 """What is done with a stored run, wherever it has been unpacked: by a release, and by the tests."""
 
-import json
-
 import numpy as np
 from flwr.app import Context, RecordDict
 
 import thinwire
 from fl_app import server_app
+from fl_app.checkpoints.checkpoint import Checkpoint
+from fl_app.run_folder import RunFolder
 from tests.fl_app.deployment.devices import Devices
 from tests.support import run_app, saved_model
 
 
 def resume(run):
     """The run's data, and its federation if it has one, lie beside the folder `run`."""
-    start = json.loads((run / "checkpoint" / "start.json").read_text())
+    start = Checkpoint(RunFolder(run)).start()
     place = {"resume": True, "output-dir": str(run), "base-dir": str(run.parent)}
     config = start["config"] | place
     if not config["federation"]:

@@ -9,7 +9,7 @@ import pytest
 from flwr.app import Context, Message, RecordDict
 
 from fl_app import client_app
-from fl_app.deployment.folders import RUN_KEY
+from fl_app.federation.folders import RUN_KEY
 from strategies.consensus.peer.packets import Packet
 from tests.released.resuming import resume
 from tests.support import saved_model, table

@@ -11,15 +11,15 @@ import pytest
 from flwr.app import Context, Message, MetricRecord, RecordDict
 
 from fl_app.client.privacy_budget import read_ledger
-from fl_app.deployment import packing
-from fl_app.deployment.folders import DeviceFolder
+from fl_app.federation.folders import DeviceFolder
+from fl_app.grids import packing
 from tests.released.resuming import answers, resume, sampled_weights
 from tests.support import table
 from thinwire.cli import main
-from thinwire.deployment.allowance import Allowance
-from thinwire.deployment.checks import check
-from thinwire.deployment.stream import handshake
-from thinwire.deployment.stream.session import Kind, Session
+from thinwire.device.allowance import Allowance
+from thinwire.device.checks import check
+from thinwire.stream import handshake
+from thinwire.stream.session import Kind, Session
 from thinwire_link import CompressionMod, Link, Replica, shared_model
 from thinwire_link.common import records
 from thinwire_link.protocol import frames

@@ -39,7 +39,8 @@ def test_commands_keep_their_flags():
 
 def test_settings_keep_their_keys_and_defaults():
     released = RELEASED["settings"] | {"base-dir": "/"}
-    assert len(released) == 93
+    del released["series"]  # Only sweeps set it.
+    assert len(released) == 92
     assert released.items() <= load_config(released).as_run_config().items()
     resolved = Experiment(load_config({"base-dir": "/"})).resolved_config()
     assert (released | {"model": "mlp", "learning-rate": 0.05}).items() <= resolved.items()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fl_app.checkpoints import state_file
-from fl_app.server.grid import RunGrid
+from fl_app.grids.run_grid import RunGrid
 from strategies import aggregation
 from strategies.delay import Delay
 from strategies.parameter_server import ParameterServer

@@ -104,7 +104,7 @@ def _federate(args: argparse.Namespace) -> int:
     if args.server is None:
         return _change_members(args)
     from simulations import settings
-    from thinwire.deployment import preparation
+    from thinwire.federate import preparation
 
     devices = args.devices.replace(",", " ").split()
     overrides = parse_overrides(args.overrides)
@@ -116,7 +116,7 @@ def _federate(args: argparse.Namespace) -> int:
 
 
 def _change_members(args: argparse.Namespace) -> int:
-    from thinwire.deployment import membership
+    from thinwire.federate import membership
 
     unused = [args.file, args.nodes, args.overrides, args.devices, args.insecure]
     if any(unused) or (args.own_data and args.add is None):
@@ -130,14 +130,14 @@ def _change_members(args: argparse.Namespace) -> int:
 
 
 def _status(args: argparse.Namespace) -> int:
-    from thinwire.deployment.status import show
+    from thinwire.server.status import show
 
     print(show(args.folder.expanduser().absolute(), as_json=args.json))
     return 0
 
 
 def _server(args: argparse.Namespace) -> int:
-    from thinwire.deployment.server import serve
+    from thinwire.server.program import serve
 
     with _signals_interrupt(), suppress(KeyboardInterrupt):
         serve(args.folder.expanduser().absolute())
@@ -145,7 +145,7 @@ def _server(args: argparse.Namespace) -> int:
 
 
 def _device(args: argparse.Namespace) -> int:
-    from thinwire.deployment.device import start
+    from thinwire.device.program import start
 
     with _signals_interrupt(), suppress(KeyboardInterrupt):
         start(args.folder.expanduser().absolute(), args.data, only_check=args.check)

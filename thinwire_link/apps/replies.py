@@ -7,7 +7,7 @@ from flwr.app import Message, RecordDict
 from numpy.typing import NDArray
 
 from thinwire_link.apps.first_model import wrapped
-from thinwire_link.common.records import EXACT, Weights
+from thinwire_link.common.records import HANDED_OVER, Weights
 from thinwire_link.protocol import frames
 from thinwire_link.protocol.channel import Decoded
 from thinwire_link.protocol.damping import dot
@@ -48,7 +48,7 @@ class Replies:
         """Return the arrays for the reply of a node that `held` a model, within a norm `bound`."""
         link = self._link
         self._count += 1
-        needs_no_base = link.replies != "models" or link.down.is_identity or EXACT in content
+        needs_no_base = link.replies != "models" or link.down.is_identity or HANDED_OVER in content
         if decoded.whole and needs_no_base:
             return decoded.whole
         change = self._clipped(decoded.change, held, _ROUNDING * bound) if bound else decoded.change

@@ -34,7 +34,7 @@ NEW = "new"
 """A metric that is 1 if the node remembers no earlier training of this run."""
 NO_UPDATE = "no-update"
 """A record in a reply that has no model on purpose."""
-EXACT = "exact"
+HANDED_OVER = "exact"
 """A record in a reply whose model must arrive bit for bit, whatever that costs."""
 
 REJECTED = 100

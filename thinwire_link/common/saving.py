@@ -6,34 +6,21 @@ needs a step in `fl_app/migration.py`.
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 State = dict[str, Any]
 
 _Class = TypeVar("_Class", bound=type)
 
-
-@dataclass(frozen=True)
-class StoredClass:
-    """A class that a state may hold, with the present name of each field that was renamed."""
-
-    kind: type
-    fields: Mapping[str, str]
-
-
-STORED_CLASSES: dict[str, StoredClass] = {}
+STORED_CLASSES: dict[str, type] = {}
 """The only classes that reading a state ever makes, by their keys."""
 
 
-def savable(key: str, /, **fields: str) -> Callable[[_Class], _Class]:
-    """Allow a dataclass, a pydantic model or an enum within a state, under `key`.
-
-    A field is stored under its name. For one that is renamed, pass `stored_key="present_name"`.
-    """
+def savable(key: str) -> Callable[[_Class], _Class]:
+    """Allow a dataclass, a pydantic model or an enum within a state, under `key`."""
 
     def register(kind: _Class) -> _Class:
-        if STORED_CLASSES.setdefault(key, StoredClass(kind, fields)).kind is not kind:
+        if STORED_CLASSES.setdefault(key, kind) is not kind:
             raise TypeError(f"two savable classes have the key {key}")
         return kind
 

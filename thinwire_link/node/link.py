@@ -110,7 +110,7 @@ class NodeLink:
         """
         link = self.link
         head = UpFrame(frame.server_round, self.shard).to_bytes()
-        lossless = records.EXACT in content
+        lossless = records.HANDED_OVER in content
         up = link.up_for(self.replica.memory, lossless=lossless)
         up = up.given(server_round=frame.server_round, overhead=len(head), assisted=frame.assisted)
         key, model = self.take_model(content)

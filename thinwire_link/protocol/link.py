@@ -45,8 +45,8 @@ class Link:
         own_uplinks: At the server: the codecs of the shards that have another than `uplink`.
         common_uplink: At such a shard: the codec of the others.
         secure: Whether updates travel only masked, by secure aggregation.
-        noisy: Whether updates carry privacy noise. A lookahead would feed a node its own, so there
-            is none.
+        private: Whether updates carry privacy noise. A lookahead would feed a node its own, so
+            there is none.
 
     >>> from thinwire_link import parse
     >>> link = Link(uplink=parse("budget(bytes=800)"), exact=frozenset({"norm.running_var"}))
@@ -67,7 +67,7 @@ class Link:
     own_uplinks: Mapping[int, Codec] = field(default_factory=dict, compare=False, repr=False)
     common_uplink: Codec | None = None
     secure: bool = False
-    noisy: bool = False
+    private: bool = False
 
     @cached_property
     def layout(self) -> ModelLayout:
@@ -159,7 +159,7 @@ class Link:
         gathered = layout.exact - layout.frozen - (layout.statistic_names if measured else set())
         if not (share and residual) or self.error_feedback != "auto":
             return shared
-        if gathered or self.noisy or self.replies == "gradients":
+        if gathered or self.private or self.replies == "gradients":
             return shared
         radius = getattr(self.uplink, "lookahead_radius", None)
         if radius and not layout.statistics:

@@ -287,7 +287,7 @@ class ServerLink(Saved):
         start = time.perf_counter()
         own = self.settings.own_uplinks.get(frame.shard)
         link = self.settings.with_uplink(own) if own else self.settings
-        up = link.up_for(held.memory, lossless=records.EXACT in content).given(side=side)
+        up = link.up_for(held.memory, lossless=records.HANDED_OVER in content).given(side=side)
         seed = link.up_seed(server_round, frame.shard)
         decoded = up.decode(frame.payload, held.model, seed)
         traffic = self.traffic[node]

@@ -97,25 +97,6 @@ def samples(table: Any, columns: Mapping[str, Any]) -> tuple[Samples, NDArray, N
     return sampling.for_prediction(_tables(given, schema.names, schema.missing), schema)
 
 
-def upgraded_columns(description: Mapping[str, Any]) -> dict[str, Any]:
-    """Return stored `columns` with the values by which they give the samples that they gave."""
-    if "horizon" not in description:
-        return dict(description)
-    horizon, sequence = description["horizon"], description.get("sequence")
-    return {name: value for name, value in description.items() if name != "horizon"} | {
-        "horizons": [horizon] if horizon else [],
-        "test_stride": description.get("stride"),
-        "test_files_apart": False,
-        "ordered": bool(horizon or sequence or description.get("window") != 1),
-        "time": [],
-        "date_order": "",
-        "dates_must_rise": True,
-        "series": [sequence] if sequence else [],
-        "interleaved": False,
-        "missing": [],
-    }
-
-
 def _tables(given: Sequence[Any], names: Sequence[str], setting: Sequence[str]) -> list[Any]:
     """Read files or a DataFrame, with the words that the setting `missing` stands for."""
     from clients.data.tables import files, missing

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 
 from clients.data.listing import listed
-from clients.data.tables import cells, cycles, dates, missing, upgraded_columns
+from clients.data.tables import cells, cycles, dates, missing
 from clients.data.tables.dates import DateOrder
 from clients.data.tables.table import Table
 from strategies.sheet import MOST_CELLS
@@ -103,7 +103,7 @@ class Schema(BaseModel, frozen=True):
     def restored(cls, description: Mapping[str, Any]) -> Self:
         """Return the schema that gave this `description`, which may come from another machine."""
         try:
-            return cls.model_validate(upgraded_columns(description))
+            return cls.model_validate(description)
         except ValidationError as error:
             problem = one_line(str(error), 200)
             raise InputError(f"the description of the columns is damaged: {problem}") from None

@@ -9,6 +9,7 @@ from clients.data import DataOptions, tables
 from clients.data.sources import locate
 from clients.data.tables import files, schema
 from clients.data.windows import Windows
+from fl_app import migration
 from tests.clients.data.logs import every_row
 from thinwire_link.common.errors import InputError
 
@@ -244,12 +245,12 @@ def test_columns_that_a_release_stored_give_the_samples_that_they_gave(tmp_path)
     table = counting(24, s=["b"] * 12 + ["a"] * 6 + ["b"] * 6)
     table.loc[3, "x"] = -999
     table.to_csv(path := tmp_path / "log.csv")
-    source = tables.read(path, DataOptions(), STORED)
+    source = tables.read(path, DataOptions(), migration.columns(STORED))
     assert source.x_train[:][:, 0, 0].tolist() == [0, -999, 12, 18]
     assert source.y_test.tolist() == [8.5, 11.5, 17.5, 23.5]
-    assert tables.upgraded_columns(source.columns) == source.columns
+    assert migration.columns(source.columns) == source.columns
     falling = table.assign(t=pd.date_range("2024-01-01", periods=24)[::-1])
     with pytest.raises(InputError, match=r"column 't', row 2: '2024-01-23.*' is earlier"):
-        tables.samples(falling, STORED)
+        tables.samples(falling, migration.columns(STORED))
     days = table.assign(x=pd.period_range("1970-01-03", periods=24))
-    assert tables.samples(days, STORED)[0][0][:, 0].tolist() == [2, 3]
+    assert tables.samples(days, migration.columns(STORED))[0][0][:, 0].tolist() == [2, 3]

@@ -3,9 +3,9 @@
 from flwr.app import Context, Message, RecordDict
 
 from fl_app import client_app, server_app
-from fl_app.deployment import packing
-from fl_app.deployment.device_grid import DeviceGrid
-from fl_app.deployment.folders import RUN_KEY
+from fl_app.federation.folders import RUN_KEY
+from fl_app.grids import packing
+from fl_app.grids.device_grid import DeviceGrid
 from simulations.settings import gather
 from tests.support import LocalGrid, table
 from thinwire.cli import main

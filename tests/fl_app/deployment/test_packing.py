@@ -4,7 +4,7 @@ from flwr.app import ConfigRecord, Error, Message, MetricRecord, RecordDict
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fl_app.deployment import envelope, packing
+from fl_app.grids import envelope, packing
 from thinwire_link.common import records
 
 CONTENT = RecordDict(

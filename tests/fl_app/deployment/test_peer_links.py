@@ -5,14 +5,14 @@ import contextlib
 import grpc
 import pytest
 
-from fl_app.deployment.folders import DeviceSettings, node_name
-from fl_app.deployment.peer_links import METHOD, SERVICE, PeerLinks
+from fl_app.client.peer_links import METHOD, SERVICE, PeerLinks
+from fl_app.federation.folders import DeviceSettings, node_name
 from simulations.engines.superlink import free_ports
 from strategies.consensus.direct.outbox import Outbox
 from strategies.consensus.direct.requests import Answer, Request
 from strategies.consensus.peer.packets import OutgoingPacket
 from strategies.consensus.peer.stages import StageOutput
-from thinwire.deployment.credentials import Authority
+from thinwire.federate.credentials import Authority
 from thinwire_link.common.errors import FederationError, PayloadError
 
 KEY, REQUEST = b"run-key!", Request(4, 4).to_bytes()

@@ -9,12 +9,12 @@ from fl_app.client.node import Node
 from fl_app.client.peer_node import PeerNode
 from fl_app.client.privacy_budget import read_ledger
 from fl_app.client.worker import worker_for
-from fl_app.deployment.folders import DeviceFolder
+from fl_app.federation.folders import DeviceFolder
 from fl_app.run_folder import RunFolder
 from simulations.analysis import load
 from simulations.report import write
 from tests.support import run_app, same_weights, table
-from thinwire.deployment.checks import check
+from thinwire.device.checks import check
 from thinwire_link.common.errors import FederationError, InputError
 
 PRIVATE = {"privacy": "dp-sgd(epsilon=3)", "model": "table-mlp", "num_server_rounds": 2}

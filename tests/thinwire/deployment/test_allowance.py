@@ -1,4 +1,4 @@
-from thinwire.deployment.allowance import Allowance
+from thinwire.device.allowance import Allowance
 
 
 def allowance(folder, month, limit=1_000_000):

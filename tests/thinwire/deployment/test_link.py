@@ -14,18 +14,20 @@ import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 
 from fl_app.config import load_config
-from fl_app.deployment import packing
-from fl_app.deployment.hub_client import SOCKET, HubClient
-from fl_app.deployment.stream_grid import StreamGrid
+from fl_app.grids import packing
+from fl_app.grids.hub_client import SOCKET, HubClient
+from fl_app.grids.stream_grid import StreamGrid
 from simulations.engines.superlink import free_ports
 from thinwire.cli import main
-from thinwire.deployment import connection, hub, membership, status
-from thinwire.deployment.allowance import Allowance
-from thinwire.deployment.checks import identity_of
-from thinwire.deployment.connection import DeviceLink, Refused, Unreachable
-from thinwire.deployment.server import run_hub
-from thinwire.deployment.stream import handshake
-from thinwire.deployment.stream.session import Kind, StreamMessage
+from thinwire.device import connection
+from thinwire.device.allowance import Allowance
+from thinwire.device.checks import identity_of
+from thinwire.device.connection import DeviceLink, Refused, Unreachable
+from thinwire.federate import membership
+from thinwire.server import hub, status
+from thinwire.server.program import run_hub
+from thinwire.stream import handshake
+from thinwire.stream.session import Kind, StreamMessage
 from thinwire_link.common import records
 
 

@@ -8,13 +8,13 @@ import pytest
 
 from clients.shards.local_data import LocalData
 from fl_app.config import load_config
-from fl_app.deployment.experiment import DeviceExperiment, ServerExperiment
-from fl_app.deployment.folders import DeviceFolder, DeviceSettings, ServerSettings
 from fl_app.experiment import Experiment
+from fl_app.experiment.federated import DeviceExperiment, ServerExperiment
+from fl_app.federation.folders import DeviceFolder, DeviceSettings, ServerSettings
 from simulations.settings import gather
 from tests.support import ROOT
 from thinwire.cli import main
-from thinwire.deployment.checks import check
+from thinwire.device.checks import check
 from thinwire_link.common.errors import FederationError, InputError
 
 

@@ -115,5 +115,5 @@ def test_devices_train_as_their_simulation_does_while_the_fleet_changes(
 
 @pytest.mark.parametrize("library", ["flwr", "numpy"])
 def test_an_idle_device_loads_no_large_library(library):
-    code = f"import sys, thinwire.cli, thinwire.deployment.device; exit({library!r} in sys.modules)"
+    code = f"import sys, thinwire.cli, thinwire.device.program; exit({library!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

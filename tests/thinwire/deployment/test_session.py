@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from thinwire.deployment.stream.delivery import MAX_WINDOW, Delivery, ProtocolError
-from thinwire.deployment.stream.session import MAX_HEAD, Session, StreamMessage
+from thinwire.stream.delivery import MAX_WINDOW, Delivery, ProtocolError
+from thinwire.stream.session import MAX_HEAD, Session, StreamMessage
 
 
 def fields(messages):

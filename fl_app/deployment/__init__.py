@@ -1,1 +1,0 @@
-"""What the app does differently on real devices: their folders, their state, and their links."""

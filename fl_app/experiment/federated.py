@@ -1,0 +1,255 @@
+"""An experiment on one machine of a federation, which holds only its own part of the data."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+from flwr.serverapp import Grid
+from numpy.typing import NDArray
+
+from clients.data.brought import load_like
+from clients.data.scaling import Scaling
+from clients.shards import Plan
+from clients.shards.local_data import LocalData
+from fl_app import migration
+from fl_app.checkpoints.checkpoint import Checkpoint
+from fl_app.config import Config, absolute, keys_with, load_config
+from fl_app.config.types import Flag
+from fl_app.experiment import DealtExperiment, Experiment, ranges
+from fl_app.federation.folders import (
+    STATE,
+    DeviceFolder,
+    DeviceSettings,
+    ServerSettings,
+    server_folder,
+)
+from fl_app.grids.device_grid import DeviceGrid
+from fl_app.run_folder import RunFolder
+from strategies.registry import NodeInfo, NodeRegistry
+from thinwire_link import Codec, Link
+from thinwire_link.codecs.catalog import parse, parse_built_in, spell
+from thinwire_link.common.errors import FederationError, InputError, one_line
+
+PACKAGES = ("thinwire_link", "strategies", "clients", "fl_app")
+
+
+@cache
+def code_digest() -> str:
+    """Return a hash of the app's code as this process has it."""
+    digest = hashlib.sha256()
+    for package in PACKAGES:
+        for path in sorted(Path(import_module(package).__path__[0]).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def experiment_of(config: Config) -> Experiment:
+    """Return the server's experiment."""
+    return ServerExperiment(config) if config.federation else Experiment(config)
+
+
+class DeviceExperiment(DealtExperiment):
+    """A device's experiment. Its samples come from its folder, or from a file of its own."""
+
+    def __init__(self, config: Config, device: DeviceFolder, nodes: int = 0) -> None:
+        self.settings = settings = DeviceSettings.read(device.folder)
+        local_data = LocalData.read(device.folder, migration.description)
+        if own := device.data or settings.data:
+            try:
+                brought = load_like(str(absolute(own, str(device.folder))), local_data.data)
+            except InputError:
+                if not config.dp_sgd:
+                    raise
+                cause = "thinwire device --check says why"  # The error may quote a cell.
+                raise InputError(f"data: device {settings.shard} cannot read it; {cause}") from None
+            local_data = local_data.with_own(brought)
+        if not 0 <= settings.shard < settings.nodes:
+            raise InputError(f"{device.folder / settings.FILE}: shard: it must be below nodes")
+        self.has_public_test_set = local_data.whole_test_set
+        nodes = max(nodes, settings.nodes)  # Devices may have been added since.
+        super().__init__(config, local_data.data, local_data.plan(settings.shard, nodes))
+
+    def link(self, nodes: int = 1) -> Link:
+        """Return the link, with the device's own codec if it has one."""
+        link, own = super().link(nodes), self.settings.uplink
+        return link.with_uplink(parse_built_in(own)) if own and not link.secure else link
+
+    @property
+    def scaling(self) -> Scaling:
+        """The scaling of the whole federation."""
+        return self.data.scaling
+
+    def node_info(self, number: int, nodes: int) -> NodeInfo:
+        """Also name the federation, the code and, without privacy, the label counts."""
+        own = self.settings.shard, self.settings.nodes
+        if number != own[0] or nodes < own[1]:
+            raise InputError(f"its folder is shard {own[0]} of {own[1]}, not {number} of {nodes}")
+        labels = np.bincount(
+            self.plan(nodes).shards[number].labels, minlength=self.data.num_classes
+        )
+        extra: dict[str, object] = {"digest": self.settings.id, "code": code_digest()}
+        extra["labels"] = [] if self.config.dp_sgd else labels.tolist()
+        extra["uplink"] = self.settings.uplink or ""
+        extra["metered"] = bool(self.settings.monthly_megabytes)
+        return super().node_info(number, nodes).model_copy(update=extra)
+
+
+@dataclass(frozen=True)
+class _ReportedPlan(Plan):
+    counts: NDArray
+
+    def label_counts(self, classes: int) -> NDArray:
+        return self.counts
+
+
+class ServerExperiment(DealtExperiment):
+    """The server's experiment. It has the test and validation samples, and no shard."""
+
+    def __init__(self, config: Config) -> None:
+        self.folder = server_folder(config.path(config.federation))
+        self.settings = ServerSettings.read(self.folder)
+        self.nodes = self.settings.nodes
+        if config.resume:  # A device that was added later waits for a new run.
+            started = Checkpoint(RunFolder(config.path(config.output_dir))).start()
+            self.nodes = min(self.nodes, started.get("nodes", self.nodes))
+        self.removed = [n for n in self.settings.shut_out(self.folder) if n < self.nodes]
+        self._own_uplinks: dict[int, Codec] = {}
+        self._spent: dict[int, float] = {}
+        self.knows_labels = not config.dp_sgd
+        self._prepared = load_config({**self.settings.settings, "base-dir": config.base_dir})
+        local_data = LocalData.read(self.folder, migration.description)
+        self._counts = np.zeros((self.nodes, local_data.data.num_classes), np.int64)
+        plan = _ReportedPlan(**vars(local_data.plan(None, self.nodes)), counts=self._counts)
+        super().__init__(config, local_data.data, plan)
+
+    @property
+    def scaling(self) -> Scaling:
+        """The scaling of the whole federation."""
+        return self.data.scaling
+
+    def check(self, nodes: int, *, deployed: bool = True) -> None:
+        """Also refuse settings that the folders were not written for."""
+        config, prepared, again = self.config, self._prepared, "run thinwire federate with it"
+        if nodes != self.nodes:
+            raise InputError(f"nodes: the federation has {self.nodes}, not {nodes}")
+        if self.removed and config.quorum > (left := nodes - len(self.removed)):
+            raise InputError(f"quorum: it is {config.quorum}, but only {left} devices are left")
+        given = config.as_run_config()
+        dealt = prepared.as_run_config() | {"window": (self.data.columns or {}).get("window", 1)}
+        if config.window == "auto":
+            given["window"] = dealt["window"]
+        for key in (key for key in keys_with(Flag.DEALING) if given[key] != dealt[key]):
+            raise InputError(f"{key}: the devices' data was dealt with {dealt[key]!r}; {again}")
+        if (config.validates and not prepared.validates) or (
+            config.nodes_validate and not prepared.nodes_validate
+        ):
+            rule = next(k for k in ("target-accuracy", "target-loss", "patience") if given[k])
+            raise InputError(f"{rule}: the folders have no validation samples for it; {again}")
+        if config.dp_sgd and config.own_models and not prepared.own_models:
+            raise InputError(
+                f"privacy: devices withhold scores of their own samples, and under strategy="
+                f"{config.strategy} they need the server's test set; {again}"
+            )
+        super().check(nodes, deployed=deployed)
+
+    def fit_scale_to_devices(self, registry: NodeRegistry, grid: Grid, fleet: DeviceGrid) -> None:
+        """Widen the model's scale if devices have readings far outside the example's."""
+        if self.settings.own_data and not self.config.pooled_range:
+            self.rescale(ranges.pooled_range(self.data, self.config, registry, grid))
+            if self.config.pooled_range:
+                fleet.change_settings(self.config)
+
+    def _stored_keys(self) -> list[str]:
+        prepared = self._prepared.as_run_config()
+        return [key for key, value in self.config.as_run_config().items() if value == prepared[key]]
+
+    def peer_addresses(self) -> list[str]:
+        """Return the addresses in the server's folder, unless packets are to be relayed."""
+        addresses, config = self.settings.devices, self.config
+        if not config.has_peers or config.peer_links == "relay":
+            return []
+        if addresses and len(addresses) != self.settings.nodes:
+            path = self.folder / self.settings.FILE
+            raise InputError(f"{path}: devices: it has {len(addresses)} for {self.nodes} nodes")
+        return addresses[: self.nodes] or super().peer_addresses()
+
+    def admit(self, info: NodeInfo) -> None:
+        """Refuse a device of another federation or version, and note its label counts."""
+        classes = self.data.num_classes
+        counts = info.labels if self.knows_labels else [info.examples, *[0] * (classes - 1)]
+        if info.digest != self.settings.id or len(counts) != classes:
+            raise FederationError(f"node {info.shard} has the folder of another federation")
+        if info.code != code_digest():
+            raise FederationError(
+                f"node {info.shard} has another version of thinwire than the server; "
+                "install the same one, or run with --send-code"
+            )
+        if info.metered and self.peer_addresses():
+            raise FederationError(
+                f"node {info.shard} has monthly-megabytes, which direct links would bypass; "
+                "set peer-links=relay"
+            )
+        self._admit_uplink(info)
+        self._counts[info.shard], self._spent[info.shard] = counts, info.epsilon
+
+    def _admit_uplink(self, info: NodeInfo) -> None:
+        try:
+            own = parse_built_in(info.uplink) if info.uplink else None
+        except InputError as error:
+            raise FederationError(f"node {info.shard}: uplink: {one_line(str(error))}") from None
+        shared = {
+            "neighbours must share one codec": self.config.has_peers,
+            "a secure sum needs one codec": self.config.secure_aggregation,
+            "summable needs the factors of all nodes": own and Link(uplink=own).summable,
+        }
+        if own and own != parse(self.config.uplink):
+            for reason in (reason for reason, holds in shared.items() if holds):
+                raise FederationError(
+                    f"node {info.shard} has an uplink of its own, but {reason}; "
+                    "give the run that uplink, or take it out of the device's device.toml"
+                )
+        self._own_uplinks.pop(info.shard, None)
+        self._own_uplinks |= {info.shard: own} if own else {}
+
+    def link(self, nodes: int = 1) -> Link:
+        """Return the link, which also learns the own codec of each device that joins later."""
+        return replace(super().link(nodes), own_uplinks=self._own_uplinks)
+
+    def training_samples(self, nodes: int) -> int:
+        """Return the sum over the devices."""
+        return int(self._counts.sum())
+
+    def notes(self, nodes: int) -> list[str]:
+        """Also say if the devices lack the test set that their own models would be scored on."""
+        notes = super().notes(nodes)
+        if self.config.strategy_class.aggregates:
+            notes += [f"node {n} sends with {spell(c)}" for n, c in self._own_uplinks.items()]
+        if self.config.pooled_range:
+            notes.append("the scale is widened for readings far outside the federation's example")
+        if earlier := max(self._spent.values(), default=0):
+            notes.append(
+                f"privacy: epsilon leaves out earlier runs, which spent up to ε={earlier:.3g}"
+            )
+        if self.config.own_models and not self._prepared.own_models:
+            notes.append(
+                "each device scores its model on its own test samples; to give all of them the "
+                f"whole test set, run thinwire federate with strategy={self.config.strategy}"
+            )
+        return notes
+
+    @contextmanager
+    def federation_held(self) -> Iterator[None]:
+        """Lock the federation against other runs."""
+        (self.folder / STATE).mkdir(exist_ok=True)
+        try:
+            lock = FileLock(self.folder / STATE / "run.lock", timeout=5).acquire()
+        except Timeout:
+            raise InputError(f"federation: another run is using {self.folder}") from None
+        with lock:
+            yield

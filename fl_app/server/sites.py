@@ -1,0 +1,144 @@
+"""Where a run's nodes are: simulated, or on devices. All that differs on the server is here."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+
+from flwr.serverapp import Grid
+
+from fl_app.checkpoints import resumption
+from fl_app.checkpoints.checkpointer import Checkpointer, DeviceCheckpointer
+from fl_app.experiment import Experiment, cluster
+from fl_app.experiment.federated import ServerExperiment
+from fl_app.grids.device_grid import DeviceGrid, largest_reply
+from fl_app.grids.run_grid import RunGrid
+from fl_app.server.recorder import Recorder
+from fl_app.server.round_loop import Progress
+from fl_app.server.rows import Round
+from fl_app.server.tracking import TrackedRun
+from strategies.base import NamedStrategy
+from strategies.registry import NodeRegistry
+from thinwire_link.common.reports import Status
+
+
+class Site:
+    """Simulated nodes. All of them must connect, and a checkpoint holds their states too."""
+
+    is_deployed = False
+    checkpointer = Checkpointer
+
+    def __init__(self, experiment: Experiment, grid: Grid, run: TrackedRun) -> None:
+        self._experiment = experiment
+        self._config = experiment.config
+        self._engine_grid = grid
+        self._run = run
+        self.grid = RunGrid(grid, run.check_for_stop, simulated=not self.is_deployed)
+        self.registry = NodeRegistry(
+            check=experiment.admit,
+            timeout=self._config.round_timeout,
+            join_timeout=self._config.join_timeout,
+        )
+
+    @staticmethod
+    def of(experiment: Experiment, grid: Grid, run: TrackedRun) -> "Site":
+        """Return the site that an engine's grid leads to."""
+        fleet = DeviceGrid.of(grid)
+        return Devices(experiment, fleet, run) if fleet else Site(experiment, grid, run)
+
+    @contextmanager
+    def connected(self) -> Iterator["Site"]:
+        """Wait for the nodes, check the settings against them, and keep them for the block."""
+        with ExitStack() as stack:
+            self._wait_for_nodes(stack)
+            self._experiment.check(self.registry.nodes, deployed=self.is_deployed)
+            if not resumption.has_results(self._run.folder):
+                self._run.checkpoint.update_start(nodes=self.registry.nodes)
+                self._prepare_first_round()
+            yield self
+
+    def _wait_for_nodes(self, stack: ExitStack) -> None:
+        if self._config.ray_address:
+            stop = self._run.check_for_stop
+            self._shared_data = cluster.share(self._experiment, self._engine_grid, stop)
+        self.registry.wait(self.grid)
+
+    def _prepare_first_round(self) -> None:
+        """Do what a resumed run has already done."""
+
+    def model_is_built(self) -> None:
+        """Do what depends on the model's size."""
+
+    def before_round(self, progress: Progress) -> None:
+        """Wait until a round can start."""
+
+    def after_round(
+        self,
+        current: Round,
+        strategy: NamedStrategy,
+        recorder: Recorder,
+        collect_models: Callable[[], None] | None,
+    ) -> Round:
+        """Return a round as it is recorded. Only the last one has `collect_models`."""
+        return current
+
+
+class Devices(Site):
+    """Real devices. They come and go, keep their own state, and have their sockets measured."""
+
+    is_deployed = True
+    checkpointer = DeviceCheckpointer
+
+    def __init__(self, experiment: Experiment, grid: DeviceGrid, run: TrackedRun) -> None:
+        super().__init__(experiment, grid, run)
+        self._fleet = grid
+        self._federation = experiment if isinstance(experiment, ServerExperiment) else None
+        self._met = 0
+
+    def _wait_for_nodes(self, stack: ExitStack) -> None:
+        if self._federation:
+            stack.enter_context(self._federation.federation_held())
+            self.registry.nodes = self._federation.nodes
+            self.registry.removed = self._federation.removed
+        self._fleet.begin(bytes.fromhex(self._run.key), self._config, self.registry.nodes)
+        self.registry.on_absence = partial(self._run.launcher.tell, "awaited")
+        # Only a federation's server can do without a shard, and pooled samples cannot come later.
+        can_lack = self._federation and not self._config.pools_samples
+        may_start = can_lack or self._run.checkpoint.round is not None
+        self.registry.wait(self.grid, enough=self._config.quorum if may_start else 0)
+
+    def _prepare_first_round(self) -> None:
+        if self._federation:
+            self._federation.fit_scale_to_devices(self.registry, self.grid, self._fleet)
+
+    def model_is_built(self) -> None:
+        """Refuse replies that are longer than this model could make them."""
+        first = self._experiment.learner.initial
+        self._fleet.limit_replies(largest_reply(self._config, first, self.registry.nodes))
+
+    def before_round(self, progress: Progress) -> None:
+        """Wait for a quorum, unless the server has all samples and trains alone."""
+        if not (self._config.pools_samples and progress.has_trained):
+            self.registry.wait_for_quorum(self.grid, self._config.quorum)
+
+    def after_round(
+        self,
+        current: Round,
+        strategy: NamedStrategy,
+        recorder: Recorder,
+        collect_models: Callable[[], None] | None,
+    ) -> Round:
+        """Add the sockets' bytes. The last round's include the final models, in both directions."""
+        outcomes = current.metrics.outcomes
+        trained = [outcome.shard for outcome in outcomes if outcome.status is Status.TRAINED]
+        self._fleet.note_trained(current.number, trained)
+        if collect_models:
+            with self.grid.housekeeping():
+                strategy.send_final_model(self.grid, current.number)
+                collect_models()
+        if self._met < len(self.registry.infos):
+            self._met = len(self.registry.infos)
+            recorder.update_shards(self.registry.nodes, self.registry.infos)
+        size = self._fleet.take_link_bytes()
+        link_bytes = None if size is None else size + current.metrics.direct_bytes
+        return replace(current, link_bytes=link_bytes)

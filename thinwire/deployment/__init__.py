@@ -1,1 +1,0 @@
-"""The commands for real devices: `thinwire federate`, `server` and `device`."""

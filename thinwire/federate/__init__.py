@@ -1,0 +1,1 @@
+"""`thinwire federate`: writes a federation's folders and keys, and changes its members."""
