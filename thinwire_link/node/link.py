@@ -1,6 +1,7 @@
 """A node's end of a link: it follows the server's frames, and encodes the node's updates."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 from flwr.app import ArrayRecord, Context, RecordDict
@@ -46,7 +47,7 @@ class NodeLink:
         self.shard = (int(given) if given.isdecimal() else context.node_id) % 2**62
         """A number that sets this node's rounding noise apart from the others'."""
 
-    @property
+    @cached_property
     def replica(self) -> Replica:
         """The node's replica of the server's model."""
         return self.store.replica(MODEL, {})
@@ -63,6 +64,7 @@ class NodeLink:
             change = self.link.up_for(held.memory).decode(kept.payload, held.model, seed).change
             held = held.echoed(self.link, self.link.layout.applied(held.model, change), frame.echo)
         self.store.put_replica(MODEL, held.follow(self.link, frame, self.shard))
+        self.replica = self.store.replica(MODEL, {})  # As views, which take no memory of their own.
 
     def _first(self, frame: DownFrame, initial: Weights) -> Replica:
         model = {name: initial[name] for name in self._like if name in initial}

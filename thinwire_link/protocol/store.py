@@ -23,7 +23,8 @@ class NodeStore:
 
     def arrays(self, name: str) -> Weights:
         """Return the arrays under a name, read-only. Without any, the result is empty."""
-        return records.views(records.part(self._state, self._prefix + name, ArrayRecord))
+        record = self._state.get(self._prefix + name)
+        return records.views(record) if isinstance(record, ArrayRecord) else {}
 
     def notes(self, name: str) -> dict[str, Any]:
         """Return the notes under a name."""
