@@ -39,8 +39,8 @@ class ShortRuns(Engine):
     made = ()
 
     @contextmanager
-    def started(self, run_configs, log):
-        [values], config = run_configs, self.config
+    def started(self, values, log):
+        config = self.config
         short = {"num-server-rounds": 2 if config.resume else 1, "local-steps": 1}
         if config.model == "auto" and config.label:
             short["model"] = "tests.own:small"

@@ -117,10 +117,6 @@ class FollowedRun:
         return None if info == self.info_before else info.get("status")
 
     @property
-    def has_ended_or_begun(self) -> bool:
-        return bool(self.status or self.refusal)
-
-    @property
     def refusal(self) -> ThinwireError | None:
         """Why the ServerApp has not resumed the run, if it has said so."""
         if self._refusal is None and (told := self.channel.told("refusal")):

@@ -90,7 +90,7 @@ def test_the_model_takes_samples_as_the_file_has_them(shape):
 
 
 def test_batch_norm_statistics_are_the_non_trainable_weights():
-    assert non_trainable(build("tests.own:small(batch_norm=true)")) == {"4", "5"}
+    assert layout_of(build("tests.own:small(batch_norm=true)")).exact == {"4", "5"}
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 from clients import data
 from fl_app.checkpoints import state_file
 from fl_app.checkpoints.checkpoint import Checkpoint, locked
-from fl_app.checkpoints.checkpointer import Checkpointer
+from fl_app.checkpoints.checkpointer import Checkpointer, DeviceCheckpointer
 from fl_app.checkpoints.timer import CheckpointTimer
 from fl_app.run_folder import RunFolder
 from simulations.settings import gather_resumed
@@ -112,10 +112,10 @@ def test_kills_at_any_write_and_a_full_disk_change_nothing(whole, tmp_path):
 
 
 def test_on_devices_a_round_is_recorded_only_once_it_is_saved(whole, tmp_path, monkeypatch):
-    real, seen = Checkpointer.after_round, []
+    real, seen = DeviceCheckpointer.after_round, []
 
     def as_deployed(self, number, last, paused):
-        self.deployed, self.timer.is_due = True, lambda: number == 1
+        self.timer.is_due = lambda: number == 1
         seen.append(len(RunFolder(tmp_path).rows("rounds")))
         return real(self, number, last=last)
 
