@@ -8,6 +8,7 @@ import pytest
 
 from clients.backend import keras
 from clients.data.scaling import Scaling
+from clients.keras_learner import layout_of
 from clients.models import choice
 from clients.models.architectures import ARCHITECTURES
 from tests.support import classifier
