@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,11 +13,15 @@ from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
 import clients
+from clients.models.choice import SMALLEST_SIDE
+from fl_app.experiment import Experiment
 from simulations.engines.environment import QUIET
 from tests.commands import Command
+from tests.linear import LINEAR
 from tests.support import ROOT
 from thinwire_link.common.flower_internals import act_as_server
 
+gc.disable()  # Until all tests are collected: it would take a fifth of the time of the imports.
 clients.configure_tensorflow()
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -32,6 +37,7 @@ def pytest_collection_modifyitems(items):
     if backend := sys.modules.get("clients.backend"):
         backend.limit_threads(1)
     gc.freeze()  # Or each full collection walks all that TensorFlow and pytest have made.
+    gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -48,6 +54,33 @@ def _private_and_quiet(tmp_path_factory):
         THINWIRE_CACHE=str(home / "cache"),
     )
     act_as_server(run_id=1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def reused_models():
+    """Build and trace each built-in model, and each of the tests' own, only once.
+
+    Return the function that builds a learner anew.
+    """
+    build = Experiment.learner.func
+
+    def learner(experiment):
+        name = experiment.model_name
+        if name.startswith(LINEAR) or not (name in SMALLEST_SIDE or name.startswith("tests.")):
+            return build(experiment)
+        from tests.reuse import ReusingLearner
+
+        with mock.patch("clients.keras_learner.KerasLearner", ReusingLearner):
+            return build(experiment)
+
+    Experiment.learner.func = learner
+    return build
+
+
+@pytest.fixture
+def fresh_models(reused_models, monkeypatch):
+    """Have the server and the nodes of each run build their own models, as real processes do."""
+    monkeypatch.setattr(Experiment.learner, "func", reused_models)
 
 
 @pytest.fixture(autouse=True)

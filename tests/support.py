@@ -1,9 +1,11 @@
 """An in-process Grid, the real apps on it, and what compares their run folders."""
 
 import copy
+import io
 import itertools
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -126,15 +128,35 @@ def files_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def saved_model(folder):
+def saved_model(folder, name="model.keras"):
     from clients.backend import keras
 
-    return keras.saving.load_model(folder / "model.keras")
+    return keras.saving.load_model(folder / name)
+
+
+def saved_weights(folder, name="model.keras"):
+    """Return the arrays that Keras or `tests.linear` has saved, in the model's order."""
+    with np.load(folder / name) as archive:
+        if "config.json" not in archive.files:
+            return list(archive.values())
+    return saved_model(folder, name).get_weights()
+
+
+def _saved_bytes(folder):
+    """Return the bytes of each saved array. This is quicker than having Keras build the model."""
+    with np.load(folder / "model.keras") as archive:
+        if "config.json" not in archive.files:
+            return [array.tobytes() for array in archive.values()]
+        with h5py.File(io.BytesIO(archive["model.weights.h5"])) as file:
+            names = []
+            file.visit(names.append)
+            return [file[n][()].tobytes() for n in names if isinstance(file[n], h5py.Dataset)]
 
 
 def same_weights(first, second):
-    pairs = zip(saved_model(first).get_weights(), saved_model(second).get_weights(), strict=True)
-    return all(a.tobytes() == b.tobytes() for a, b in pairs)
+    arrays = _saved_bytes(first)
+    assert arrays
+    return arrays == _saved_bytes(second)
 
 
 def same_results(first, second):

@@ -3,6 +3,7 @@
 import math
 import random
 import tempfile
+import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -69,7 +70,7 @@ def build_model(spec: ModelSpec) -> keras.Model:
         # Keras seeds its initializers from Python's global generator, which Flower's heartbeat
         # thread draws from too. Two builds that agree were not disturbed.
         network, offered = _network(spec)
-        for _ in range(2):
+        for _ in range(2 if threading.active_count() > 1 else 0):
             earlier, (network, offered) = network, _network(spec)
             if all(map(np.array_equal, earlier.get_weights(), network.get_weights())):
                 break

@@ -12,7 +12,7 @@ from clients.privacy.clipping import clipped_sum
 from clients.privacy.sampling import fill_gaussian
 from clients.tasks import Task
 from clients.training.config import TrainConfig
-from clients.training.loop import Trainer, signature
+from clients.training.loop import Trainer, signature, traced
 from thinwire_link.common.keystream import KeyStream
 
 
@@ -32,8 +32,8 @@ class PrivateTrainer(Trainer):
         self._noise_by_weight = np.split(self._noise, np.cumsum(sizes))[:-1]
         self._source: tuple[float, KeyStream]
         bounds, each = tf.TensorSpec((None,), tf.int32), tf.TensorSpec((None,), tf.float32)
-        self._private_loop = tf.function(
-            self._private_steps, input_signature=[*signature(model, task), bounds, each, each]
+        self._private_loop = traced(
+            self._private_steps, *signature(model, task), bounds, each, each
         )
 
     def train_privately(

@@ -8,7 +8,7 @@ from clients.backend import keras, tf
 from clients.data.windows import Samples
 from clients.learner import Answers, Score, scored
 from clients.tasks import Task
-from clients.training.loop import assign, loss_function, signature
+from clients.training.loop import assign, loss_function, signature, traced
 
 
 def set_weights(model: keras.Model, weights: Sequence[NDArray]) -> None:
@@ -27,7 +27,7 @@ class Evaluator:
         self.task = task
         self._class_weights = class_weights
         self._loss_function = loss_function(model, task)
-        self._predict = tf.function(self._score_batch, input_signature=signature(model, task))
+        self._predict = traced(self._score_batch, *signature(model, task))
 
     def _score_batch(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, ...]:
         return self._scored(x, y, self.model(x, training=False))

@@ -23,6 +23,12 @@ def assign(variables: Sequence[keras.Variable], values: Sequence[NDArray]) -> No
         variable.value.assign(value, read_value=False)
 
 
+def traced(function: Callable, *types: tf.TensorSpec) -> Callable:
+    """Compile a function at its first call. As in Keras' `fit`, AutoGraph rewrites none of it."""
+    compiled: Callable = tf.function(function, input_signature=types, autograph=False)
+    return compiled
+
+
 def signature(model: keras.Model, task: Task) -> list[tf.TensorSpec]:
     """Return the types of a batch of samples, and of its targets."""
     x = tf.TensorSpec((None, *model.input_shape[1:]), tf.float32)
@@ -66,9 +72,9 @@ class Trainer:
         )
         x, y = signature(model, task)
         bounds, rates = tf.TensorSpec((None,), tf.int32), tf.TensorSpec((None,), tf.float32)
-        self._loop = tf.function(self._steps, input_signature=[x, y, bounds, rates])
-        self._compiled_gradient = tf.function(self._gradient, input_signature=[x, y])
-        self._compiled_statistics = tf.function(self._statistics, input_signature=[x])
+        self._loop = traced(self._steps, x, y, bounds, rates)
+        self._compiled_gradient = traced(self._gradient, x, y)
+        self._compiled_statistics = traced(self._statistics, x)
 
     def optimizer_state(self) -> list[NDArray]:
         """Return the optimizer's step count and slots."""

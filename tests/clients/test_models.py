@@ -2,6 +2,7 @@ import os
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -71,11 +72,13 @@ def test_another_threads_draw_does_not_change_the_weights(monkeypatch):
     expected, calls, mlp = get_weights(build("mlp"))["0"], [], ARCHITECTURES["mlp"]
 
     def disturbed(shape, classes):
-        calls.append(random.random() if len(calls) == 1 else None)
+        calls.append(random.random() if not calls else None)
         return mlp(shape, classes)
 
     monkeypatch.setitem(ARCHITECTURES, "mlp", disturbed)
-    assert np.array_equal(get_weights(build("mlp"))["0"], expected)
+    with ThreadPoolExecutor() as pool:
+        assert np.array_equal(get_weights(pool.submit(build, "mlp").result())["0"], expected)
+    assert len(calls) == 3
 
 
 def test_a_users_logits_become_probabilities_of_scaled_input():

@@ -145,7 +145,7 @@ def refused(out, message, **changes):
 
 
 @pytest.mark.parametrize("saved", [True, False], ids=["saved", "no round saved"])
-def test_changes_are_refused_and_change_no_file(copy, saved, tmp_path, monkeypatch):
+def test_changes_are_refused_and_change_no_file(copy, saved, tmp_path, monkeypatch, fresh_models):
     if not saved:
         (copy / "checkpoint" / "manifest.json").unlink()
     refused(copy, "seed: the run has 0, and cannot be resumed with 1", seed=1)
