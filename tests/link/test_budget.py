@@ -31,8 +31,7 @@ def error(sent, x):
 def smallest(attempt):
     with pytest.raises(InputError, match="too small") as refusal:
         attempt()
-    found = re.search(r"bytes=(\d+)\)(?:, or budget\(ratio=([\d.]+))?", str(refusal.value))
-    return int(found[1]), found[2]
+    return int(re.search(r"bytes=(\d+)\)", str(refusal.value))[1])
 
 
 @given(shapes, st.integers(0, 3000), st.sampled_from(["normal", "sparse", "constant", "uneven"]))
@@ -45,7 +44,7 @@ def test_any_budget_from_the_smallest_on_is_kept_and_makes_progress(shapes, extr
         "uneven": lambda shape: rng.standard_cauchy(shape) * 10.0 ** rng.integers(-9, 9),
     }[kind]
     arrays = [np.asarray(draw(shape), np.float32) for shape in shapes]
-    least, _ = smallest(lambda: parse("budget(bytes=1)").encode(arrays, 0))
+    least = smallest(lambda: parse("budget(bytes=1)").encode(arrays, 0))
     for limit in (least, least + extra // 100, least + extra):
         codec = parse(f"budget(bytes={limit})")
         payload = codec.encode(arrays, 0)
@@ -184,14 +183,14 @@ def budgeted(text, nodes=2, **options):
     return Federation(model(), drift, nodes, link_of(text, text, **bypass), **options)
 
 
-def test_a_budget_too_small_is_refused_before_training_with_the_smallest_that_works():
-    refused = budgeted("budget(ratio=1000)")
-    least, ratio = smallest(refused.round)
+def test_too_few_bytes_are_refused_before_training_and_too_high_a_ratio_takes_the_smallest():
+    refused = budgeted("budget(bytes=9)")
+    least = smallest(refused.round)
     assert not refused.received
-    assert smallest(budgeted(f"budget(bytes={least - 1})").round)[0] == least < 80
-    for text in (f"budget(bytes={least})", f"budget(ratio={ratio})"):
+    assert smallest(budgeted(f"budget(bytes={least - 1})").round) == least < 80
+    for text in (f"budget(bytes={least})", "budget(ratio=1e9)"):
         federation = budgeted(text)
-        federation.round()
+        assert all(node.bytes_up <= least for node in federation.round().traffic.values())
         assert (federation.weights["kernel"] != 1).any() or (federation.weights["bias"] != 1).any()
 
 

@@ -51,6 +51,16 @@ def test_a_change_in_a_called_file_reaches_its_caller(load):
     assert load("same", 22)() == 22
 
 
+@pytest.mark.parametrize(("pattern", "kept"), [("*.nbi", 0), ("*.nbc", 0), ("*.*", 0.5)])
+def test_a_file_that_a_power_cut_has_cut_short_is_made_again(load, tmp_path, pattern, kept):
+    load("app", 1)()
+    for path in (tmp_path / "cache").rglob(pattern):
+        path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    assert load("app", 1)() == 1
+    mended = load("app", 1)
+    assert (mended(), len(mended.stats.cache_hits)) == (1, 1)
+
+
 def test_it_compiles_where_no_cache_can_be_written(load, tmp_path):
     (tmp_path / "cache").write_text("a file, in which not even root can make a folder")
     function = load("app", 1)

@@ -9,7 +9,6 @@ from tests.federations import Asynchronous, Federation, link_of
 from thinwire_link import PayloadError, parse
 from thinwire_link.codecs.context import CodecContext
 from thinwire_link.codecs.summable.integers import Integers
-from thinwire_link.common.errors import InputError
 from thinwire_link.entropy.wire import Reader
 from thinwire_link.entropy.words import read_words, write_words
 
@@ -95,7 +94,7 @@ def test_the_uplink_learns_its_factors_from_any_downlink(downlink, asynchronous,
     assert np.linalg.norm(federation.weights["w"] - target) < 0.3 * np.linalg.norm(target)
 
 
-def test_a_ratio_that_is_too_high_is_refused_with_the_highest_that_works():
-    with pytest.raises(InputError, match=r"the highest that works is ([\d.]+)") as refusal:
-        parse("summable(ratio=1000)").check_fits(arrays(0))
-    parse(f"summable(ratio={str(refusal.value).split()[-1]})").check_fits(arrays(0))
+def test_a_ratio_that_is_too_high_keeps_rank_one():
+    high, higher = parse("summable(ratio=1000)"), parse("summable(ratio=1e9)")
+    assert high.encode(arrays(0), 0) == higher.encode(arrays(0), 0)
+    assert np.linalg.matrix_rank(higher.round_trip(*arrays(0))[0], tol=1e-4) == 1

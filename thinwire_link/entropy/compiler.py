@@ -8,12 +8,12 @@ a copy of the file, in a cache folder that is named by the hash of all the codec
 import hashlib
 import os
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
 
 _Function = TypeVar("_Function", bound=Callable)
 _PACKAGE = Path(__file__).parents[1]
@@ -24,13 +24,26 @@ variable = cast(Callable[[int], int], np.int64)
 """Wraps a constant argument, for which Numba would compile the function that is called again."""
 
 
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """A function's cache, which starts afresh if a file of it is damaged, as by a power cut."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:
+            self.flush()
+            return None
+
+
 def compiled(function: _Function, inline: str = "never", *, fastmath: bool = False) -> _Function:
     """Compile a function of `codecs/` or `entropy/` at its first call."""
-    jit = partial(numba.njit, nogil=True, error_model="numpy", inline=inline, fastmath=fastmath)
+    jit = numba.njit(nogil=True, error_model="numpy", inline=inline, fastmath=fastmath)
     try:
         copy = _cached_copy(Path(function.__code__.co_filename))
         function.__code__ = function.__code__.replace(co_filename=str(copy))
-        return cast(_Function, jit(function, cache=True))
+        dispatcher = jit(function)
+        dispatcher._cache = _Cache(function)  # What `cache=True` does, with Numba's own class.
+        return cast(_Function, dispatcher)
     except (OSError, RuntimeError):  # No cache can be written, so each process compiles.
         return cast(_Function, jit(function))
 

@@ -1,6 +1,5 @@
 """The two low-rank codecs: `lowrank` has a fixed rank, and `budget` a fixed number of bytes."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
@@ -160,7 +159,8 @@ class Budget(_LowRankCodec):
     Each layer becomes Σ aᵢbᵢᵀ + C: quantized rank-one terms, and a correction of single values.
     The ranks and steps minimize the squared error within the budget. That is `bytes`, or the raw
     model's size over `ratio`. It holds for the payload, and on a link for the whole frame.
-    A link's frozen arrays are no part of the model's size.
+    A link's frozen arrays are no part of the model's size. A `ratio` always leaves room for one
+    value, and `bytes` that do not are refused.
 
     >>> arrays = [np.outer(np.arange(300), np.cos(np.arange(200))).astype(np.float32)]
     >>> payload = Budget(ratio=1000).encode(arrays, 0)
@@ -185,8 +185,8 @@ class Budget(_LowRankCodec):
         return self._limit - self.context.overhead
 
     def check_fits(self, like: Sequence[NDArray]) -> None:
-        """Refuse a budget that leaves no room for one value."""
-        self.with_overhead(like)._check(self.floats(like))
+        """Refuse `bytes` that leave no room for one value."""
+        self.with_overhead(like)._workable(self.floats(like))
 
     def spare_bytes(self, like: Sequence[NDArray]) -> int:
         """Return the bytes beyond those that one value needs."""
@@ -205,18 +205,22 @@ class Budget(_LowRankCodec):
         value_bits = max(block.size for block in blocks).bit_length() + _ONE_VALUE_BITS
         return self.context.overhead + _HEADER_BYTES + 2 + (_empty_bits(blocks) + value_bits) // 8
 
-    def _check(self, floats: list[NDArray]) -> None:
-        least, size = self._least(floats), self.context.model_bytes
-        if self._limit < least:
-            ratio = math.floor(100 * size / least) / 100
-            other = f", or budget(ratio={ratio:.10g})" if ratio >= 1 else ""
+    def _workable(self, floats: list[NDArray]) -> "Budget":
+        """Return this budget, or the smallest that works in place of too high a `ratio`."""
+        least = self._least(floats)
+        if self._limit >= least:
+            return self
+        if self.bytes:
             raise InputError(
-                f"a budget of {self._limit} bytes is too small for this model; "
-                f"the smallest that works is budget(bytes={least}){other}"
+                f"a budget of {self.bytes} bytes is too small for this model; "
+                f"the smallest that works is budget(bytes={least})"
             )
+        return Budget(bytes=least).given(self.context)
 
     def write(self, vectors: list[NDArray], seed: int) -> Payload:
-        self._check(vectors)
+        workable = self._workable(vectors)
+        if workable is not self:
+            return workable.write(vectors, seed)
         header = signed_varint(_UNCOMPRESSED)
         if len(header) + sum(vector.nbytes for vector in vectors) <= self._available:
             return b"".join([header, *map(raw, vectors)])

@@ -1,6 +1,5 @@
 """The codec `summable`, whose messages can be added without being decoded."""
 
-import math
 import zlib
 from collections.abc import Sequence
 from functools import lru_cache
@@ -31,7 +30,7 @@ class Summable(FloatCodec):
     The factor follows the steps of the shared model, and lies on the two sides of a matrix in turn.
     So messages alternate between two sizes, whose mean is at most the arrays' size over `ratio`.
     Each coefficient has `bits` bits. `nodes` leaves room in that size for the bits that a masked
-    sum over so many nodes adds.
+    sum over so many nodes adds. However high the ratio, each matrix keeps rank 1.
 
     >>> codec, ones = Summable(ratio=1, bits=8), [np.ones((10, 10))]
     >>> total = codec.add([codec.encode(ones, 0), codec.encode([2 * ones[0]], 0)], ones, 0)
@@ -63,17 +62,6 @@ class Summable(FloatCodec):
         kinds = tuple((array.shape, array.dtype) for array in like)
         wide = [np.broadcast_to(np.zeros((), np.promote_types(t, "f4")), s) for s, t in kinds]
         return _subspace(self._layers(wide), kinds, memory, seed)
-
-    def check_fits(self, like: Sequence[NDArray]) -> None:
-        """Refuse a ratio that leaves a matrix less than rank 1."""
-        layers = self._layers(floats) if (floats := self.floats(like)) else ()
-        if layers and (values := sum(n.values for n in layers)) > self._values(floats, len(layers)):
-            least = values * self._word_bytes + _HEADERS + _LAYER_HEADER * len(layers)
-            most = math.floor(100 * sum(array.nbytes for array in floats) / least) / 100
-            advice = f"the highest that works is {most:.10g}" if most >= 1 else "use none"
-            raise InputError(
-                f"summable's ratio={self.ratio:g} is too high for this model; {advice}"
-            )
 
     def write(self, vectors: list[NDArray], seed: int) -> bytes:
         exponent = exponent_of(vectors) or 0
