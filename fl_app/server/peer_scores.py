@@ -43,7 +43,8 @@ class PeerScores:
     def _ask(
         self, kind: str, shards: Sequence[int] | None = None, timeout: float = 0
     ) -> dict[int, RecordDict]:
-        if (reported := self._strategy.reported_scores(kind)) is not None:
+        reported = None if kind == MODEL else self._strategy.reported_scores(kind)
+        if reported is not None:
             return reported
         asked = dict.fromkeys(shards or sorted(self._registry.node_ids), RecordDict())
         timeout = timeout or self._experiment.config.round_timeout

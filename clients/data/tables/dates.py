@@ -30,9 +30,12 @@ _RESPELLINGS = (
     (r"(\d,?[ T_]\d\d?)\.(\d\d)\.(\d\d)$", r"\1:\2:\3"),
     (r"(\d):(\d):", r"\1:0\2:"),
     (r"^(\d{4})(\d\d)(\d\d)[T_ ](\d\d)(\d\d)(\d\d)", r"\1-\2-\3 \4:\5:\6"),
-    (r"^\pL{3} (\pL{3}) +(\d\d?) ([\d:]+)( \pL+)? (\d{4})$", r"\1 \2 \5 \3"),
+    (r"^[^\d ]{3} ([^\d ]{3}) +(\d\d?) ([\d:]+)( [^\d ]+)? (\d{4})$", r"\1 \2 \5 \3"),
 )
-"""Times with dots, minutes of one digit, 20241231T235900, and what the command `date` prints."""
+"""Times with dots, minutes of one digit, 20241231T235900, and what the command `date` prints.
+
+Arrow compiles a pattern at each call, and the class of all letters would take most of that time.
+"""
 _NO_DAY = r"00\..*|\d+\.(00|1[3-9]|[2-5]\d)\..*"
 """It shows that 18.10.00 and the other cells of its column are times of day."""
 _FORMATS = ("%Y-%m-%d", "%Y-%m", "%d-%b-%Y", "%d-%b-%y", "%b-%d-%Y", "%d-%B-%Y", "%B-%d-%Y")
