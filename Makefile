@@ -2,15 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test notebooks lint setup
+.PHONY: run test test-flower notebooks lint setup
 
 run: setup
 	$(BIN)/thinwire run simulations/experiments/digits.toml
 
-# Real runs go alone: Flower gives a simulation 30 s to start, which it misses on busy cores.
 test: setup
-	$(BIN)/pytest -m "not real" --numprocesses 2 --dist loadfile
-	$(BIN)/pytest -m real
+	$(BIN)/pytest -m "not flower" --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+
+# One at a time: Flower gives a simulation 30 s to start, which it misses on busy cores.
+test-flower: setup
+	$(BIN)/pytest -m flower
 
 # In a copy, so that each makes its runs anew.
 notebooks: setup

@@ -3,7 +3,6 @@
 import gc
 import logging
 import os
-import shutil
 import sys
 from unittest import mock
 
@@ -16,27 +15,32 @@ import clients
 from clients.models.choice import SMALLEST_SIDE
 from fl_app.experiment import Experiment
 from simulations.engines.environment import QUIET
-from tests.commands import Command
+from tests.commands import commands_in
 from tests.linear import LINEAR
-from tests.support import ROOT
 from thinwire_link.common.flower_internals import act_as_server
 
 gc.disable()  # Until all tests are collected: it would take a fifth of the time of the imports.
 clients.configure_tensorflow()
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+_START_PROCESSES = ("test_real_", "test_api.py", "test_sweep.py", "training.py")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Mark the files of real Flower runs and federations, which `make test` runs by themselves."""
+    """Put the tests into groups, each of which goes to one of xdist's workers as a whole.
+
+    A group is a file. Those that start runs in processes are one group, and share a fork server.
+    """
     for item in items:
-        if item.path.name.startswith(("test_real_", "test_engines")):
-            item.add_marker(pytest.mark.real)
+        group = "processes" if item.path.name.startswith(_START_PROCESSES) else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=lambda item: not item.path.name.startswith(_START_PROCESSES))  # Longest first.
     threadpool_limits(1)  # The test processes fill the cores, and further threads would only spin.
-    if backend := sys.modules.get("clients.backend"):
-        backend.limit_threads(1)
+    if "keras" in sys.modules:
+        import tests.reuse  # noqa: F401
     gc.freeze()  # Or each full collection walks all that TensorFlow and pytest have made.
+    gc.set_threshold(20_000)
     gc.enable()
 
 
@@ -104,15 +108,5 @@ def rng():
 
 @pytest.fixture
 def thinwire(tmp_path):
-    shutil.copy(ROOT / "tests" / "own.py", tmp_path)
-    (tmp_path / "strategies.py").write_text("raise SystemExit('a file of the user was imported')")
-    started = []
-
-    def start(*arguments, **options):
-        started.append(Command(tmp_path, *arguments, **options))
-        return started[-1]
-
-    yield start
-    for command in started:
-        if command.process.poll() is None:
-            command.process.kill()
+    with commands_in(tmp_path) as start:
+        yield start

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
+import sys
 import sysconfig
 import threading
 import time
@@ -11,7 +13,7 @@ from pathlib import Path
 import psutil
 
 THINWIRE = Path(sysconfig.get_path("scripts")) / "thinwire"
-PATIENCE = 360
+PATIENCE = 600
 
 
 class Command:
@@ -58,6 +60,30 @@ class Command:
         assert alone or self.descendants
         assert not self.survivors()
         return output
+
+
+@contextlib.contextmanager
+def commands_in(folder):
+    """Yield what starts a `Command` in a user's folder, which has `own.py` and `linear.py`."""
+    for name in ("own.py", "linear.py"):
+        shutil.copy(Path(__file__).with_name(name), folder)
+    (folder / "strategies.py").write_text("raise SystemExit('a file of the user was imported')")
+    started = []
+    search_path = list(sys.path)
+
+    def start(*arguments, **options):
+        started.append(Command(folder, *arguments, **options))
+        return started[-1]
+
+    try:
+        yield start
+    finally:
+        for command in started:
+            if command.process.poll() is None:
+                command.process.kill()
+        sys.path[:] = search_path
+        for module in ("own", "linear"):
+            sys.modules.pop(module, None)
 
 
 def settings(*pairs):

@@ -5,9 +5,10 @@ next, so runs with the same model can share that work, as the nodes of one worke
 """
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import joblib
+from keras.src.saving import saving_lib
 
 from clients.backend import limit_threads
 from clients.keras_learner import KerasLearner
@@ -16,6 +17,8 @@ _OUTSIDE_THE_GRAPH = {"epochs": 1, "steps": 0, "learning_rate": 0.1, "decay": 1,
 _made = {}
 
 limit_threads(1)
+# Keras means to cache this, but looks under another key. That is half of each save and load.
+saving_lib.get_attr_skipset = cache(saving_lib.get_attr_skipset)
 
 
 def _once(key, make):

@@ -2,15 +2,18 @@
 
 import re
 import shlex
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from matplotlib.figure import Figure
 
 from clients import data
 from clients.data.dataset import Source
@@ -18,6 +21,8 @@ from clients.data.named import NAMED
 from fl_app.run_folder import RunFolder
 from simulations.engines import launcher
 from simulations.engines.engine import Engine
+from simulations.engines.fork_server import ForkServer
+from tests.linear import LINEAR
 from tests.support import ROOT, LocalGrid, run_app, sensor_log, table
 from thinwire.cli import main
 from thinwire.cli.arguments import make_parser
@@ -34,20 +39,28 @@ MODEL = (
 
 
 class ShortRuns(Engine):
-    """Runs the real apps in a thread, for a round of one step. `made` has the run folders."""
+    """Runs the real apps in a thread, for two short rounds. `made` has the run folders."""
 
     made = ()
 
     @contextmanager
     def started(self, values, log):
         config = self.config
-        short = {"num-server-rounds": 2 if config.resume else 1, "local-steps": 1}
+        short = {"num-server-rounds": 3 if config.resume else 2, "local-steps": 8}
+        if config.asynchronous:  # Its round is one node's update.
+            short |= {"num-server-rounds": 8, "evaluate-every": 1}
         if config.model == "auto" and config.label:
-            short["model"] = "tests.own:small"
+            short["model"] = LINEAR
         self.made.append(RunFolder(config.path(values["output-dir"])))
-        with ThreadPoolExecutor() as pool:
+        self.ended, other_end = socket.socketpair()
+        with self.ended, ThreadPoolExecutor() as pool:
             self.thread = pool.submit(run_app, None, self.nodes, **values | short)
+            self.thread.add_done_callback(lambda _: other_end.close())
             yield
+
+    @property
+    def handles(self):
+        return [self.ended]
 
     def is_running(self):
         return not self.thread.done()
@@ -72,6 +85,10 @@ def desk(tmp_path, monkeypatch):
     monkeypatch.setenv("THINWIRE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(launcher, "ENGINES", dict.fromkeys(launcher.ENGINES, ShortRuns))
+    # The figures are made, but blank ones are saved: `test_report.py` has them drawn.
+    blank = partial(Figure.savefig, Figure((0.1, 0.1)))
+    monkeypatch.setattr(Figure, "savefig", lambda _, *place, **options: blank(*place, **options))
+    monkeypatch.setattr(ForkServer, "shared", lambda: None)
     monkeypatch.setattr(ShortRuns, "made", [])
     yield dict(zip(("x", "y", "x_test", "y_test"), arrays, strict=True), np=np)
     for name in [name for name in sys.modules if name.startswith("my_")]:
@@ -84,11 +101,13 @@ def commands(text):
 
 
 def check_run(folder):
-    """A run has trained, and has sent fewer bytes if and only if it names a codec."""
+    """A run has learnt, and has sent fewer bytes if and only if it names a codec."""
     info, rounds = folder.info(), table(folder.path, "rounds")
     assert info["status"] == "finished"
     assert np.isfinite(rounds.loss).all()
-    assert rounds.loss.iloc[-1] != rounds.loss[0]
+    first, last = rounds.iloc[0], rounds.iloc[-1]
+    assert last.loss < 0.93 * first.loss
+    assert last.accuracy > first.accuracy + 0.1 or last.mae < 0.8 * first.mae
     sent = rounds[["bytes_up", "bytes_down", "bytes_peer"]].sum().sum()
     coded = {info["config"]["uplink"], info["config"]["downlink"]} != {"none"}
     assert (sent < rounds.bytes_uncompressed.sum()) == coded

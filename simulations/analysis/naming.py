@@ -49,7 +49,7 @@ def _group_names(firsts: pd.DataFrame) -> pd.Series:
     """Name each group by its data set, and where needed by how that was read or by its hash."""
     names = firsts.dataset.map(lambda path: PurePath(str(path)).name or str(path))
     for _, same in firsts.groupby(names.copy()):
-        names[same.index] = _set_apart(names[same.index], same[_OF_DATA].map(shown))
+        names[same.index] = _set_apart(names[same.index], _as_text(same[_OF_DATA]))
     names = names.map(lambda name: one_line(name, 120))
     return names.mask(names.duplicated(keep=False), names + ", data=" + firsts.data_hash.str[:8])
 
@@ -59,11 +59,17 @@ def _variant_names(runs: pd.DataFrame) -> pd.Series:
 
     A run that never began still has `auto` for resolved settings, so it gets only its label.
     """
-    settings = runs[[key for key in _SETTINGS if key not in _PATHS]].map(shown)
+    settings = _as_text(runs[[key for key in _SETTINGS if key not in _PATHS]])
     settings["nodes"], names = runs.num_nodes.astype("Int64").astype(str), runs.label.copy()
     for _, same in settings[runs.data_hash != ""].groupby(runs.label):
         names[same.index] = _set_apart(names[same.index], same)
     return names.mask(names == "", runs.strategy.map(str)).map(lambda name: one_line(name, 300))
+
+
+def _as_text(settings: pd.DataFrame) -> pd.DataFrame:
+    """Return each value as a user writes it. `DataFrame.map` is slow for so many columns."""
+    texts = [list(map(shown, row)) for row in settings.to_numpy(object)]
+    return pd.DataFrame(texts, settings.index, settings.columns, dtype=object)
 
 
 def _set_apart(names: pd.Series, settings: pd.DataFrame) -> list[str]:

@@ -111,13 +111,15 @@ def test_an_unusable_model_is_named(monkeypatch, function, message):
         build("mlp")
 
 
-@pytest.mark.parametrize("app", ["fl_app.server_app", "fl_app.client_app"])
-def test_no_process_claims_a_whole_gpu(app):
+def test_no_process_claims_a_whole_gpu():
     """Memory growth is on before anything, Flower included, can have imported TensorFlow."""
-    script = f"""
-import os, sys, {app}
-print(os.environ["TF_FORCE_GPU_ALLOW_GROWTH"], "tensorflow" in sys.modules)
+    script = """
+import os, sys
+for app in ("fl_app.server_app", "fl_app.client_app"):
+    assert app not in sys.modules
+    __import__(app)
+    print(os.environ.pop("TF_FORCE_GPU_ALLOW_GROWTH"), "tensorflow" in sys.modules)
 """
     environment = {k: v for k, v in os.environ.items() if not k.startswith("TF_")}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert output.split() == ["true", "False"]
+    assert output.split() == ["true", "False"] * 2

@@ -7,6 +7,7 @@ from clients import data
 from fl_app.client.worker import OPTIMIZER
 from fl_app.run_folder import RunFolder
 from strategies.aggregation import WeightedMean
+from tests.linear import LINEAR
 from tests.support import run_app, same_weights, saved_model, table
 from thinwire.summary import print_summary
 from thinwire_link.common import records
@@ -93,7 +94,7 @@ def test_batch_norm_statistics_are_averaged_exactly_under_two_bits(tmp_path, mon
     seen, add = [], WeightedMean.add
     monkeypatch.setattr(WeightedMean, "add", lambda *a: seen.append(a[1]) or add(*a))
     codec, model = "uniform(bits=2)", f"{SMALL}(batch_norm=true)"
-    grid = run_app(tmp_path, 3, model=model, uplink=codec, downlink=codec, num_server_rounds=10)
+    grid = run_app(tmp_path, 3, model=model, uplink=codec, downlink=codec, num_server_rounds=4)
     saved = saved_model(tmp_path)
     variance = saved.get_weights()[5]
     on_nodes = [weights["5"] for weights in seen[-3:]]  # The three shards are of equal size.
@@ -120,14 +121,14 @@ def test_a_budget_holds_with_batch_norm_and_nodes_judge_the_shared_model(tmp_pat
 def test_a_budget_too_small_fails_before_training_and_frozen_layers_take_none_of_it(tmp_path):
     model = "tests.own:partly_frozen"
     with pytest.raises(InputError, match=r"downlink: .* smallest that works is budget\(bytes=32\)"):
-        run_app(tmp_path / "refused", 1, model=model, downlink="budget(ratio=9000)")
+        run_app(tmp_path / "refused", 1, model=model, downlink="budget(bytes=9)")
     assert table(tmp_path / "refused", "rounds").nodes_trained.tolist() == [0]
     run_app(tmp_path / "least", 2, model=model, downlink="budget(bytes=32)")
     assert table(tmp_path / "least", "nodes").bytes_down.max() <= 32
 
 
 def test_a_wrong_nested_decode_loses_no_update_and_rates_are_recorded(tmp_path):
-    settings = {"partition": "classes(per_node=3)", "model": SMALL, "record_rates": True}
+    settings = {"partition": "classes(per_node=3)", "model": LINEAR, "record_rates": True}
     run_app(
         tmp_path,
         4,
@@ -160,9 +161,9 @@ def test_a_resting_node_keeps_its_own_residual_and_optimizer(tmp_path):
         grid.tamper = after
 
     schedule = "tests.own:fixed(rounds=[[2, 3], [0, 1], [3], [2]])"
-    options = {"optimizer": "adam", "optimizer_state": "kept", "local_steps": 5}
+    options = {"optimizer": "sgd(momentum=0.9)", "optimizer_state": "kept", "local_steps": 5}
     options |= {"uplink": "topk(k=9)", "num_server_rounds": 4}
-    run_app(tmp_path, 4, watch, model=SMALL, schedule=schedule, **options)
+    run_app(tmp_path, 4, watch, model=LINEAR, schedule=schedule, **options)
     assert [state[:2] for state in states] == [(2, 5), (3, 5), (0, 5), (1, 5), (3, 5), (2, 10)]
     assert len({owed for *_, owed in states[:-1]}) == 1
     assert table(tmp_path, "nodes").status[2::4].tolist() == ["trained", "idle", "idle", "trained"]
@@ -179,14 +180,14 @@ def test_fedsgd_is_one_step_on_the_pooled_data(tmp_path):
 def test_the_seed_decides_the_run(tmp_path):
     options = {"model": SMALL, "uplink": "tests.own:Stochastic", "fraction_train": 0.3}
     for name, seed in (("a", 0), ("b", 0), ("c", 1)):
-        run_app(tmp_path / name, 10, seed=seed, **options)
+        run_app(tmp_path / name, 10, seed=seed, local_steps=1, **options)
     assert same_weights(tmp_path / "a", tmp_path / "b")
     assert not same_weights(tmp_path / "a", tmp_path / "c")
     assert not table(tmp_path / "a", "nodes").status.equals(table(tmp_path / "c", "nodes").status)
 
 
 def test_a_target_that_is_reached_stops_the_run(tmp_path, capsys):
-    run_app(tmp_path, model=SMALL, target_accuracy=0.5, num_server_rounds=20, evaluate_every=0)
+    run_app(tmp_path, model=LINEAR, target_accuracy=0.5, num_server_rounds=20, evaluate_every=0)
     rounds = table(tmp_path, "rounds")
     last = len(rounds) - 1
     assert (rounds.validation_accuracy >= 0.5).tolist() == [False] * last + [True]
@@ -201,8 +202,8 @@ def test_a_target_that_is_reached_stops_the_run(tmp_path, capsys):
 
 
 def test_a_target_that_is_missed_has_no_rounds(tmp_path, capsys):
-    run_app(tmp_path, model=SMALL, target_accuracy=0.999, num_server_rounds=20)
-    assert len(table(tmp_path, "rounds")) == 21
+    run_app(tmp_path, model=LINEAR, target_accuracy=0.999, num_server_rounds=5)
+    assert len(table(tmp_path, "rounds")) == 6
     assert info(tmp_path)["target"] == {"reached": False, "rounds": None, "bytes": None}
     print_summary(RunFolder(tmp_path))
     assert "not reached" in capsys.readouterr().out
@@ -210,13 +211,13 @@ def test_a_target_that_is_missed_has_no_rounds(tmp_path, capsys):
 
 def test_stopping_never_looks_at_the_test_set(tmp_path):
     wrong = digits_with(tmp_path, y_test=(data.load("digits").y_test + 1) % 10)
-    run_app(tmp_path, dataset=wrong, model=SMALL, target_accuracy=0.6, num_server_rounds=20)
+    run_app(tmp_path, dataset=wrong, model=LINEAR, target_accuracy=0.6, num_server_rounds=20)
     assert info(tmp_path)["target"]["reached"]
     assert table(tmp_path, "rounds").accuracy.iloc[-1] < 0.2
 
 
 def test_patience(tmp_path):
-    run_app(tmp_path, model=SMALL, learning_rate=0, patience=2, num_server_rounds=20)
+    run_app(tmp_path, model=LINEAR, learning_rate=0, patience=2, num_server_rounds=20)
     assert (len(table(tmp_path, "rounds")), info(tmp_path)["stopped_by"]) == (4, "patience")
 
 
@@ -235,7 +236,7 @@ def test_odd_shards_and_odd_replies_are_visible(tmp_path, capsys):
     def tamper(grid):
         grid.tamper = meddle
 
-    run_app(tmp_path, 5, tamper, model=SMALL, shards=str(tmp_path / "shards"))
+    run_app(tmp_path, 5, tamper, model=LINEAR, shards=str(tmp_path / "shards"))
     nodes = table(tmp_path, "nodes")[:5]
     assert nodes.status.tolist() == ["empty", "trained", "failed", "trained", "trained"]
     assert nodes.examples.tolist() == [0, 2, 0, 100, 50]
@@ -290,7 +291,7 @@ def test_a_stop_file_ends_the_run_with_its_last_model(tmp_path):
 
         grid.tamper = after
 
-    run_app(tmp_path, 1, stop_in_round_three, model=SMALL, num_server_rounds=9)
+    run_app(tmp_path, 1, stop_in_round_three, model=LINEAR, num_server_rounds=9)
     assert (info(tmp_path)["status"], info(tmp_path)["model_round"]) == ("interrupted", 2)
     assert len(table(tmp_path, "rounds")) == 3
     assert not (tmp_path / "STOP").exists()

@@ -6,11 +6,12 @@ from scipy.io import loadmat, whosmat
 
 from clients import data
 from fl_app.run_folder import RunFolder
-from tests.support import run_app, saved_model, shared_data, table
+from tests.linear import LINEAR
+from tests.support import run_app, saved_model, saved_weights, shared_data, table
 from thinwire.cli import main
 from thinwire_link.common.errors import InputError
 
-TASK = {"model": "tests.own:small", "learning_rate": 0.5, "partition": "classes(per_node=5)"}
+TASK = {"model": LINEAR, "learning_rate": 0.5, "partition": "classes(per_node=5)"}
 TASK |= {"num_server_rounds": 4, "shared_per_class": 1}
 CONSENSUS = TASK | {"strategy": "consensus"}
 
@@ -19,14 +20,12 @@ CONSENSUS = TASK | {"strategy": "consensus"}
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     for strategy in ("consensus", "local", "centralized", "fedavg"):
-        run_app(folder / strategy, strategy=strategy, **TASK)
+        run_app(folder / strategy, strategy=strategy, **TASK | {"model": "tests.own:small"})
     return folder
 
 
-def node_models(folder, nodes=4):
-    from clients.backend import keras
-
-    return [keras.saving.load_model(folder / "models" / f"node{n}.keras") for n in range(nodes)]
+def node_models(folder, read=saved_model):
+    return [read(folder, f"models/node{node}.keras") for node in range(4)]
 
 
 def test_the_measures_are_those_of_the_saved_models(runs):
@@ -76,7 +75,7 @@ def test_neighbours_help_and_pooled_data_helps_more(runs):
 def test_a_complete_graph_is_unweighted_fedavg(tmp_path):
     run_app(tmp_path / "a", topology="complete", **CONSENSUS)
     run_app(tmp_path / "b", aggregation="trimmed-mean(fraction=0)", **TASK)
-    for ours, theirs in zip(*(saved_model(tmp_path / n).get_weights() for n in "ab"), strict=True):
+    for ours, theirs in zip(*(saved_weights(tmp_path / n) for n in "ab"), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
@@ -113,7 +112,7 @@ def test_a_graph_that_never_connects_is_reported_and_a_stop_saves_the_models(tmp
     run_app(tmp_path, prepare_grid=stop_in_round_two, topology="tests.own:pairs", **CONSENSUS)
     info = RunFolder(tmp_path).info()
     assert info["notes"] == ["the graph never connects: it has 2 parts, and the smallest is 0, 1"]
-    assert (info["status"], len(node_models(tmp_path))) == ("interrupted", 4)
+    assert (info["status"], len(node_models(tmp_path, saved_weights))) == ("interrupted", 4)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from flwr.app import RecordDict
 from strategies import registry as registry_module
 from strategies.registry import NodeRegistry
 from tests.federations import Federation, link_of
+from tests.linear import LINEAR
 from tests.support import run_app, table
 from thinwire_link.common.errors import FederationError
 from thinwire_link.common.reports import Status
@@ -111,7 +112,7 @@ def test_a_restart_and_a_silent_node_are_reported_and_the_run_goes_on(mode, tmp_
         grid.tamper = tamper
 
     settings = {
-        "model": "tests.own:small",
+        "model": LINEAR,
         "local_steps": 1,
         "round_timeout": 0.3,
         "uplink": "qsgd",

@@ -4,17 +4,19 @@ import numpy as np
 import pytest
 
 from fl_app.run_folder import RunFolder
+from tests.linear import LINEAR
 from tests.support import run_app, same_weights, saved_model, table
 from thinwire_link.common.errors import FederationError, InputError
 
-SERVER = {"strategy": "parameter-server", "model": "tests.own:small", "node_evaluation": "none"}
+SERVER = {"strategy": "parameter-server", "model": LINEAR, "node_evaluation": "none"}
 SERVER |= {"learning_rate": 0.5, "evaluate_every": 0}
 ASYNCHRONOUS = SERVER | {"asynchronous": True}
 
 
 def test_with_all_nodes_and_a_step_of_one_it_is_fedavg(tmp_path):
-    run_app(tmp_path / "a", **SERVER)
-    run_app(tmp_path / "b", **SERVER | {"strategy": "fedavg"})
+    settings = SERVER | {"model": "tests.own:small"}
+    run_app(tmp_path / "a", **settings)
+    run_app(tmp_path / "b", **settings | {"strategy": "fedavg"})
     assert same_weights(tmp_path / "a", tmp_path / "b")
 
 
@@ -70,7 +72,7 @@ def test_asynchronous_with_batch_norm_a_budget_and_drop_outs(strength, tmp_path)
     run_app(
         tmp_path,
         **ASYNCHRONOUS | {"model": "tests.own:small(batch_norm=true)", "learning_rate": 0.1},
-        num_server_rounds=20,
+        num_server_rounds=12,
         buffer_size=2,
         node_speeds="1,1,1,0.2",
         uplink=codec,
@@ -80,7 +82,7 @@ def test_asynchronous_with_batch_norm_a_budget_and_drop_outs(strength, tmp_path)
         mirror_megabytes=0,
     )
     rounds, nodes = table(tmp_path, "rounds"), table(tmp_path, "nodes")
-    assert rounds.nodes_trained.tolist() == [0] + [2] * 20
+    assert rounds.nodes_trained.tolist() == [0] + [2] * 12
     assert set(nodes.status) == {"trained", "busy", "dropped"}
     assert not nodes.resent.any()
     for column in ("bytes_up", "bytes_down"):

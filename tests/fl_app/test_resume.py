@@ -18,12 +18,13 @@ from fl_app.checkpoints.timer import CheckpointTimer
 from fl_app.run_folder import RunFolder
 from simulations.settings import gather_resumed
 from tests import own
+from tests.linear import LINEAR
 from tests.support import files_of, run_app, same_results
 from thinwire_link.common.errors import InputError
 
 COMMON = {
     "model": "tests.own:small(dropout=0.2, batch_norm=true)",
-    "num_server_rounds": 7,
+    "num_server_rounds": 5,
     "local_steps": 2,
     "optimizer": "adam",
     "optimizer_state": "kept",
@@ -74,17 +75,19 @@ def kill(out, count, target=Checkpoint, name="save", **settings):
 
 
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
-def test_a_resumed_run_ends_as_an_uninterrupted_one(mode, tmp_path):
+def test_a_resumed_run_ends_as_an_uninterrupted_one(mode, tmp_path, request):
     settings = COMMON | mode
     run_app(tmp_path / "whole", **settings | {"checkpoint_share": 0})
-    kill(tmp_path / "cut", 5, **settings)
-    assert Checkpoint(RunFolder(tmp_path / "cut")).round == 4
+    kill(tmp_path / "cut", 4, **settings)
+    assert Checkpoint(RunFolder(tmp_path / "cut")).round == 3
+    if mode is MODES["fedavg"]:
+        request.getfixturevalue("fresh_models")
     run_app(tmp_path / "cut", resume=True, **settings)
     assert same_results(tmp_path / "whole", tmp_path / "cut")
     assert RunFolder(tmp_path / "cut").info()["status"] == "finished"
 
 
-SMALL = {"model": "tests.own:small", "local_steps": 1, "checkpoint_share": 1, "nodes": 2, **CODECS}
+SMALL = {"model": LINEAR, "local_steps": 1, "checkpoint_share": 1, "nodes": 2, **CODECS}
 SMALL |= {"num_server_rounds": 3, "node_evaluation": "none"}
 
 
@@ -145,7 +148,7 @@ def refused(out, message, **changes):
 
 
 @pytest.mark.parametrize("saved", [True, False], ids=["saved", "no round saved"])
-def test_changes_are_refused_and_change_no_file(copy, saved, tmp_path, monkeypatch, fresh_models):
+def test_changes_are_refused_and_change_no_file(copy, saved, tmp_path):
     if not saved:
         (copy / "checkpoint" / "manifest.json").unlink()
     refused(copy, "seed: the run has 0, and cannot be resumed with 1", seed=1)
@@ -156,8 +159,15 @@ def test_changes_are_refused_and_change_no_file(copy, saved, tmp_path, monkeypat
     refused(copy, "made with other data", dataset=str(tmp_path / "other.npz"))
     with locked(copy / "checkpoint", RunFolder(copy)):
         refused(copy, "still going")
+
+
+def test_a_model_whose_code_has_changed_is_refused(tmp_path, monkeypatch, request):
+    run_app(tmp_path, **SMALL | {"model": "tests.own:small"})
+    request.getfixturevalue("fresh_models")
     monkeypatch.setattr(own.small, "__defaults__", (0.5, False))
-    refused(copy, "model: its layers or shapes are not")
+    refused(tmp_path, "model: its layers or shapes are not", model="tests.own:small")
+    (tmp_path / "checkpoint" / "manifest.json").unlink()
+    refused(tmp_path, "model: its layers or shapes are not", model="tests.own:small")
 
 
 def test_a_file_that_a_setting_names_must_not_change(tmp_path):

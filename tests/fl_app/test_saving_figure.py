@@ -2,9 +2,10 @@
 
 import pytest
 
+from tests.linear import LINEAR
 from tests.support import run_app, table
 
-COMMON = {"model": "tests.own:small", "local_steps": 1, "node_evaluation": "none"}
+COMMON = {"model": LINEAR, "local_steps": 1, "node_evaluation": "none"}
 COMMON |= {"num_server_rounds": 8, "evaluate_every": 0}
 SERVER = {"strategy": "parameter-server"}
 SLOW = {**SERVER, "asynchronous": True, "node_speeds": "1,1,1,1,0.1"}

@@ -49,8 +49,8 @@ def logs(tmp_path_factory):
     ],
 )
 def test_each_task_is_learnt(task, strategy, logs, tmp_path):
-    settings = logs | TASKS[task] | STRATEGIES[strategy]
-    run_app(tmp_path, 2, model="tests.own:small", num_server_rounds=8, **settings)
+    settings = logs | TASKS[task] | STRATEGIES[strategy] | {"local_epochs": 2}
+    run_app(tmp_path, 2, model="tests.own:small", num_server_rounds=5, **settings)
     rounds = table(tmp_path, "rounds")
     assert RunFolder(tmp_path).info()["data"]["task"] == task
     assert rounds.loss.iloc[-1] < 0.7 * rounds.loss[0]

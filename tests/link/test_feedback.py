@@ -133,7 +133,8 @@ def descent(link, pace, rounds=50):
 @pytest.mark.parametrize("direction", ["uplink", "downlink"])
 @pytest.mark.parametrize("text", [*(NEEDED.get(name, name) for name in CODECS), *NOISY])
 def test_auto_converges_with_every_codec_on_either_link(text, direction):
-    assert descent(link_of(**{direction: text}), 0.15) < 0.8
+    rounds = 50 if text.startswith(("ternary", "qcs")) else 30
+    assert descent(link_of(**{direction: text}), 0.15, rounds) < 0.8
 
 
 @pytest.mark.parametrize("text", ["topk(fraction=0.05)", "budget(bytes=60)", "qsgd"])

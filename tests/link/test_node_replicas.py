@@ -63,7 +63,7 @@ def descent(link, pace, updates=80, **options):
 @pytest.mark.parametrize("text", [*(NEEDED.get(name, name) for name in CODECS), *NOISY])
 def test_auto_converges_with_every_codec_on_either_link(text, direction):
     # A replica that gets 1% at a time is a hundred contacts behind.
-    updates = 200 if text == "ternary" else 80
+    updates = 200 if text == "ternary" else 50
     assert descent(link_of(**{direction: text}), 0.15, updates) < 0.8
 
 

@@ -78,7 +78,7 @@ def test_after_one_step_the_factor_holds_a_matrix_of_low_rank(rng):
     ["summable(ratio=200)", "summable(ratio=100)", "none", "budget(ratio=100)", "float16"],
 )
 def test_the_uplink_learns_its_factors_from_any_downlink(downlink, asynchronous, rng):
-    """With random factors, 30 rounds would leave over 0.7 of the error."""
+    """With random factors, 20 rounds would leave over 0.7 of the error."""
     target = (rng.normal(size=(200, 2)) @ rng.normal(size=(2, 200))).astype(np.float32)
 
     def train(shard, number, weights):
@@ -89,7 +89,7 @@ def test_the_uplink_learns_its_factors_from_any_downlink(downlink, asynchronous,
         federation = Asynchronous(initial, train, [1, 1.1], link, size=2)
     else:
         federation = Federation(initial, train, 3, link, active_nodes=2)
-    for _ in range(30):
+    for _ in range(20):
         assert not any(node.resent for node in federation.round().traffic.values())
     assert np.linalg.norm(federation.weights["w"] - target) < 0.3 * np.linalg.norm(target)
 

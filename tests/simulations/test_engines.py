@@ -88,6 +88,7 @@ num-server-rounds = 9999
 """
 
 
+@pytest.mark.flower
 def test_flower_on_two_workers_and_local_on_one_agree_bit_for_bit(thinwire, tmp_path, monkeypatch):
     """Flower gets a proxy that refuses everything, and at the end loses a worker."""
     (tmp_path / "modes.toml").write_text(SWEEP + ENDLESS)

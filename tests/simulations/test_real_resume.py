@@ -61,6 +61,7 @@ def cluster(tmp_path):
         process.communicate()
 
 
+@pytest.mark.flower
 def test_a_killed_run_leaves_no_process_and_is_resumed_on_a_cluster(
     thinwire, cluster, tmp_path, capsys
 ):

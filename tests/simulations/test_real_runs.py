@@ -13,11 +13,13 @@ import zipfile
 import psutil
 import pytest
 from flwr.cli.build import build_fab_from_disk
+from hatchling.builders.wheel import WheelBuilder
 
 from fl_app.run_folder import RunFolder
 from simulations.engines import bundle
 from simulations.engines.superlink import private_superlink
 from tests.commands import PATIENCE, settings
+from tests.linear import LINEAR
 from tests.support import ROOT, table
 from thinwire import ThinwireError, run
 from thinwire.cli import main
@@ -25,9 +27,8 @@ from thinwire.cli import main
 
 def test_the_quick_start_from_an_installed_wheel(thinwire, tmp_path):
     site, pip = tmp_path / "site", [sys.executable, "-m", "pip", "--quiet"]
-    local = ["--no-deps", "--no-index", "--no-build-isolation"]
-    subprocess.run([*pip, "wheel", *local, "--wheel-dir", tmp_path, ROOT], check=True)
-    wheel = next(tmp_path.glob("*.whl"))
+    local = ["--no-deps", "--no-index", "--no-compile"]
+    [wheel] = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     subprocess.run([*pip, "install", *local, "--target", site, wheel], check=True)
     file = site / "simulations" / "experiments" / "digits.toml"
     installed = {"program": site / "bin" / "thinwire", "PYTHONPATH": str(site)}
@@ -40,7 +41,7 @@ def test_the_quick_start_from_an_installed_wheel(thinwire, tmp_path):
     assert output.rstrip().endswith(str(folder))
 
 
-ENDLESS = {"model": "tests.own:small", "num_server_rounds": 9999, "progress": False}
+ENDLESS = {"model": LINEAR, "num_server_rounds": 9999, "progress": False}
 
 
 def test_ctrl_c_saves_the_model_and_leaves_no_process(thinwire, tmp_path, capsys):
@@ -84,11 +85,13 @@ def test_a_failure_inside_the_app_gives_its_cause_and_a_non_zero_exit(tmp_path, 
     assert "Traceback" in (tmp_path / "flwr.log").read_text()
 
 
+@pytest.mark.flower
 def test_a_crash_of_ray_is_a_failure_with_its_cause(thinwire):
     output = thinwire("run", "--nodes", 1, "--engine", "flower", RAY_ADDRESS="no-port").finish(1)
     assert "Invalid address format: no-port" in output
 
 
+@pytest.mark.flower
 def test_no_process_of_flower_outlives_a_killed_command(thinwire):
     command = thinwire("run", "--nodes", 1, "--engine", "flower")
     command.until(lambda: "flower-superexe" in " ".join(map(name_of, command.survivors())))
@@ -142,6 +145,7 @@ def test_plain_flwr_run_writes_the_same_run_folder(checkout):
     assert table(folder, "nodes").status.tolist() == ["trained", "idle", "idle", "trained"]
 
 
+@pytest.mark.flower
 def test_a_separate_flower_app_is_compressed_by_two_lines_without_tensorflow(tmp_path):
     app = shutil.copytree(ROOT / "examples" / "flower_app", tmp_path / "app")
     for absent in ("tensorflow", "keras"):

@@ -6,6 +6,7 @@ from fl_app.checkpoints.checkpoint import Checkpoint
 from fl_app.run_folder import RunFolder
 from simulations.settings import gather
 from simulations.sweep_file import Sweep
+from tests.linear import LINEAR
 from tests.support import ROOT, run_app, same_results
 from thinwire.cli import main
 from thinwire_link.common.errors import InputError
@@ -87,10 +88,10 @@ def test_every_run_is_checked_before_the_first_starts(tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
-SWEEP = """
+SWEEP = f"""
 nodes = 3
 [base]
-model = "tests.own:small(dropout=0.2)"
+model = "{LINEAR}"
 num-server-rounds = 4
 uplink = "topk(k=50)"
 checkpoint-share = 1

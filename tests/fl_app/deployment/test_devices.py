@@ -4,6 +4,7 @@ import pytest
 
 from fl_app.run_folder import RunFolder
 from tests.fl_app.deployment.devices import SETTINGS
+from tests.linear import LINEAR
 from tests.support import run_app, same_weights, table
 from thinwire.cli import main
 
@@ -14,7 +15,7 @@ from thinwire.cli import main
     ids=["fedavg", "asynchronous", "consensus"],
 )
 def test_a_run_starts_without_a_device_that_joins_later(deploy, tmp_path, strategy):
-    nodes = deploy(2, late=1, num_server_rounds=3, **strategy)
+    nodes = deploy(2, late=1, model=LINEAR, num_server_rounds=3, **strategy)
     late = nodes[nodes.node == 1].status.tolist()
     assert (late[0], "trained" in late) == ("offline", True)
     assert table(tmp_path / "run", "shards").examples.sum() == 1437

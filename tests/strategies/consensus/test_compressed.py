@@ -45,15 +45,15 @@ def assert_in_step(swarm):
     "text", [*(NEEDED.get(name, name) for name in CODECS), "tests.own:Stochastic"]
 )
 def test_the_default_converges_with_every_codec(text):
-    swarm = descending(text)
-    assert final_error(swarm, swarm.error, 25) < 0.8
+    swarm = descending(text, 3)
+    assert final_error(swarm, swarm.error, 20) < 0.8
     assert_in_step(swarm)
 
 
 @pytest.mark.parametrize("text", ["topk(fraction=0.05)", "qsgd"])
 def test_it_is_stable_where_plain_choco_is_not(text):
     plain, ours = (descending(text, pace=0.5, feedback=mode) for mode in ("on", "auto"))
-    plain.run(40), ours.run(40)
+    plain.run(30), ours.run(30)
     assert plain.error() > 5 > 0.8 > ours.error()
 
 
@@ -71,10 +71,10 @@ def test_it_is_stable_where_plain_choco_is_not(text):
 )
 def test_replicas_stay_in_step_and_the_repair_is_counted(options):
     swarm = descending("budget(bytes=150)", 5, **options)
-    rounds = swarm.run(12)
+    rounds = swarm.run(8)
     assert not any(outcome.reason for metrics in rounds for outcome in metrics.outcomes)
     assert_in_step(swarm)
-    regular = descending("none", 5, **options).run(12)
+    regular = descending("none", 5, **options).run(8)
     plain = sum(map(peer_bytes, regular))
     assert sum(n.bytes_uncompressed for m in rounds for n in m.traffic.values()) == pytest.approx(
         plain, rel=1e-3

@@ -1,5 +1,6 @@
 """A federation's folders under Flower's own `flower-superlink` and `flower-supernode`."""
 
+import pytest
 from cryptography.hazmat.primitives import serialization
 
 from fl_app.run_folder import RunFolder
@@ -14,6 +15,7 @@ from thinwire.cli import main
 SETTINGS = {"num-server-rounds": 1, "uplink": "qsgd", "downlink": "qsgd"}
 
 
+@pytest.mark.flower
 def test_flowers_own_commands_with_tls_train_as_the_simulation_does(thinwire, tmp_path):
     port, node_port = free_ports(2)
     address, lab = f"127.0.0.1:{port}", tmp_path / "lab"
