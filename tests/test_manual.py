@@ -31,6 +31,7 @@ from thinwire_link import CompressionMod
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OTHER_APPS = ROOT / "docs" / "flower-apps.md"
 BLOCK = re.compile(r"^```(sh|python|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+FIGURE = re.compile(r"\d[\d,.]*(?:×|%| [kMG]B)|\d+\.\d+")
 NEEDS_MACHINES = re.compile(r"thinwire (server|device|run --federation)")
 """These are only parsed here. `test_real_federation.py` runs them."""
 MODEL = (
@@ -166,11 +167,29 @@ def test_the_examples_for_other_flower_apps_train_one():
     assert started == 4
 
 
+def sections(page):
+    """Map the anchor of each heading to the text below it."""
+    parts = re.split(r"^#+ (.*)", page.read_text(), flags=re.MULTILINE)
+    anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in parts[1::2]]
+    return dict(zip(anchors, parts[2::2], strict=True))
+
+
+def test_each_figure_of_the_readme_stands_in_the_benchmark_that_its_line_links_to():
+    """Figures that are in one line of the README are in one line of the benchmark."""
+    benchmarks = sections(ROOT / "docs" / "benchmarks.md")
+    lines = [line for line in PAGES[0].read_text().splitlines() if "Python 3" not in line]
+    lines = [line for line in lines if FIGURE.search(line)]
+    assert lines
+    for line in lines:
+        [anchor] = re.findall(r"benchmarks\.md#([\w-]+)", line)
+        measured = [set(FIGURE.findall(row)) for row in benchmarks[anchor].splitlines()]
+        assert any(set(FIGURE.findall(line)) <= row for row in measured), line
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            assert anchor in sections(target)
