@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
@@ -16,11 +17,12 @@ from filelock import FileLock
 
 from clients.data.dataset import Dataset, prepare
 from clients.data.named import FROM_PYTHON, canonical_name
+from clients.data.private import prepare_privately
 from clients.data.source import DataOptions
 from clients.data.sources import locate
 from thinwire_link.common.errors import InputError
 
-_FORMAT = 3
+_FORMAT = 4
 """Raise this when preparing gives another result, so that older entries are made again."""
 _KINDS = {".npz": "arrays", ".parquet": "frame"}
 _ABOUT = "about.json"
@@ -59,7 +61,8 @@ def load(dataset: str, options: DataOptions | None = None) -> Dataset:
         entry.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(entry.with_suffix(".lock")):
             if (prepared := _open(entry, stamp)) is None:
-                _store(prepare(read(), options), entry, stamp)
+                preparing = prepare_privately if options.is_private else prepare
+                _store(preparing(read(), options), entry, stamp)
                 prepared = _open(entry, stamp)
     except (InputError, OSError) as error:
         raise InputError(f"dataset: {dataset}: {error}") from error
@@ -70,18 +73,27 @@ def load(dataset: str, options: DataOptions | None = None) -> Dataset:
 def store(write: Callable[[IO[bytes]], object], suffix: str, content: Iterable[Any]) -> str:
     """Keep data that a user holds in memory as a file in the cache, and return a name for `load`.
 
-    The name is a hash of the buffers in `content`, so the same data always gets the same one.
+    The name is a hash of the buffers in `content`, so the same data gets the same one. It stands in
+    a run's folder, so the hash is salted with a secret, without which it confirms no guess.
     """
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(_salt())
     for part in content:
         digest.update(part)
     name = f"python:{_KINDS[suffix]}-{digest.hexdigest()[:12]}"
     if not (path := _given_path(name)).exists():
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
             write(draft)
         os.replace(draft.name, path)
     return name
+
+
+def _salt() -> bytes:
+    path = cache_folder() / "from-python" / "salt"
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            path.write_bytes(secrets.token_bytes())
+        return path.read_bytes()
 
 
 def _given_path(name: str) -> Path:

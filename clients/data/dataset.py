@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -22,7 +23,7 @@ DETECTED = ("channels", "scaling", "masking", "activation", "axes", "loss", "ala
 """What a run looks for in its samples and in a user's model."""
 _AGREED = (
     *("digest", "full_scale", "columns", "feature_names", "feature_means", "input_shapes"),
-    *("detected", "validated"),
+    *("detected", "validated", "is_private"),
 )
 
 
@@ -43,7 +44,7 @@ class Dataset:
     """For keys such as `recording`, a number for each training sample."""
     scaling: Scaling
     digest: str
-    """The SHA-256 of the samples and targets."""
+    """The SHA-256 of the samples and targets, of which private ones give only their number."""
     notes: list[str]
     """What the user should know of how the data was read."""
     full_scale: Sequence[float] | None = None
@@ -59,6 +60,8 @@ class Dataset:
     """A stored run keeps to those of `DETECTED` that it was begun with."""
     validated: bool = False
     """Whether validation samples may be held out even without a stopping rule."""
+    is_private: bool = False
+    """Whether nothing may be measured of the training samples; see `clients.data.private`."""
 
     @property
     def class_names(self) -> list[str]:
@@ -74,6 +77,19 @@ class Dataset:
     def sample_shape(self) -> tuple[int, ...]:
         """The shape of one raw sample."""
         return tuple(self.x_train.shape[1:])
+
+    @property
+    def measurable(self) -> tuple[Samples, NDArray]:
+        """The samples and targets from which a model's scale may come."""
+        return (self.x_test, self.y_test) if self.is_private else (self.x_train, self.y_train)
+
+    @property
+    def spacing(self) -> int:
+        """Training samples that lie at least so many places apart share no row of a table."""
+        if self.columns is None:
+            return 1
+        rows: int = self.columns["window"] + max(self.columns["horizons"], default=0)
+        return math.ceil(rows / int(self.columns["stride"]))
 
     @cached_property
     def value_range(self) -> Sequence[float]:
@@ -146,7 +162,6 @@ def prepare(source: Source, options: DataOptions | None = None) -> Dataset:
     if test_files is not None:
         known = np.unique(groups["file"])
         test_files = np.where(np.isin(test_files, known), np.searchsorted(known, test_files), -1)
-    numbered = {key: np.unique(values, return_inverse=True)[1] for key, values in groups.items()}
     detected = stored.get("detected", DETECTED)
     if source.columns is not None:
         scaling = by_column(values_of(x_train))
@@ -159,7 +174,7 @@ def prepare(source: Source, options: DataOptions | None = None) -> Dataset:
         scaling = Scaling(**stored["scaling"])
     means = values_of(x_train).mean(axis=0, dtype=float).tolist() if source.feature_names else ()
     data = Dataset(
-        *(x_train, y_train, x_test, y_test, task, numbered, scaling, "", notes),
+        *(x_train, y_train, x_test, y_test, task, numbered_groups(groups), scaling, "", notes),
         test_files=test_files,
         columns=source.columns,
         feature_names=source.feature_names,
@@ -168,14 +183,25 @@ def prepare(source: Source, options: DataOptions | None = None) -> Dataset:
         detected=detected,
         validated=stored.get("validated", bool(source.columns and source.y_train is not None)),
     )
-    return replace(data, digest=_digest(data))
+    return replace(data, digest=digest_of(data))
 
 
-def _digest(data: Dataset) -> str:
+def numbered_groups(groups: Mapping[str, NDArray]) -> dict[str, NDArray]:
+    """Return each sample's groups as numbers from 0."""
+    return {key: np.unique(values, return_inverse=True)[1] for key, values in groups.items()}
+
+
+def digest_of(data: Dataset) -> str:
+    """Return the SHA-256 of all samples and targets."""
     digest = hashlib.sha256(repr((data.x_train.shape, data.x_test.shape)).encode())
     for _, array in sorted(data.arrays().items(), key=lambda item: ("test" in item[0], item[0])):
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
+
+
+def has_targets(y: NDArray) -> NDArray[np.bool_]:
+    """Mark the samples that have a target. Only private ones may lack it, as −1 or NaN."""
+    return np.asarray(y >= 0 if y.ndim == 1 else ~np.isnan(y).any(axis=1))
 
 
 def stratified(labels: NDArray, fraction: float, rng: np.random.Generator) -> NDArray[np.bool_]:

@@ -4,12 +4,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from clients.data.scaling import Scaling
 from clients.data.windows import Samples
+from thinwire_link.common.errors import InputError
 
 TEST_FRACTION = 0.2
+
+
+def held_out_by_place(count: int, fraction: float) -> NDArray[np.bool_]:
+    """Mark a random `fraction` of so many samples, without looking at any of them."""
+    held = np.random.default_rng(0).permutation(count) < round(fraction * count)
+    if held.all() or not held.any():
+        raise InputError(f"test-fraction: {count} samples are too few to hold out a test set")
+    return held
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +43,8 @@ class DataOptions:
     """No setting: the `Dataset.description`, as JSON, that a resumed run was begun with."""
     files_apart: bool = False
     """The partition deals out whole files, so each is a device even if it goes on from another."""
+    is_private: bool = False
+    """As in `Dataset`."""
 
     @property
     def has_windows(self) -> bool:

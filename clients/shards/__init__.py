@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clients.data import Dataset
-from clients.data.dataset import stratified
+from clients.data.dataset import has_targets, stratified
 from clients.data.windows import Windows
 from clients.shards import index_files, partitions
 from thinwire_link.common.errors import InputError
@@ -39,9 +39,8 @@ class Shard:
 
     def digest(self, data: Dataset) -> str:
         """Return a hash by which two machines confirm that they mean the same samples."""
-        parts = [
-            part.astype("<i8").tobytes() for part in (self.train, self.labels, self.evaluation)
-        ]
+        told = [self.train] if data.is_private else [self.train, self.labels, self.evaluation]
+        parts = [part.astype("<i8").tobytes() for part in told]
         return hashlib.sha256(data.digest.encode() + b"".join(parts)).hexdigest()[:16]
 
 
@@ -83,7 +82,9 @@ class Sharding:
 
     def plan(self, data: Dataset, nodes: int, noisy: Collection[int] = ()) -> Plan:
         """Split `data` among `nodes` nodes. The `noisy` ones get random samples and labels."""
-        (own, given), data = self.own_indices(data, nodes), data.by_strata()
+        own, given = self.own_indices(data, nodes)
+        has_target = has_targets(data.y_train)
+        data = data.by_strata()
         validation, held = self._validation(data)
         shared = self.shared_indices(data)
         shared = shared[~held[shared]]
@@ -100,7 +101,7 @@ class Sharding:
             raise InputError("shards: every shard is empty")
         counts = np.bincount(data.y_train[shared], minlength=data.num_classes)
         alike = _draw(data.y_test, counts, generator(self.seed, "shared-evaluation"))
-        return Plan(shards, shared, alike, np.flatnonzero(validation))
+        return Plan(shards, shared, alike, np.flatnonzero(validation & has_target))
 
     def _validation(self, data: Dataset) -> tuple[NDArray, NDArray]:
         """Mark the validation samples, and all that no node may train on because of them.
@@ -109,7 +110,8 @@ class Sharding:
         """
         fraction, x = self.validation_fraction, data.x_train
         if "sequence" not in data.groups or data.columns is None or not fraction:
-            marked = stratified(data.y_train, fraction, generator(self.seed, "validation"))
+            strata = np.zeros_like(data.y_train) if data.is_private else data.y_train
+            marked = stratified(strata, fraction, generator(self.seed, "validation"))
             return marked, marked
         marked, held = np.zeros((2, len(x)), bool)
         starts = x.starts if isinstance(x, Windows) else np.arange(len(x))

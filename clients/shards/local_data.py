@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clients.data import Dataset
+from clients.data.dataset import has_targets
 from clients.data.windows import concatenated, subset
 from clients.shards import Plan, Shard
 from thinwire_link.common.errors import InputError, describe
@@ -74,15 +75,16 @@ class LocalData:
         evaluation = np.arange(len(tested.y_test))
         return replace(self, data=joined, evaluation=evaluation, shared_evaluation=_NONE)
 
-    def plan(self, shard: int | None, nodes: int) -> Plan:
-        """Return the split as this machine sees it: all other shards are empty."""
+    def plan(self, shard: int | None, nodes: int, *, is_private: bool = False) -> Plan:
+        """Return the split as this machine sees it: all other shards are empty.
+
+        Only in a private run does a shard keep the samples that have no target.
+        """
         shards = [Shard(_NONE, _NONE, _NONE)] * nodes
         if shard is not None:
-            shards[shard] = Shard(
-                np.arange(self.own),
-                self.data.task.strata(self.data.y_train[: self.own]),
-                self.evaluation,
-            )
+            y = self.data.y_train[: self.own]
+            train = np.flatnonzero(has_targets(y) | is_private)
+            shards[shard] = Shard(train, self.data.task.strata(y[train]), self.evaluation)
         held = np.arange(self.own, len(self.data.y_train))
         return Plan(shards, _NONE, self.shared_evaluation, held)
 

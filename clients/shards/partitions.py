@@ -26,18 +26,25 @@ _ALPHA_RANGE = (1e-9, 1e12)
 
 @dataclass(frozen=True)
 class Iid:
-    """`iid`: a shuffle, cut into parts whose sizes differ by at most 1."""
+    """`iid`: a shuffle, cut into parts whose sizes differ by at most 1.
+
+    It would put a row on many nodes, so private windows are dealt as by `blocks`.
+    """
 
     def __call__(self, data: Dataset, nodes: int, rng: np.random.Generator) -> list[NDArray]:
+        if data.is_private and data.spacing > 1:
+            return Blocks()(data, nodes, rng)
         return np.array_split(rng.permutation(len(data.y_train)), nodes)
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """`blocks`: consecutive runs, in the order of the file."""
+    """`blocks`: consecutive runs, in the order of the file. No private row is in two of them."""
 
     def __call__(self, data: Dataset, nodes: int, rng: np.random.Generator) -> list[NDArray]:
-        return np.array_split(np.arange(len(data.y_train)), nodes)
+        first, *others = np.array_split(np.arange(len(data.y_train)), nodes)
+        overlap = data.spacing - 1 if data.is_private else 0
+        return [first, *(part[overlap:] for part in others)]
 
 
 @dataclass(frozen=True, kw_only=True)

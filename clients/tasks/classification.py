@@ -115,8 +115,8 @@ class Classification(Task):
         return self.outputs
 
     def strata(self, y: NDArray) -> NDArray:
-        """Return the labels."""
-        return y
+        """Return the labels. A private sample without one counts as of the first class."""
+        return np.asarray(np.maximum(y, 0))
 
     def with_output(self, x: Tensor, activation: str, shape: tuple[int, ...], raw: bool) -> Tensor:
         """Put a softmax on logits, or a sigmoid on the one logit of two classes."""

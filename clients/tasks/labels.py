@@ -46,7 +46,7 @@ def numbered_like(
     """Do as `number_labels` for a part of a federation's data, whose classes are `names`."""
     labels, count = parts["training"]
     if not own_names and labels.size == count:  # One-hot rows have a place for every class.
-        words = {part: (_as_text(labels), count) for part, (labels, count) in parts.items()}
+        words = {part: (as_text(labels), count) for part, (labels, count) in parts.items()}
         found = np.unique(np.concatenate([text for text, _ in words.values()], axis=None)).tolist()
         if not all(map(str.isdecimal, found)) or any(map(str.isdecimal, names)):
             _check_known(found, names)
@@ -68,7 +68,8 @@ def _check_known(found: list[str], names: list[str]) -> None:
         raise InputError(f"it has the class {unknown[0]!r}, but the federation's are {known}")
 
 
-def _as_text(labels: NDArray) -> NDArray:
+def as_text(labels: NDArray) -> NDArray:
+    """Return labels as the names of their classes would be written."""
     text = np.char.decode(labels) if labels.dtype.kind == "S" else labels.astype(str)
     if labels.dtype.kind == "b":
         text = labels.astype(int).astype(str)

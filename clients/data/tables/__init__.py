@@ -50,7 +50,8 @@ def read(path: Path, options: DataOptions, columns: Mapping[str, Any] | None = N
     """Read a table or a folder of them, and `options.test_dataset` with the same columns.
 
     With the `columns` of an earlier reading, nothing is inferred, and of the options only
-    `test_dataset` and `files_apart` count.
+    `test_dataset`, `files_apart` and `is_private` count. Of private tables, only the time and the
+    series are found from all rows, and the rest of the schema from the test rows.
     """
     from clients.data.tables import inference, sampling
     from clients.data.tables.schema import Schema
@@ -61,21 +62,35 @@ def read(path: Path, options: DataOptions, columns: Mapping[str, Any] | None = N
     apart = {test.resolve() for test in tests} if not schema or schema.test_files_apart else set()
     if not (paths := [file for file in found if file.resolve() not in apart]):
         raise InputError("test-dataset: it has all the files of dataset, so none is left to train")
+    inferred: list[str] = []
     if schema:
         tables = _tables(paths, schema.names, schema.missing)
     else:
         names = [*options.target, *options.features, *options.ignore, options.sequence]
         tables = _tables(paths, [*names, *options.time.split(",")], options.missing_entries)
         schema, inferred = inference.infer(tables, options)
-        notes += inferred
     test_tables = _tables(tests, schema.names, schema.missing)
+    if options.is_private:
+        if not tests:
+            tables, test_tables = sampling.parted(tables, schema, files_apart=options.files_apart)
+        tables = [replace(table, is_private=True) for table in tables]
+        if columns is None:
+            schema, inferred = inference.infer(test_tables, options, frame=schema)
     source = sampling.source(tables, test_tables, schema, files_apart=options.files_apart)
-    return replace(source, notes=[*notes, *source.notes])
+    return replace(source, notes=[*notes, *inferred, *source.notes])
 
 
-def read_like(dataset: str, columns: Mapping[str, Any]) -> Source:
-    """Read a device's own table with a federation's `columns`, and hold out its own test set."""
-    return read(Path(dataset), DataOptions(), columns)
+def read_like(dataset: str, columns: Mapping[str, Any], *, is_private: bool = False) -> Source:
+    """Read a device's own table with a federation's `columns`. A private one has no test set."""
+    if not is_private:
+        return read(Path(dataset), DataOptions(), columns)
+    from clients.data.tables import sampling
+    from clients.data.tables.schema import Schema
+
+    schema = Schema.restored(columns)
+    tables = _tables(_required(Path(dataset)), schema.names, schema.missing)
+    tables = [replace(table, is_private=True) for table in tables]
+    return sampling.source(tables, [], schema, files_apart=False)
 
 
 def samples(table: Any, columns: Mapping[str, Any]) -> tuple[Samples, NDArray, NDArray]:

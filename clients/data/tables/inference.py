@@ -25,12 +25,14 @@ _COUNTER = r"(.* )?(record|index|idx|row|seq|sequence|sample|frame|no|nr|number)
 """It also fits a name without a word, such as #."""
 
 
-def infer(tables: Sequence[Table], options: DataOptions) -> tuple[Schema, list[str]]:
-    """Return the schema, and notes on it."""
+def infer(
+    tables: Sequence[Table], options: DataOptions, frame: Schema | None = None
+) -> tuple[Schema, list[str]]:
+    """Return the schema, and notes on it. A `frame` gives the time and the series."""
     options, survey = _with_names_of(tables[0], options), Survey(tables)
     targets = {} if options.task == "reconstruction" else _target_kinds(survey, options)
-    time = finding.time(survey, options)
-    series = finding.series(survey, options, time)
+    time = frame.time if frame else finding.time(survey, options)
+    series = frame.series if frame else finding.series(survey, options, time)
     is_ordered = bool(options.has_windows or time or series)
     names, notes = _feature_names(survey, options, time, series)
     kinds = {name: survey.kind(name) for name in names} | targets
@@ -40,6 +42,8 @@ def infer(tables: Sequence[Table], options: DataOptions) -> tuple[Schema, list[s
             columns[name] = _date_column(survey, name, time, is_ordered)
         elif kinds[name] == "category":
             columns[name] = _category_column(survey, name, options)
+    if frame:
+        columns |= {c.name: c for c in frame.inputs if c.name in time and c.kind == "date"}
     columns = {name: columns.get(name) or Column(name=name, kind=kinds[name]) for name in kinds}
     if not (inputs := [columns[name] for name in names if columns[name].features]):
         raise InputError(
@@ -57,7 +61,7 @@ def infer(tables: Sequence[Table], options: DataOptions) -> tuple[Schema, list[s
         test_files_apart=True,
         ordered=is_ordered,
         time=time,
-        date_order=survey.date_order(time),
+        date_order=frame.date_order if frame else survey.date_order(time),
         dates_must_rise=bool(time) or not (has_dates or options.time),
         series=series,
         sequence=",".join(series) if options.sequence else "",

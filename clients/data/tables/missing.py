@@ -67,6 +67,16 @@ def codes(
     return []
 
 
+def lone_codes(values: NDArray, span: Sequence[float]) -> list[float]:
+    """Return the values that stand apart from a `span` as codes do, each judged on its own.
+
+    >>> lone_codes(np.array([20.5, -999, 140, 9999]), [10, 30])
+    [-999.0, 9999.0]
+    """
+    outside = np.unique(values[(values < span[0]) | (values > span[-1])]).tolist()
+    return [value for value in outside if _is_code(value, 1, np.zeros(0), span, ())]
+
+
 def _is_code(
     value: float, count: int, rest: NDArray, span: Sequence[float], known: Collection[float]
 ) -> bool:

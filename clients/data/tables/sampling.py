@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from clients.data.listing import listed
-from clients.data.source import Source
+from clients.data.source import Source, held_out_by_place
 from clients.data.tables import order
 from clients.data.tables.schema import Schema, notes_on_cells
 from clients.data.tables.table import Table
@@ -43,12 +43,13 @@ def _log(
 ) -> _Log:
     """Return the rows in order. With `whole`, files are joined only if none loses rows by it."""
     series, times = order.arranged(tables, schema)
+    compared = _unlike_rows(tables) if tables[0].is_private else features
     if schema.time and join and len(tables) > 1:
-        joined = order.joined(series, times, features)
+        joined = order.joined(series, times, compared)
         if not whole or sum(len(one.rows) for one in joined) == len(times):
             series = joined
     if schema.time and (schema.window > 1 or schema.horizons):
-        series = [order.without_copies(one, times, features) for one in series]
+        series = [order.without_copies(one, times, compared) for one in series]
     positions = np.concatenate([one.rows for one in series])
     files = np.repeat(np.arange(len(tables)), list(map(len, tables)))
     stops = np.cumsum([len(one.rows) for one in series])
@@ -56,6 +57,35 @@ def _log(
     return _Log(
         series, positions, features[positions], times[positions], files[positions], starts, stops
     )
+
+
+def _unlike_rows(tables: Sequence[Table]) -> NDArray:
+    """Return features by which no row is the copy of another."""
+    return np.arange(sum(map(len, tables)), dtype=float)[:, None]
+
+
+def _cuts(log: _Log, fraction: float) -> NDArray:
+    """Return the first test row of each series."""
+    return np.asarray(log.stops - np.rint(fraction * (log.stops - log.starts)).astype(np.int64))
+
+
+def parted(
+    tables: Sequence[Table], schema: Schema, *, files_apart: bool
+) -> tuple[list[Table], list[Table]]:
+    """Return the training rows and the test rows, chosen without a look at any reading."""
+    held = held_out_by_place(sum(map(len, tables)), schema.test_fraction)
+    if schema.ordered:
+        log = _log(tables, schema, _unlike_rows(tables), join=not files_apart)
+        cuts = np.repeat(_cuts(log, schema.test_fraction), log.stops - log.starts)
+        held[log.positions] = np.arange(len(held)) >= cuts
+        if held.all() or not held.any():
+            raise InputError("test-fraction: the sequences are too short to hold out a test set")
+
+    def rows(marked: NDArray[np.bool_]) -> list[Table]:
+        each = np.split(marked, np.cumsum(list(map(len, tables)))[:-1])
+        return [table.part(own) for table, own in zip(tables, each, strict=True) if own.any()]
+
+    return rows(~held), rows(held)
 
 
 @dataclass(frozen=True)
@@ -79,8 +109,8 @@ def source(
     notes, lengths = _notes_on_rows(tables, log, schema), log.stops - log.starts
     if schema.window + schema.horizon > lengths.max():
         raise _too_short(lengths.max(), "the longest sequence", schema)
-    holds_out = schema.ordered and not tests
-    cuts = log.stops - np.rint(holds_out * schema.test_fraction * lengths).astype(np.int64)
+    holds_out = schema.ordered and not (tests or tables[0].is_private)
+    cuts = _cuts(log, schema.test_fraction) if holds_out else log.stops
     train, test = _part("training", tables, log, (log.starts, cuts), schema, notes), None
     if files_apart and (idle := np.setdiff1d(np.arange(len(tables)), train.files)).size:
         raise InputError(
@@ -150,15 +180,23 @@ def _part(
         usable = known[log.positions[ahead]].all(axis=1)
         if not usable.any():
             raise InputError(f"target: it is empty in all {name} samples")
-        if not usable.all():
-            notes.append(f"{(~usable).sum()} {name} samples are left out: their target is empty")
+        left_out = {"empty": ~usable}
         late = usable & _is_gap(log.times[ahead] - log.times[ends, None], series).any(axis=1)
-        if late.any() and (usable & ~late).any():
-            notes.append(f"{late.sum()} {name} samples are left out: their target is beyond a gap")
+        if (usable & ~late).any():
+            left_out["beyond a gap"] = late
             usable &= ~late
-        starts, series, y = starts[usable], series[usable], values[log.positions[ahead[usable]]]
+        y = values[log.positions[ahead]]
         # A column for each target and horizon.
         y = y[:, 0] if ahead.shape[1] == 1 else np.moveaxis(y, 1, -1).reshape(len(y), -1)
+        if tables[0].is_private:
+            y[~usable] = "" if y.dtype.kind == "U" else np.nan
+        else:
+            starts, series, y = starts[usable], series[usable], y[usable]
+            notes += [
+                f"{marked.sum()} {name} samples are left out: their target is {cause}"
+                for cause, marked in left_out.items()
+                if marked.any()
+            ]
     return _Part(_samples(log, starts, schema), y, series, log.files[starts + schema.window - 1])
 
 

@@ -59,7 +59,9 @@ class Column(BaseModel, frozen=True):
 
         for code in self.codes:
             empty(values == code, f"{code:.10g}")
-        if self.span:
+        if self.span and table.is_private:  # Clipping bounds what a wild value can do.
+            values[np.isin(values, missing.lone_codes(values, self.span))] = np.nan
+        elif self.span:
             for code in missing.codes(values, self.span):
                 empty(values == code, f"{code:.10g}")
             if not keep_wild:
@@ -217,6 +219,7 @@ def categories(table: Table, name: str, setting: Sequence[str]) -> tuple[list[st
 
 def notes_on_cells(tables: Sequence[Table]) -> list[str]:
     """Return what was left out of the tables, and what in them was counted as an empty cell."""
+    tables = [table for table in tables if not table.is_private]
     counts: dict[str, Counter[str]] = {}
     for table in tables:
         for (name, content), count in table.emptied.items():

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
@@ -57,9 +57,20 @@ class Table:
     """By column and content, how many cells have been counted as empty."""
     parsed: dict[tuple[str, str], Any] = field(default_factory=dict)
     """What has been made of the text already, by kind and column."""
+    is_private: bool = False
+    """Whether no row's readings may change how another row is read, or show in a note."""
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def part(self, marked: NDArray[np.bool_]) -> "Table":
+        """Return the marked rows, without what has been found in the whole."""
+        columns = {name: text and text.filter(marked) for name, text in self.columns.items()}
+        ordinals = {name: values[marked] for name, values in self.ordinals.items()}
+        rows = self.rows[marked]
+        return replace(
+            self, columns=columns, rows=rows, ordinals=ordinals, notes=[], emptied={}, parsed={}
+        )
 
     @cached_property
     def _spellings(self) -> dict[str, list[str]]:
