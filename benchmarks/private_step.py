@@ -26,6 +26,7 @@ def in_thinwire(name: str) -> Rounds:
     from clients.backend import limit_threads
     from clients.data.dataset import Source, prepare
     from clients.privacy.accounting import Steps
+    from clients.privacy.ledger import PaidRound
     from fl_app.config import load_config
     from fl_app.experiment import Experiment
     from thinwire_link.common.keystream import KeyStream
@@ -39,7 +40,9 @@ def in_thinwire(name: str) -> Rounds:
     steps = Steps(rate=BATCH / EXAMPLES, noise=1, count=STEPS)
     return {
         "plain": partial(plain.fit, weights, {}),
-        "private": partial(private.fit_privately, weights, 1, steps, KeyStream(bytes(16))),
+        "private": partial(
+            private.fit_privately, weights, 1, PaidRound(steps, KeyStream(bytes(16)), 0.05)
+        ),
     }
 
 

@@ -1,7 +1,9 @@
 """The Flower `NumPyClient` that trains a model on one shard."""
 
+import math
 import time
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,16 +12,16 @@ from flwr.common import NDArrays, Scalar
 from numpy.typing import NDArray
 
 from clients.data import Dataset
+from clients.data.dataset import has_targets
 from clients.learner import Batches, Learner, Noise, Score
-from clients.privacy.sampling import poisson_batches
+from clients.privacy.sampling import spaced_batches
 from clients.shards import Plan, rebalanced
 from thinwire_link.common.errors import InputError
-from thinwire_link.common.keystream import KeyStream
 from thinwire_link.common.randomness import generator
 from thinwire_link.common.records import SERVER_ROUND
 
 if TYPE_CHECKING:
-    from clients.privacy.accounting import Steps
+    from clients.privacy.ledger import PaidRound
 
 PROBE_SAMPLES = 16
 """So many samples show whether a model that is not scored otherwise has diverged."""
@@ -92,21 +94,26 @@ class ShardClient(NumPyClient):
         return trained.weights, len(kept), {"loss": trained.loss, "train-s": seconds}
 
     def fit_privately(
-        self, parameters: NDArrays, server_round: int, steps: "Steps", stream: KeyStream
+        self, parameters: NDArrays, server_round: int, paid: "PaidRound"
     ) -> tuple[NDArrays, int, dict[str, Scalar]]:
-        """Do as `fit` by DP-SGD, and report no loss. All randomness comes from `stream`.
+        """Do as `fit` by DP-SGD, and report no loss. All randomness comes from the round's stream.
 
         That includes dropout and augmentation, whose draws depend on who else is in a batch.
         """
         start = time.perf_counter()
+        steps = paid.steps
         examples = len(self._own.train)
-        rng = np.random.default_rng(stream.words(4, "u8"))
+        usable = has_targets(self._own.targets(self.data))
+        rng = np.random.default_rng(paid.stream.words(4, "u8"))
+        drawn = spaced_batches(examples, paid.spacing, steps.rate, steps.count, paid.stream)
+        config = replace(self._config, learning_rate=paid.learning_rate)
         batches = Batches(
             self._fetcher(rng),
-            poisson_batches(examples, steps.rate, steps.count, stream),
-            self._config.rates(server_round, steps.count),
+            [batch[usable[batch]] for batch in drawn],
+            config.rates(server_round, steps.count),
         )
-        noise = Noise(steps.noise, min(self._config.batch_size, examples), stream)
+        batch_size = min(config.batch_size, math.ceil(examples / paid.spacing))
+        noise = Noise(steps.noise, batch_size, paid.stream)
         state = self.optimizer_state
         trained = self.learner.train_privately(parameters, state, batches, rng, noise)
         self.optimizer_state = trained.optimizer_state

@@ -1,6 +1,5 @@
 """The ClientApp: a thin adapter between Flower's messages and a `Node`."""
 
-import logging
 import time
 
 from flwr.app import Context, Error, Message, RecordDict
@@ -9,7 +8,7 @@ from flwr.clientapp.typing import ClientAppCallable
 
 import clients
 from clients.faults import drops_out
-from fl_app.client import device_state, latest_model
+from fl_app.client import device_state, failures, latest_model
 from fl_app.client.node import Node
 from fl_app.client.peer_node import PeerNode
 from fl_app.client.worker import identity, worker_for
@@ -19,24 +18,14 @@ from strategies.asynchronous.compensation import CompensationMod
 from strategies.consensus.messages import Stage, StageRequest
 from strategies.consensus.relay.relayed import RelayedStage
 from thinwire_link.common import records
-from thinwire_link.common.errors import ThinwireError, describe
 
 
 def brief_errors(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-    """Answer with the cause of a failure; its traceback stays in the node's log.
-
-    A library's error may quote samples, so a private device tells only its class.
-    """
+    """Answer with the cause of a failure; its traceback stays in the node's log."""
     try:
         return call_next(message, context)
-    except ThinwireError as error:
-        return records.failure(describe(error), message)
     except Exception as error:
-        logging.getLogger("flwr").exception("The node failed")
-        is_private = context.run_config.get("privacy", "none") != "none"
-        if is_private and DeviceFolder.of(context.node_config):
-            return records.failure(f"{type(error).__name__}; the device's log has more", message)
-        return records.failure(describe(error), message)
+        return records.failure(failures.told(error, context), message)
 
 
 def compression(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
@@ -78,7 +67,9 @@ def node_info(message: Message, context: Context) -> Message:
 def own_range(message: Message, context: Context) -> Message:
     """Tell the range of the device's readings, if they lie far outside the federation's example."""
     worker = worker_for(context)
-    return Message(ranges.answer(worker.experiment.data, worker.config), reply_to=message)
+    is_withheld = worker.config.dp_sgd or worker.least_nodes
+    content = RecordDict() if is_withheld else ranges.answer(worker.experiment.data)
+    return Message(content, reply_to=message)
 
 
 @app.query("save")

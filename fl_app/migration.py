@@ -166,7 +166,27 @@ def run_info(stored: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(data := info.get("data"), dict) and "task" not in data:
         task = {"task": "classification", "metric": "accuracy", "outputs": data.get("classes", [])}
         info["data"] = data | task
+    config = info["config"] if isinstance(info.get("config"), dict) else {}
+    if info.get("format") == 2 and config.get("privacy", "none") != "none":
+        cause = "" if config.get("federation") else "the noise comes from the seed"
+        info.setdefault("privacy", {"unit": "sample", "simulated": cause})
     return info
+
+
+def member_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return a server's or a device's settings. Formats 1 and 2 took code, but for privacy."""
+    if stored.get("format") in (1, 2):
+        return {"accept-code": str(stored.get("privacy", "none")).strip() == "none"} | stored
+    return stored
+
+
+def ledger(stored: Any) -> Any:
+    """Return a stored privacy ledger in today's format. Format 1 had the other relation."""
+    if stored["format"] != 1:
+        return stored
+    older = {"relation": "add or remove"}
+    runs = {key: [steps | older for steps in run] for key, run in stored["runs"].items()}
+    return {"format": 2, "runs": runs}
 
 
 def description_in(info: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -187,6 +207,7 @@ def description(stored: Mapping[str, Any]) -> dict[str, Any]:
         found["detected"] = [] if found.pop("format_1") else _DETECTED_IN_FORMAT_2
         found |= {"feature_names": [], "feature_means": [], "input_shapes": None}
         found["validated"] = False
+    found.setdefault("is_private", False)
     if found["columns"]:
         found["columns"] = columns(found["columns"])
     return found

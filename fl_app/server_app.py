@@ -19,7 +19,7 @@ def main(grid: Grid, context: Context) -> None:
     """Go from the settings to the data, the nodes, the strategy, the rounds and the results."""
     with TrackedRun(context.run_config).held() as tracked:
         experiment = experiment_of(tracked.config)
-        resumption.check_data(tracked.folder, experiment.data.digest)
+        resumption.check_data(tracked.folder, experiment.data)
         with (
             Site.of(experiment, grid, tracked).connected() as site,
             ServerRun(experiment, site, tracked) as run,

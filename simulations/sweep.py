@@ -112,7 +112,7 @@ def _is_finished(folder: RunFolder, config: Config, nodes: int) -> bool:
             log.unlink()
         return False
     experiment = experiment_of(config)
-    resumption.check_data(folder, experiment.data.digest)
+    resumption.check_data(folder, experiment.data)
     size = info.get("nodes"), info.get("config", {}).get("num-server-rounds")
     if info.get("status") != "finished" or size != (nodes, config.num_server_rounds):
         raise InputError(f"{folder.path} holds another run, and nothing is overwritten")

@@ -115,9 +115,15 @@ def _figures(info: dict[str, Any], rows: Rows) -> dict[str, str]:
 def _privacy(info: dict[str, Any], last: dict[str, str]) -> dict[str, str]:
     lines, config = {}, info["config"]
     if wanted := parse_privacy(config.get("privacy", "none")):
-        seeded = "" if config.get("federation") else "; simulated, with noise from the seed"
-        spent = f"ε={float(last['epsilon']):.3g} at δ={wanted.delta:g}"
-        lines["Privacy"] = f"{spent} for each sample of the worst node{seeded}"
+        epsilon = float(last.get("simulated_epsilon") or last["epsilon"])
+        spent = f"ε={epsilon:.3g} at δ={wanted.delta:g}"
+        if cause := info["privacy"]["simulated"]:
+            lines["Privacy"] = f"none, since {cause}; the simulated {spent}"
+        else:
+            lines["Privacy"] = f"{spent} for each {info['privacy']['unit']} of the worst node"
+            held = info["data"]["validation"]
+            public = f"the test and {held} validation samples" if held else "the test samples"
+            lines["Not private"] = public
     if info.get("stopped_by") == Stop.PRIVACY:
         lines["Budget"] = "spent, so the run ended early; dp-sgd(rounds=N) plans for more rounds"
     if config.get("secure-aggregation"):

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from clients.backend import keras, tf
+from clients.privacy import separation
+from clients.training.losses import KerasLoss
 
 Losses = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 """Returns the loss of each sample, given the samples and their targets."""
 _layers = keras.layers
 _LINEAR = (_layers.Dense, _layers.Conv1D, _layers.Conv2D)
-_ELEMENTWISE = ("Add", "Cast", "Clip", "Isnan", "NanToNum")
-"""The operations with which a table's columns are scaled."""
 
 
 def clipped_sum(
@@ -59,42 +59,20 @@ def by_sample(
 def linear_layers(model: keras.Model) -> list[keras.Layer]:
     """Return the layers with trainable weights if `by_layer` fits the model, and otherwise none.
 
-    It fits a graph of Keras' own layers, in which each trainable weight is used once, by a plain
-    dense layer or convolution, and nothing adds to the loss.
+    It fits a graph that is known to keep samples apart, in which each trainable weight is used
+    once, by a plain dense layer or convolution. The loss must be thinwire's own, with no penalty.
     """
-    calls = list(_calls(model))
-    trained = [call for call in calls if getattr(call, "trainable_weights", ())]
+    nodes = list(separation.nodes_of(model))
+    if not nodes or not all(map(separation.keeps_samples_apart, nodes)):
+        return []
+    trained = [node.operation for node in nodes if getattr(node.operation, "trainable_weights", ())]
     weights = [id(weight) for layer in trained for weight in layer.trainable_weights]
     used_once = sorted(weights) == sorted(map(id, model.trainable_weights))
     penalized = any(weight.regularizer for weight in model.weights) or any(
         layer.activity_regularizer for layer in model._flatten_layers()
     )
-    fits = all(map(_keeps_samples_apart, calls)) and all(map(_is_plain, trained))
-    return trained if fits and used_once and not penalized else []
-
-
-def _calls(operation: Any) -> Iterator[Any]:
-    """Yield the innermost operations of a graph, once for each time that they are applied."""
-    graph = getattr(operation, "_functional", None) or operation
-    if not (_is_built_in(operation) and hasattr(graph, "_nodes_by_depth")):
-        yield operation
-        return
-    for nodes in graph._nodes_by_depth.values():
-        for node in nodes:
-            yield from _calls(node.operation)
-
-
-def _is_built_in(thing: Any) -> bool:
-    return str(getattr(thing, "__module__", "")).startswith("keras.")
-
-
-def _keeps_samples_apart(operation: Any) -> bool:
-    if not isinstance(operation, keras.Layer):
-        return _is_built_in(operation) and type(operation).__name__ in _ELEMENTWISE
-    runs_other_code = isinstance(operation, _layers.Lambda | _layers.Wrapper | _layers.RNN)
-    activation = getattr(operation, "activation", None)
-    own = _is_built_in(operation) and (activation is None or _is_built_in(activation))
-    return own and not runs_other_code
+    is_own_loss = penalized or isinstance(model.loss, KerasLoss)
+    return trained if used_once and all(map(_is_plain, trained)) and not is_own_loss else []
 
 
 def _is_plain(layer: keras.Layer) -> bool:

@@ -47,3 +47,19 @@ def poisson_batches(examples: int, rate: float, steps: int, stream: KeyStream) -
         chosen = np.concatenate([chosen, chosen[-1] + np.cumsum(gaps)])
     starts = np.searchsorted(chosen, examples * np.arange(steps + 1))
     return [chosen[start:end] % examples for start, end in pairwise(starts)]
+
+
+def spaced_batches(
+    examples: int, spacing: int, rate: float, steps: int, stream: KeyStream
+) -> list[NDArray]:
+    """Return `poisson_batches` of every `spacing`th example, from a new offset in each step.
+
+    If examples that lie so far apart share no row, a row is in a batch at most once, and with the
+    chance `rate`. The accounting for a sample then holds for a row.
+    """
+    batches = poisson_batches(math.ceil(examples / spacing), rate, steps, stream)
+    if spacing == 1:
+        return batches
+    offsets = stream.words(steps, "u4") % min(spacing, examples)
+    spread = [spacing * batch + offset for batch, offset in zip(batches, offsets, strict=True)]
+    return [batch[batch < examples] for batch in spread]

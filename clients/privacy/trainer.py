@@ -51,12 +51,13 @@ class PrivateTrainer(Trainer):
         for first in range(0, len(batches), self._chunk_steps):
             chunk = batches[first : first + self._chunk_steps]
             # Many layers fail on an empty batch, so it gets a sample whose weight is 0.
+            # That sample may be one without a class.
             weights = np.array([bool(len(batch)) / batch_size for batch in chunk], np.float32)
             chunk = [batch if len(batch) else np.zeros(1, np.int64) for batch in chunk]
             samples, labels = fetch(np.concatenate(chunk))
             self._private_loop(
                 np.asarray(samples, np.float32),
-                labels,
+                np.maximum(labels, 0) if self._task.has_classes else labels,
                 np.cumsum([0, *map(len, chunk)], dtype=np.int32),
                 rates[first : first + len(chunk)],
                 weights,

@@ -21,7 +21,7 @@ class TrainConfig:
     `decay_steps`. `clip_norm` above 0 bounds the gradient's norm, by tensor or as a whole.
     `rebalance` undersamples each class to the size of the smallest, and `class_weights`
     weighs the loss to the same end. `proximal_mu` is FedProx's μ. With `privacy`, `batch_size`
-    is the mean size of the batches.
+    is the mean size of the batches, and with `rate_follows_noise` each node chooses its own rate.
     """
 
     epochs: int = 1
@@ -38,6 +38,7 @@ class TrainConfig:
     class_weights: bool = False
     proximal_mu: float = 0.0
     privacy: DPSGD | None = None
+    rate_follows_noise: bool = False
 
     def batches(self, examples: int, rng: np.random.Generator) -> list[NDArray]:
         """Return the positions in each batch of one round.

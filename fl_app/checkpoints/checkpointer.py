@@ -126,15 +126,19 @@ class Checkpointer:
         self.grid.rename({old: present[n] for n, old in before["node_ids"].items() if n in present})
 
 
-class DeviceCheckpointer(Checkpointer):
-    """Saves the server's state alone, since devices save their own."""
+class EagerCheckpointer(Checkpointer):
+    """For rounds that cannot be made again as they were. Each is recorded only once it is saved."""
 
     def _timer(self, share: float) -> CheckpointTimer:
         return CheckpointTimer(share)
 
     def after_round(self, number: int, *, last: bool, paused: bool = False) -> bool:
-        """Devices cannot make a round again as it was, so it is recorded only once it is saved."""
+        """Save as often as the timer allows, and hold the rounds back in between."""
         return self._save_if_due(number, urgent=paused or last) or not self.timer.share
+
+
+class DeviceCheckpointer(EagerCheckpointer):
+    """Saves the server's state alone, since devices save their own."""
 
     def _node_states(self) -> Iterator[tuple[str, RecordDict]]:
         yield from ()

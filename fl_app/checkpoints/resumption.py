@@ -1,9 +1,12 @@
-"""Which runs can be resumed, and what may change when they are. No check here changes a file."""
+"""Which runs can be resumed, and what may change when they are. No check here changes a run."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from clients.data.cache import cache_folder
+from clients.data.dataset import Dataset, digest_of
+from fl_app import atomic
 from fl_app.checkpoints.checkpoint import Checkpoint
 from fl_app.config import Config, load_config
 from fl_app.run_folder import MODEL, RunFolder
@@ -58,9 +61,21 @@ def check_settings(folder: RunFolder, config: Config) -> None:
         raise InputError(f"num-server-rounds: the run has already made {done} rounds")
 
 
-def check_data(folder: RunFolder, digest: str) -> None:
+def check_data(folder: RunFolder, data: Dataset) -> None:
     """Refuse a data set other than the one that a folder's results were made with."""
-    if folder.info().get("data", {}).get("hash", digest) != digest and has_results(folder):
+    info = folder.info()
+    is_same = info.get("data", {}).get("hash", data.digest) == data.digest
+    if data.is_private and "started" in info:
+        # A hash of private samples would confirm a guess at one, so it stays in the cache.
+        name = f"{info['started']} {info['config'].get('output-dir')} {data.digest}"
+        kept = cache_folder() / "private-runs" / hashlib.sha256(ascii(name).encode()).hexdigest()
+        if not has_results(folder):
+            kept.parent.mkdir(0o700, parents=True, exist_ok=True)
+            with atomic.replacing(kept) as draft:
+                draft.write_text(digest_of(data))
+        elif kept.exists():
+            is_same &= kept.read_text() == digest_of(data)
+    if not is_same and has_results(folder):
         raise InputError(f"dataset: the run in {folder.path} was made with other data")
 
 

@@ -1,6 +1,5 @@
 """Runs a direct consensus in a thread on a device, and answers the server's messages about it."""
 
-import logging
 import threading
 from functools import partial
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from flwr.app import ConfigRecord, Context, RecordDict
 
 from clients.faults import drops_out
-from fl_app.client import device_state
+from fl_app.client import device_state, failures
 from fl_app.client.peer_links import PeerLinks
 from fl_app.client.peer_node import PeerNode
 from fl_app.client.worker import worker_for
@@ -29,7 +28,7 @@ from strategies.consensus.graphs.topologies import ISOLATED
 from strategies.consensus.messages import TEST, VALIDATE
 from strategies.consensus.peer.device import Device
 from thinwire_link.common import records
-from thinwire_link.common.errors import FederationError, InputError, describe
+from thinwire_link.common.errors import FederationError, InputError
 
 _LONGEST_WAIT = 120
 """The server's request for reports is held until there is one, and so needs no repeating."""
@@ -133,9 +132,8 @@ class PeerThread:
                     self._next = following
                     self._change.notify_all()
         except Exception as error:
-            logging.getLogger("flwr").exception("The node failed")
             with self._change:
-                self._failure = describe(error)
+                self._failure = failures.told(error, self._context)
                 self._change.notify_all()
 
     def _scored(self, number: int, report: RecordDict) -> RecordDict:

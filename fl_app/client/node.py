@@ -78,11 +78,13 @@ class Node:
     def _fit(self, start: NDArrays, server_round: int) -> tuple[NDArrays, int, dict[str, Any]]:
         client = self.client
         if self.budget:
-            steps, stream = self.budget.spend()
-            weights, examples, scalars = client.fit_privately(start, server_round, steps, stream)
-            spent = {records.EPSILON: self.budget.epsilon, records.NOISE: steps.noise}
+            paid = self.budget.spend()
+            weights, examples, scalars = client.fit_privately(start, server_round, paid)
+            spent = {records.EPSILON: self.budget.epsilon, records.NOISE: paid.steps.noise}
             return weights, examples, {**scalars, **spent}
         weights, examples, scalars = client.fit(start, {records.SERVER_ROUND: server_round})
+        if self.config.is_discreet:
+            del scalars["loss"]
         if self.config.own_models and client.has_diverged(weights):  # No server scores it.
             weights = [a * np.nan if a.dtype.kind == "f" else a for a in weights]
         return weights, examples, scalars

@@ -63,7 +63,8 @@ class PeerLinks:
             raise RemovedError(f"node {shard} has been removed from the federation")
 
     def _channel(self, shard: int, address: str) -> Any:
-        options = {**_BOTH_ENDS, **_CLIENT, "grpc.max_receive_message_length": self._max_answer}
+        options = _BOTH_ENDS | _CLIENT | pipe.PATIENT_TLS
+        options["grpc.max_receive_message_length"] = self._max_answer
         target = f"dns:///{address}"
         if not self._pems:
             return grpc.insecure_channel(target, list(options.items()))

@@ -11,6 +11,7 @@ from strategies.consensus.peer.device import Device
 from strategies.consensus.peer.disagreement import SKETCH_SIZE, THIN_SKETCH_SIZE, sketch
 from strategies.consensus.peer.mixing import PeerInfo
 from thinwire_link.common import records
+from thinwire_link.common.errors import InputError
 from thinwire_link.common.records import Weights
 
 
@@ -18,6 +19,8 @@ class PeerNode(Node):
     """A `Node` as the `Learner` of a `Device`."""
 
     def __init__(self, worker: Worker, shard: int, context: Context, degree: int = 0) -> None:
+        if not worker.config.own_models:  # Its packets would get round secure aggregation.
+            raise InputError(f"a node has no model of its own in a run of {worker.config.strategy}")
         super().__init__(worker, shard, context)
         peer_info = PeerInfo(worker.examples(shard), degree)
         self.device = Device(shard, peer_info, worker.rules, worker.initial, context.state)

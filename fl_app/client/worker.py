@@ -28,10 +28,14 @@ class Worker:
     def __init__(
         self, run_config: dict[str, Any], nodes: int, device: DeviceFolder | None = None
     ) -> None:
-        self.device, self.demand = device, None
+        self.device = device
+        self.demand = None
+        self.least_nodes = 0
         if device:
             settings = DeviceSettings.read(device.folder)
-            run_config, self.demand = demands.accepted(run_config, settings), settings.demand
+            run_config = demands.accepted(run_config, device, settings)
+            self.demand = settings.demand
+            self.least_nodes = settings.least_nodes
         self.config = load_config(run_config)
         self.experiment: Experiment
         if device:
@@ -54,7 +58,9 @@ class Worker:
     @cached_property
     def mod(self) -> CompressionMod:
         """The node's end of the link."""
-        return CompressionMod(self.link, self.initial, statistics=self._with_statistics)
+        return CompressionMod(
+            self.link, self.initial, statistics=self._with_statistics, least_nodes=self.least_nodes
+        )
 
     def _with_statistics(self, shared: ArrayRecord, context: Context) -> list[NDArray]:
         return self.client(identity(context)[0]).with_statistics(shared.to_numpy_ndarrays())

@@ -1,5 +1,6 @@
 """The run config: all settings together, their conflicts, and what follows from them."""
 
+import json
 import math
 import sys
 from collections.abc import Collection, Iterator, Mapping
@@ -164,11 +165,17 @@ class Config(  # Pydantic lists the fields of the last base first.
         return parse_privacy(self.privacy)
 
     @property
+    def is_discreet(self) -> bool:
+        """Whether nodes withhold their label counts, and the scores of their own samples."""
+        return bool(self.dp_sgd or self.secure_aggregation)
+
+    @property
     def evaluations(self) -> list[str]:
-        """The evaluations that each node makes. A private one scores none of its own samples."""
-        chosen, offered = items(self.node_evaluation), sections.EVALUATIONS
-        names = ["shared"] if self.dp_sgd else offered
-        return [name for name in names if name in chosen or "all" in chosen]
+        """The evaluations that each node makes."""
+        chosen = items(self.node_evaluation)
+        if "all" in chosen:
+            return ["shared"] if self.is_discreet else list(sections.EVALUATIONS)
+        return [name for name in sections.EVALUATIONS if name in chosen]
 
     def tests_in(self, number: int) -> bool:
         """Whether a round is scored on the test set, even if the run does not stop there."""
@@ -205,6 +212,8 @@ class Config(  # Pydantic lists the fields of the last base first.
         values |= {key: tuple(items(values[key])) for key in ("target", "features", "ignore")}
         values["window"] = self.window_rows
         values["test_dataset"] = self.test_dataset and self._source(self.test_dataset)
+        stored = json.loads(description or "{}")
+        values["is_private"] = stored.get("is_private", bool(self.dp_sgd))
         return DataOptions(**values, description=description)
 
     @property

@@ -537,7 +537,7 @@ class Privacy(Section):
     """
 
     privacy: Annotated[str, parsed_by(parse_privacy)] = "none"
-    """`none`, or `dp-sgd(epsilon=8, delta=1e-5, clip=1)`, which protects each training sample."""
+    """`none`, or `dp-sgd(epsilon=8, delta=1e-5, clip=1)`, which protects each sample or row."""
     secure_aggregation: bool = False
     """The server learns only the sum of a round's updates. `uplink` must be `summable` or `none`.
     """

@@ -1,18 +1,24 @@
 """What follows from the settings `privacy` and `secure-aggregation`."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 import thinwire_link
-from clients.shards import listed
+from clients.data import Dataset
+from clients.shards import Plan, listed
 from strategies.scheduling import schedules
 from thinwire_link.common import notation
 from thinwire_link.secure.vectors import can_be_summed
 
 if TYPE_CHECKING:
     from fl_app.config import Config
+
+_OF_WHOLE_ROWS = ("iid", "blocks", "files", "groups")
+"""The partitions that look at no label, and give each private row to one node."""
 
 
 def conflicts(config: "Config") -> Iterator[str]:
@@ -71,16 +77,39 @@ def planned_rounds(config: "Config", nodes: int) -> int:
     return min(math.ceil(rounds * share + 2 * math.sqrt(variance)), config.num_server_rounds)
 
 
-def notes(config: "Config", examples: Sequence[int]) -> Iterator[str]:
-    """Yield what the user should know of a private run, given each node's samples."""
+def shared_rows(config: "Config", data: Dataset, plan: Plan) -> str:
+    """Return why a private sample or row is trained on at more than one place, if it is."""
+    own = np.concatenate([shard.train for shard in plan.shards])
+    own = own[~np.isin(own, plan.shared)]
+    if config.noisy_nodes or len(np.unique(own)) < len(own):
+        return "a sample is dealt more than once"
+    keeps_rows_apart = notation.parse_call(config.partition)[0] in _OF_WHOLE_ROWS
+    if len(own) and data.spacing > 1 and (config.shards or not keeps_rows_apart):
+        return "the partition deals one row's windows to several nodes, unlike blocks or files"
+    return ""
+
+
+def guarantee(config: "Config", data: Dataset, plan: Plan) -> dict[str, str]:
+    """Return the `unit` that a private run's ε is for, and why it is only `simulated`, if it is."""
+    assert config.dp_sgd
+    cause = shared_rows(config, data, plan)
+    if config.dp_sgd.noise == "seed":
+        cause = "the noise comes from the seed"
+    elif not data.is_private:
+        cause = "an earlier release took the scale from the training samples"
+    return {"unit": "sample" if data.columns is None else "row", "simulated": cause}
+
+
+def notes(config: "Config", data: Dataset, plan: Plan) -> Iterator[str]:
+    """Yield what the user should know of a private run."""
     if not (wanted := config.dp_sgd):
         return
-    if not config.federation:
-        yield "privacy: this simulation draws its noise from the seed, so it protects no real data"
-    if weak := [node for node, count in enumerate(examples) if count * wanted.delta >= 1]:
+    if cause := guarantee(config, data, plan)["simulated"]:
+        yield f"privacy: ε is simulated, and protects nothing, since {cause}"
+    examples = plan.label_counts(data.num_classes).sum(axis=1)
+    if (weak := np.flatnonzero(examples * wanted.delta >= 1)).size:
         yield f"privacy: δ={wanted.delta:g} is not below one over the samples of: {listed(weak)}"
     if config.shared_per_class or config.shared_indices:
-        yield "privacy: ε does not hold for the shared samples, which all nodes train on"
-    if config.window_rows > config.stride:
-        windows = math.ceil(config.window_rows / config.stride)
-        yield f"privacy: ε holds for one window, and a row is in up to {windows} windows"
+        yield "privacy: the shared samples, which all nodes train on, are public"
+    if notation.parse_call(config.partition)[0] not in _OF_WHOLE_ROWS:
+        yield "privacy: ε holds for the shards as dealt; a partition by label shows in their sizes"

@@ -79,6 +79,7 @@ class _Info(BaseModel):
     target: _Target | None = None
     baseline: dict[str, str | float | None] = {}
     score: dict[str, float | None] = {}
+    privacy: dict[str, str] = {}
     notes: list[str] = []
     warnings: list[str] = []
     resumed: list[str] = []

@@ -20,7 +20,7 @@ TABLES = {
         "validation_accuracy", "validation_loss", "nodes_trained", "bytes_uncompressed",
         "ideal_raw_bits", "ideal_entropy_bits", "distortion", "carbon_kg", "worst_accuracy",
         "link_bytes", "macro_f1", "mae", "rmse", "validation_macro_f1", "validation_mae",
-        "epsilon", "worst_mae",
+        "epsilon", "simulated_epsilon", "worst_mae",
     ),
     "nodes": (
         "round", "node", "status", "examples", "accuracy", "loss", "self_accuracy", "self_loss",
@@ -28,7 +28,7 @@ TABLES = {
         "resent", "load_seconds", "train_seconds", "eval_seconds", "coding_seconds", "reason",
         "ideal_raw_bits", "ideal_entropy_bits", "distortion", "final_validation_loss", "bytes_peer",
         "lost_state", "macro_f1", "mae", "rmse", "self_mae", "shared_mae", "epsilon",
-        "noise_multiplier",
+        "noise_multiplier", "simulated_epsilon",
     ),
     "classes": ("round", "node", "class", "examples", "accuracy", "name"),
     "shards": ("node", "class", "examples", "name"),

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fl_app.config import privacy
 from fl_app.experiment import Experiment
 from fl_app.run_folder import RunFolder
 from fl_app.server import rows
@@ -61,6 +62,8 @@ class Recorder(Saved):
             notes=notes,
             active_nodes=config.active(nodes),
         )
+        if config.dp_sgd:
+            self.folder.update_info(privacy=privacy.guarantee(config, data, plan))
         if config.own_models:
             survey = self.experiment.network(nodes).survey(config.num_server_rounds)
             self.folder.update_info(mean_neighbors=survey.mean_neighbors)
@@ -72,6 +75,14 @@ class Recorder(Saved):
         for note in notes:
             _log.warning(note)
         self.folder.append("shards", self._shard_rows(nodes))
+
+    def epsilon_column(self, nodes: int) -> str:
+        """Return the column for ε. The tables of an earlier release have only one."""
+        data = self.experiment.data
+        if self.experiment.config.dp_sgd and data.is_private:
+            found = privacy.guarantee(self.experiment.config, data, self.experiment.plan(nodes))
+            return "simulated_epsilon" if found["simulated"] else "epsilon"
+        return "epsilon"
 
     def _shard_rows(self, nodes: int) -> Iterator[rows.Row]:
         data = self.experiment.data
@@ -133,16 +144,12 @@ class Recorder(Saved):
         if not self.experiment.data.task.has_classes:
             del new["classes"]
         self._rows = {table: self._rows.get(table, []) + more for table, more in new.items()}
-        sent = row["bytes_up"] + row["bytes_down"] + row["bytes_peer"]
-        self._bytes += sent
+        self._bytes += _payload_bytes(row)
         self._round = current.number
         if checkpoint():
             self.write_round()
         for shard in sorted(lost):
             _log.warning("Node %d has lost its state, and starts afresh", shard)
-        metric = self.experiment.data.task.metric
-        score = f"{metric} {row[metric]:.4f}, " if metric in row else ""
-        _log.info("Round %d: %s%d bytes", current.number, score, sent)
         for outcome in current.metrics.outcomes:
             if outcome.reason:
                 _log.warning("Node %d %s: %s", outcome.shard, outcome.status, outcome.reason)
@@ -151,6 +158,10 @@ class Recorder(Saved):
         """Write the rows that are held back, as those of a restored recorder are."""
         for table, new in self._rows.items():
             self.folder.append(table, new)
+        metric = self.experiment.data.task.metric
+        for row in self._rows["rounds"]:
+            score = f"{metric} {row[metric]:.4f}, " if metric in row else ""
+            _log.info("Round %d: %s%d bytes", row["round"], score, _payload_bytes(row))
         if self.experiment.config.tensorboard:
             self._write_events(self._rows["rounds"])
         self._rows = {}
@@ -185,6 +196,10 @@ class Recorder(Saved):
                 "bytes": self._bytes if reached else None,
             }
         self.folder.update_info(stopped_by=stop, target=target)
+
+
+def _payload_bytes(row: rows.Row) -> int:
+    return int(row["bytes_up"] + row["bytes_down"] + row["bytes_peer"])
 
 
 def _versions() -> dict[str, str | None]:

@@ -106,6 +106,7 @@ class RoundLoop:
     cost: Callable[[int, RoundMetrics], tuple[float, Footprint]]
     before_round: Callable[[], None]
     ends_run: Callable[[Round], bool]
+    epsilon_column: str
 
     def run(self, progress: Progress) -> tuple[Stop, int]:
         """Train on from `progress`. Return why the run ended, and its last round."""
@@ -122,9 +123,8 @@ class RoundLoop:
                 arrays, metrics = self._train(progress, arrays)
             scores = self._score(progress, metrics.all_finished)
             measured = (time.perf_counter() - start, self.grid.take_count(), metrics, scores)
-            current = Round(
-                number, *measured, *self.cost(number, metrics), epsilon=progress.epsilon
-            )
+            current = Round(number, *measured, *self.cost(number, metrics))
+            current = replace(current, epsilon=progress.epsilon, epsilon_column=self.epsilon_column)
             if number and self.ends_run(current) and not progress.stop:
                 progress.stop = Stop.ON_ROUND
                 if not self.config.tests_in(number):

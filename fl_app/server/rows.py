@@ -28,6 +28,7 @@ class Round:
     footprint: Footprint | None = None
     link_bytes: int | None = None
     epsilon: float | None = None
+    epsilon_column: str = "epsilon"
 
     @property
     def trained(self) -> int:
@@ -47,7 +48,8 @@ def round_row(current: Round) -> Row:
         "message_bytes": current.messages.message_bytes + current.metrics.direct_bytes,
         "eval_bytes": current.messages.eval_bytes,
         "link_bytes": current.link_bytes,
-        "epsilon": current.epsilon,
+        "epsilon": None,
+        current.epsilon_column: current.epsilon,
         "seconds": round(current.seconds, 6),
         "simulated_seconds": current.simulated_seconds,
         **(asdict(current.footprint) if current.footprint else {}),
@@ -77,7 +79,7 @@ def node_rows(current: Round, classes: int) -> Iterator[Row]:
                 for name in ("accuracy", "loss", "mae")
             },
             "train_loss": _float(outcome.metrics, "loss"),
-            "epsilon": _float(outcome.metrics, EPSILON),
+            current.epsilon_column: _float(outcome.metrics, EPSILON),
             "noise_multiplier": _float(outcome.metrics, NOISE),
             "staleness": outcome.staleness if trained or outcome.status is Status.STALE else None,
             "bytes_up": traffic.bytes_up,

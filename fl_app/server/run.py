@@ -112,6 +112,7 @@ class ServerRun:
             scorers=scoring.scorers(self._progress),
             record=self._record,
             cost=self._cost,
+            epsilon_column=self._recorder.epsilon_column(self._site.registry.nodes),
             before_round=partial(self._site.before_round, self._progress),
             ends_run=lambda current: self._tracked.launcher.ends_run(round_row(current)),
         )
@@ -165,6 +166,8 @@ class ServerRun:
     def _rescue(self, cause: BaseException) -> None:
         """Save what the nodes hand in quickly. A fault here must not hide why the run ended."""
         if self._strategy.runs_without_server and str(cause) != run_folder.BY_REQUEST:
+            return
+        if self._config.own_models and not self._site.shows_unsaved_rounds:
             return
         try:
             with self._site.grid.housekeeping():

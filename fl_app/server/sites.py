@@ -8,9 +8,10 @@ from functools import partial
 from flwr.serverapp import Grid
 
 from fl_app.checkpoints import resumption
-from fl_app.checkpoints.checkpointer import Checkpointer, DeviceCheckpointer
+from fl_app.checkpoints.checkpointer import Checkpointer, DeviceCheckpointer, EagerCheckpointer
 from fl_app.experiment import Experiment, cluster
 from fl_app.experiment.federated import ServerExperiment
+from fl_app.federation.parcel import Parcel
 from fl_app.grids.device_grid import DeviceGrid, largest_reply
 from fl_app.grids.run_grid import RunGrid
 from fl_app.server.recorder import Recorder
@@ -27,6 +28,7 @@ class Site:
 
     is_deployed = False
     checkpointer = Checkpointer
+    shows_unsaved_rounds = True
 
     def __init__(self, experiment: Experiment, grid: Grid, run: TrackedRun) -> None:
         self._experiment = experiment
@@ -43,8 +45,11 @@ class Site:
     @staticmethod
     def of(experiment: Experiment, grid: Grid, run: TrackedRun) -> "Site":
         """Return the site that an engine's grid leads to."""
-        fleet = DeviceGrid.of(grid)
-        return Devices(experiment, fleet, run) if fleet else Site(experiment, grid, run)
+        if fleet := DeviceGrid.of(grid):
+            return Devices(experiment, fleet, run)
+        privacy = experiment.config.dp_sgd
+        kind = PrivateSimulation if privacy and privacy.noise == "secret" else Site
+        return kind(experiment, grid, run)
 
     @contextmanager
     def connected(self) -> Iterator["Site"]:
@@ -83,6 +88,16 @@ class Site:
         return current
 
 
+class PrivateSimulation(Site):
+    """Simulated nodes with secret noise. A resume takes their ledgers back to the checkpoint.
+
+    So nothing of a later round may reach the run folder, or ε would not count it.
+    """
+
+    checkpointer = EagerCheckpointer
+    shows_unsaved_rounds = False
+
+
 class Devices(Site):
     """Real devices. They come and go, keep their own state, and have their sockets measured."""
 
@@ -100,7 +115,8 @@ class Devices(Site):
             stack.enter_context(self._federation.federation_held())
             self.registry.nodes = self._federation.nodes
             self.registry.removed = self._federation.removed
-        self._fleet.begin(bytes.fromhex(self._run.key), self._config, self.registry.nodes)
+        parcel = self._federation.parcel() if self._federation else Parcel()
+        self._fleet.begin(bytes.fromhex(self._run.key), self._config, self.registry.nodes, parcel)
         self.registry.on_absence = partial(self._run.launcher.tell, "awaited")
         # Only a federation's server can do without a shard, and pooled samples cannot come later.
         can_lack = self._federation and not self._config.pools_samples

@@ -103,6 +103,7 @@ class Runs:
     @cached_property
     def _rounds(self) -> pd.DataFrame:
         rounds = self._joined("rounds")
+        rounds["any_epsilon"] = rounds.epsilon.fillna(rounds.simulated_epsilon)
         rounds["bytes"] = rounds[_LINKS].sum(axis=1)
         for column in ("bytes", "simulated_seconds", "joules"):
             rounds[f"total_{column}"] = rounds.groupby("run")[column].cumsum()
@@ -261,6 +262,8 @@ def _frame(folder: Path, table: str, info: dict[str, Any]) -> pd.DataFrame:
         for column in {"name", "true", "predicted"} & set(columns):
             columns[column] = [unmarked.get(name, name) for name in columns[column]]
     typed = {name: _typed(columns, name) for name in TABLES[table] if name in columns}
+    if "epsilon" in typed and info.get("privacy", {}).get("simulated"):
+        typed.setdefault("simulated_epsilon", typed["epsilon"])
     return pd.DataFrame(typed).reindex(columns=TABLES[table])
 
 

@@ -72,7 +72,8 @@ def results(runs: Runs, last: int | None = None) -> pd.DataFrame:
             **scored.groupby("run")[["score", *_SCORES]].mean(),
             "rounds": finished.last_round,
             **rounds.groupby("run")[_TOTALS].sum(min_count=1),
-            "epsilon": rounds.groupby("run").epsilon.max(),
+            "epsilon": rounds[rounds.simulated_epsilon.isna()].groupby("run").epsilon.max(),
+            "simulated_epsilon": rounds.groupby("run").simulated_epsilon.max(),
         },
         index=finished.index,
         dtype=float,
@@ -154,7 +155,7 @@ def summarize(
             row["reached"] = met.reached.sum() if len(met) else np.nan
             complete = met if met.reached.all() else met[:0]
             measures |= {f"{cost}_to_target": complete[cost].astype(float) for cost in COSTS}
-        later = (*_SCORES[2:], "score", "link_bytes", "link_ratio", "epsilon")
+        later = (*_SCORES[2:], "score", "link_bytes", "link_ratio", "epsilon", "simulated_epsilon")
         measures |= {name: own[name] for name in later}
         for name, values in measures.items():
             row |= {name: values.mean(), f"{name}_error": spread(values, error)}

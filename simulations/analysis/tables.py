@@ -90,6 +90,7 @@ def presented(summary: pd.DataFrame) -> pd.DataFrame:
         names = {"data": list(summary.group), "variant": list(summary.name_in_group)}
     table = pd.DataFrame({**names, "n": list(map(str, summary.n)), **_score_cells(summary)})
     table["ε"] = _cells(summary, "epsilon")
+    table["simulated ε"] = _cells(summary, "simulated_epsilon")
     table["payload MB"] = _cells(summary, "bytes", 1e-6)
     table["× fewer"] = _cells(summary, "ratio")
     table["messages MB"] = _cells(summary, "message_bytes", 1e-6)

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter
 
+from clients.shards import listed
 from clients.tasks import TASKS
 from fl_app.config import INCIDENTAL
 from simulations.analysis import Runs, summarize
@@ -25,7 +26,7 @@ _AXES = {
     "bytes": ("total_bytes", "payload bytes so far, on all links", "B"),
     "simulated_seconds": ("total_simulated_seconds", "simulated time", "s"),
     "joules": ("total_joules", "simulated energy", "J"),
-    "epsilon": ("epsilon", "ε spent so far by the worst node", ""),
+    "epsilon": ("any_epsilon", "ε spent so far by the worst node", ""),
 }
 _WIDE_RANGE = 20
 """Where the variants' totals differ by this factor, the axis is logarithmic."""
@@ -92,6 +93,7 @@ def privacy(runs: Runs, *, last: int | None = None, error: ErrorBar = "sd") -> F
     """
     metric, summary = _metric(runs), _summary(runs, last, error)
     scored = summary[np.isfinite(summary.score)]
+    scored = scored.assign(epsilon=scored.epsilon.fillna(scored.simulated_epsilon))
     if (points := scored[scored.epsilon > 0]).empty:
         raise NothingToShow("no finished run is private")
     figure, colours = Plot(), _colours(summary, scored.index)
@@ -107,11 +109,20 @@ def privacy(runs: Runs, *, last: int | None = None, error: ErrorBar = "sd") -> F
         line = family.sort_values("epsilon")
         axes.plot(line.epsilon, line.score, color="#555555", linewidth=0.8)
     _marks(axes, summary, scored, points.epsilon, colours)
-    label = "ε of the worst node" + " (dotted: no privacy)" * (len(points) < len(scored))
+    label = "ε of the worst node" + _which_are_simulated(summary)
+    label += " (dotted: no privacy)" if len(points) < len(scored) else ""
     axes.set(xlabel=label, xlim=(0, 1.1 * points.epsilon.max()))
     _y_axis(axes, metric, "final test")
     _legend(figure, summary, colours, len(scored), f"bars: {ERROR_BARS[error]}")
     return figure
+
+
+def _which_are_simulated(summary: pd.DataFrame) -> str:
+    """Return the end of an axis' title, with the numbers of the variants whose ε is simulated."""
+    numbers = np.flatnonzero(summary.simulated_epsilon.notna()) + 1
+    if not len(numbers):
+        return ""
+    return f", simulated for {listed(numbers)}" if summary.epsilon.notna().any() else ", simulated"
 
 
 def _marks(
@@ -166,6 +177,7 @@ def _curves(runs: Runs, column: str, against: Against, error: ErrorBar) -> tuple
             axes.fill_between(
                 curve.x, curve.y - curve.bar, curve.y + curve.bar, alpha=0.15, linewidth=0, **style
             )
+    title += _which_are_simulated(summary) if against == "epsilon" else ""
     _x_axis(axes, title, unit, wide)
     _legend(figure, summary, colours, len(curves), f"band: {ERROR_BARS[error]}")
     return figure, axes

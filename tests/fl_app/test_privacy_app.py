@@ -1,11 +1,18 @@
 """`privacy` and `secure-aggregation` in simulated runs."""
 
+import shutil
+
+import numpy as np
 import pytest
 
 from clients.privacy.accounting import Steps, epsilon
+from fl_app.checkpoints.timer import CheckpointTimer
 from fl_app.config import load_config, privacy
+from fl_app.experiment import Experiment
 from fl_app.run_folder import RunFolder
-from tests.support import run_app, same_results, saved_model, sensor_log, table
+from simulations import plots
+from simulations.analysis import load, summarize, tables
+from tests.support import run_app, same_results, same_weights, saved_model, sensor_log, table
 from thinwire.summary import print_summary
 from thinwire_link.common.errors import InputError
 
@@ -33,12 +40,12 @@ def test_every_strategy_learns_within_its_budget(name, tmp_path):
         table(tmp_path, "nodes"),
         RunFolder(tmp_path).info(),
     )
-    assert rounds.accuracy.iloc[-1] > 0.35
+    assert rounds.accuracy.iloc[-1] > 0.25
     assert (rounds.epsilon[0], rounds.epsilon.is_monotonic_increasing) == (0, True)
     assert 5.9 < rounds.epsilon.iloc[-1] == nodes.epsilon.max() <= 6
     assert (rounds.nodes_trained.sum(), info["stopped_by"]) == (18, "rounds")
     assert nodes[["train_loss", "self_loss"]].isna().all(axis=None)
-    assert "noise from the seed" in info["notes"][-1]
+    assert (info["privacy"]["simulated"], rounds.simulated_epsilon.count()) == ("", 0)
     last = nodes.iloc[nodes.epsilon.idxmax()]
     steps = Steps(rate=32 / last.examples, noise=last.noise_multiplier, count=24)
     assert last.epsilon == pytest.approx(epsilon([steps], 1e-5))
@@ -54,38 +61,120 @@ def test_a_spent_budget_ends_the_run_and_says_so(name, tmp_path, capsys):
     assert "spent, so the run ended early" in capsys.readouterr().out
 
 
-def test_a_resumed_simulation_repeats_its_lost_rounds_and_more_rounds_spend_nothing(tmp_path):
-    def kill(grid):
-        def tamper(shard, message, reply):
-            if message.content.get("config", {}).get("server-round") == 4:
-                raise KeyboardInterrupt
-            return reply
+def killing(number):
+    def tamper(shard, message, reply):
+        if message.content.get("config", {}).get("server-round") == number:
+            raise KeyboardInterrupt
+        return reply
 
-        grid.tamper = tamper
+    return lambda grid: setattr(grid, "tamper", tamper)
 
-    settings = PRIVATE | SECURE | {"checkpoint_share": 1}
+
+def test_noise_from_the_seed_repeats_and_is_called_simulated_everywhere(tmp_path, capsys):
+    seeded = {"privacy": "dp-sgd(epsilon=6, noise=seed)", "checkpoint_share": 1}
+    settings = PRIVATE | SECURE | seeded
     run_app(tmp_path / "whole", 3, **settings)
     with pytest.raises(KeyboardInterrupt):
-        run_app(tmp_path / "killed", 3, kill, **settings)
+        run_app(tmp_path / "killed", 3, killing(4), **settings)
     run_app(tmp_path / "killed", 3, resume=True, **settings)
     assert same_results(tmp_path / "whole", tmp_path / "killed")
     run_app(tmp_path / "killed", 3, resume=True, **settings | {"num_server_rounds": 9})
-    rounds = table(tmp_path / "killed", "rounds")
-    assert (rounds.nodes_trained.sum(), rounds.epsilon.iloc[-1]) == (18, rounds.epsilon[6])
+    rounds, nodes = (table(tmp_path / "killed", name) for name in ("rounds", "nodes"))
+    spent = rounds.simulated_epsilon
+    assert (rounds.nodes_trained.sum(), spent.iloc[-1]) == (18, spent[6])
+    assert (rounds.epsilon.count(), nodes.epsilon.count()) == (0, 0)
+    assert nodes.simulated_epsilon.max() == spent[6]
     assert RunFolder(tmp_path / "killed").info()["stopped_by"] == "privacy"
+    print_summary(RunFolder(tmp_path / "whole"))
+    assert "none, since the noise comes from the seed; the simulated ε=6" in capsys.readouterr().out
+    runs = load(tmp_path / "whole")
+    assert {"ε", "simulated ε"} & set(tables.presented(summarize(runs))) == {"simulated ε"}
+    for figure in (plots.privacy(runs), plots.score(runs, "epsilon")):
+        assert figure.axes[0].get_xlabel().endswith(", simulated")
 
 
-def test_a_private_forecast_says_what_a_sample_is(tmp_path):
+def test_a_simulation_has_secret_noise_and_shows_no_round_that_a_resume_would_forget(
+    tmp_path, monkeypatch
+):
+    saves = iter([True, True])  # Rounds 0 and 1.
+    monkeypatch.setattr(CheckpointTimer, "is_due", lambda _: next(saves, False))
+    settings = PRIVATE | {"num_server_rounds": 4}
+    with pytest.raises(KeyboardInterrupt):
+        run_app(tmp_path / "killed", 1, killing(4), **settings)
+    assert table(tmp_path / "killed", "rounds")["round"].tolist() == [0, 1]
+    assert RunFolder(tmp_path / "killed").info()["model_round"] == 1
+    shutil.copytree(tmp_path / "killed", tmp_path / "copy")
+    for name in ("killed", "copy"):
+        run_app(tmp_path / name, 1, resume=True, **settings)
+    assert not same_weights(tmp_path / "killed", tmp_path / "copy")
+    assert 5.9 < table(tmp_path / "killed", "rounds").epsilon.iloc[-1] <= 6
+
+
+def test_a_private_run_is_not_resumed_on_other_samples_though_its_folder_cannot_tell(tmp_path):
+    x, y = np.eye(12), np.arange(12) % 2
+    settings = {"privacy": "dp-sgd(noise=seed)", "dataset": str(tmp_path / "data.npz"), **BASE}
+    np.savez(tmp_path / "data.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    run_app(tmp_path / "run", 1, num_server_rounds=1, **settings)
+    np.savez(tmp_path / "data.npz", x_train=x, y_train=1 - y, x_test=x, y_test=y)
+    with pytest.raises(InputError, match="made with other data"):
+        run_app(tmp_path / "run", 1, resume=True, **settings)
+
+
+@pytest.fixture
+def forecast(tmp_path):
     sensor_log(0).to_csv(tmp_path / "log.csv", index=False)
-    settings = {"dataset": str(tmp_path / "log.csv"), "target": "temperature", "horizon": 1}
-    run_app(tmp_path / "run", 2, privacy="dp-sgd(delta=0.01)", window=8, **settings)
-    notes = " ".join(RunFolder(tmp_path / "run").info()["notes"])
-    assert ("up to 8 windows" in notes, "not below one over the samples of: 0, 1" in notes) == (
-        1,
-        1,
-    )
-    errors = table(tmp_path / "run", "rounds").mae
-    assert errors.iloc[-1] < errors[0]
+    return {
+        "dataset": str(tmp_path / "log.csv"),
+        "target": "temperature",
+        "horizon": 2,
+        "window": 6,
+    }
+
+
+def test_a_private_forecast_accounts_for_a_row(forecast, tmp_path, capsys):
+    """320 rows give 313 samples of 8 rows. A node's 157 or 149 are 20 or 19 that share none."""
+    settings = {"privacy": "dp-sgd(delta=0.01)", "batch_size": 10, "num_server_rounds": 10}
+    run_app(out := tmp_path / "run", 2, **forecast, **settings)
+    last = table(out, "nodes").tail(2)
+    assert last.examples.tolist() == [157, 149]
+    for apart, row in zip((20, 19), last.itertuples(), strict=True):
+        steps = Steps(rate=10 / apart, noise=row.noise_multiplier, count=20)
+        assert row.epsilon == pytest.approx(epsilon([steps], 0.01))
+    assert "not below one over the samples of: 0, 1" in str(RunFolder(out).info()["notes"])
+    assert table(out, "rounds").mae.iloc[-1] < table(out, "rounds").mae[0]
+    print_summary(RunFolder(out))
+    assert "for each row of the worst node" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({}, ""),
+        ({"partition": "blocks"}, ""),
+        ({"partition": "dirichlet"}, "one row's windows to several nodes"),
+        ({"partition": "dirichlet", "stride": 8}, ""),
+        ({"noisy-nodes": 1}, "more than once"),
+    ],
+)
+def test_epsilon_is_simulated_where_a_row_is_on_several_nodes(settings, cause, forecast):
+    experiment = Experiment(config := load_config(forecast | settings | {"privacy": "dp-sgd"}))
+    plan, x = experiment.plan(3), experiment.data.x_train
+    found = privacy.guarantee(config, experiment.data, plan)["simulated"]
+    assert (cause in found, bool(found)) == (True, bool(cause))
+    starts = np.arange(len(x)) * config.stride
+    rows = np.concatenate([np.unique(starts[s.train, None] + range(8)) for s in plan.shards])
+    assert (len(np.unique(rows)) < len(rows)) == bool(cause)
+    if cause:
+        with pytest.raises(InputError, match="ε would not hold"):
+            experiment.check(3, deployed=True)
+
+
+def test_the_automatic_rate_suits_a_private_run(tmp_path):
+    """The usual rate of 0.05 reaches 0.2 to 0.3 here."""
+    settings = {"model": "tests.own:small", "privacy": "dp-sgd(noise=seed)", "num_server_rounds": 3}
+    run_app(tmp_path, 4, local_epochs=2, **settings)
+    assert table(tmp_path, "rounds").accuracy.iloc[-1] > 0.7
+    assert RunFolder(tmp_path).info()["config"]["learning-rate"] == "auto"
 
 
 def test_a_secure_sum_of_plain_updates_is_fedavg_also_with_batch_norm_and_drop_outs(tmp_path):

@@ -13,6 +13,7 @@ from flwr.app import Context, Message, MetricRecord, RecordDict
 from fl_app.client.privacy_budget import read_ledger
 from fl_app.federation.folders import DeviceFolder
 from fl_app.grids import packing
+from simulations.analysis import load
 from tests.released.resuming import answers, resume, sampled_weights
 from tests.support import table
 from thinwire.cli import main
@@ -104,10 +105,20 @@ def test_a_private_run_on_devices_goes_on_from_their_ledgers(tmp_path):
     np.testing.assert_allclose(rounds.epsilon, released.epsilon, rtol=1e-3)
 
 
+def test_a_stored_ledger_keeps_its_total_and_a_stored_simulation_is_called_one(tmp_path):
+    """The release gives that ledger ε = 2.47."""
+    device = unpack("federation", tmp_path) / "lab/device0"
+    assert "ε=2.47 spent" in check(DeviceFolder(device)).privacy
+    run = unpack("private", tmp_path) / "run"
+    rounds = load(run).rounds
+    assert rounds.simulated_epsilon.tolist() == table(run, "rounds").epsilon.tolist()
+
+
 def test_a_federation_keeps_its_settings_usage_and_activity(tmp_path, capsys):
     lab = unpack("federation", tmp_path) / "lab"
     checked = check(DeviceFolder(lab / "device0"))
     assert (checked.limit, checked.runs_code, checked.identity.keep_alive) == (50e6, True, 300)
+    assert check(DeviceFolder(lab / "device1")).runs_code
     assert checked.data.startswith("80 samples of 3 classes")
     assert Allowance(lab / "device0/state/usage.json", 0, lambda: "2026-03").used == 123_456
     assert main(["status", str(lab), "--json"]) == 0

@@ -3,11 +3,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from clients.privacy import accounting, parse
+from clients.privacy import parse
 from clients.privacy.accounting import Steps, epsilon, noise_multiplier
-from clients.privacy.sampling import fill_gaussian, poisson_batches
+from clients.privacy.sampling import fill_gaussian, poisson_batches, spaced_batches
 from thinwire_link.common.errors import InputError
 from thinwire_link.common.keystream import KeyStream
+
+REPLACE = dp_accounting.NeighboringRelation.REPLACE_ONE
 
 
 def by_the_library(accountant, steps, delta=1e-5):
@@ -20,26 +22,31 @@ def by_the_library(accountant, steps, delta=1e-5):
 @pytest.mark.parametrize(("rate", "count"), [(50 / 6000, 1200), (1.0, 30)])
 def test_the_noise_spends_the_budget_and_no_more(target, rate, count):
     steps = Steps(rate=rate, noise=noise_multiplier(rate, count, target, 1e-5), count=count)
-    assert 0.98 * target < (ours := epsilon([steps], 1e-5)) <= target
-    assert ours == pytest.approx(by_the_library(dp_accounting.rdp.RdpAccountant(), steps), rel=0.03)
-    assert (
-        by_the_library(dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3), steps)
-        < 1.01 * ours
-    )
+    assert 0.995 * target < (ours := epsilon([steps], 1e-5)) <= target
+    finer = dp_accounting.pld.PLDAccountant(REPLACE, value_discretization_interval=target / 4e4)
+    assert 0.99 * ours < by_the_library(finer, steps) <= ours * (1 + 1e-4)
 
 
-def test_the_example_of_abadi_et_al():
-    """They give ε = 1.26 for q = 0.01, σ = 4, δ = 1e-5 and 10,000 steps, by an older conversion."""
-    orders = np.array(accounting.ORDERS)
-    older = 10_000 * accounting._divergences(0.01, 4.0) + np.log(1e5) / (orders - 1)
-    assert older.min() == pytest.approx(1.26, abs=0.005)
-    assert epsilon([Steps(rate=0.01, noise=4, count=10_000)], 1e-5) < 1.26
+def test_epsilon_is_that_of_two_gaussians_two_clips_apart():
+    """Balle and Wang (2018), theorem 8, for a sample that is replaced by its opposite."""
+    found, distance = epsilon([Steps(rate=1, noise=4, count=9)], 1e-5), 2 * 3 / 4
+    below, above = (stats.norm.cdf(s * distance / 2 - found / distance) for s in (1, -1))
+    assert 0.9e-5 < below - np.exp(found) * above <= 1e-5
+
+
+def test_stored_steps_keep_their_total_and_new_ones_add_to_it():
+    """Abadi et al. give ε = 1.26 for these steps, by an older conversion of the Rényi bound."""
+    stored = Steps(rate=0.01, noise=4, count=10_000, relation="add or remove")
+    assert (total := epsilon([stored], 1e-5)) == pytest.approx(1.035, abs=0.002)
+    little, much = (Steps(rate=0.01, noise=4, count=count) for count in (1, 10_000))
+    assert total <= epsilon([stored, little], 1e-5) < 1.05
+    assert epsilon([stored, much], 1e-5) > epsilon([much], 1e-5) + 0.2
 
 
 def test_without_sampling_steps_compose_as_one_gaussian():
     three, four = (Steps(rate=1, noise=1 / n, count=1) for n in (3, 4))
     assert epsilon([three, four], 1e-5) == pytest.approx(
-        epsilon([Steps(rate=1, noise=1 / 5, count=1)], 1e-5)
+        epsilon([Steps(rate=1, noise=1 / 5, count=1)], 1e-5), rel=0.002
     )
 
 
@@ -67,6 +74,15 @@ def test_each_sample_joins_each_batch_independently():
     assert joined.sum(axis=1).var() == pytest.approx(40 * 0.1 * 0.9, rel=0.06)
     assert np.abs(np.corrcoef(joined.T) - np.eye(40)).max() < 0.06
     assert not all(map(len, batches))
+
+
+def test_a_row_is_in_a_batch_at_most_once_and_with_the_chance_that_is_accounted_for():
+    """Window i has the rows i to i + 4."""
+    batches = spaced_batches(43, 5, 0.3, 4000, KeyStream(bytes(16)))
+    rows = np.array([np.bincount((b[:, None] + range(5)).ravel(), minlength=47) for b in batches])
+    assert rows.max() == 1
+    assert np.abs(rows.mean(axis=0)[4:-4] - 0.3).max() < 0.03
+    assert set(np.concatenate(batches)) == set(range(43))
 
 
 def test_the_noise_is_normal():

@@ -4,17 +4,22 @@ import numpy as np
 import pytest
 
 from clients.backend import keras, tf
+from clients.data.scaling import by_column
+from clients.models.building import ModelSpec, build_model
 from clients.privacy import DPSGD, clipping
 from clients.privacy.checks import check_private
 from clients.privacy.trainer import PrivateTrainer
 from clients.tasks.classification import Classification
+from clients.tasks.forecast import Forecast
 from clients.training.config import TrainConfig
+from clients.training.losses import KerasLoss
 from tests.support import classifier
 from thinwire_link.common.errors import InputError
 from thinwire_link.common.keystream import KeyStream
 
 L = keras.layers
 SHAPE, CLIP = (6, 6), 0.7
+FORECAST = Forecast(list("abc"), *[[1.0] * 3] * 4, [], [0, 1, 2], [1.0] * 3, [0] * 3, [1.0] * 6)
 
 
 def stack(*hidden):
@@ -33,6 +38,11 @@ def twice():
 
 
 QUICK = {
+    "forecast": lambda: build_model(
+        ModelSpec(
+            name="forecaster", sample_shape=SHAPE, task=FORECAST, scaling=by_column(np.eye(6))
+        )
+    ),
     "built-in": lambda: classifier("table-mlp", SHAPE, 3),
     "images": lambda: stack(
         L.Reshape((6, 6, 1)),
@@ -67,7 +77,10 @@ def test_each_sample_adds_its_own_gradient_within_the_clip(name, rng):
     x *= np.array([0.01, 1, 3, 3], np.float32)[:, None, None]
 
     def losses(x, y):
-        return keras.losses.sparse_categorical_crossentropy(y, model(x, training=True))
+        outputs = model(x, training=True)
+        if name == "forecast":
+            return tf.reduce_sum(outputs, axis=1)
+        return keras.losses.sparse_categorical_crossentropy(y, outputs)
 
     def gradient(n):
         with tf.GradientTape() as tape:
@@ -85,6 +98,42 @@ def test_each_sample_adds_its_own_gradient_within_the_clip(name, rng):
     for wild in () if name == "embedding" else (1e4, 1e30, np.nan):
         more = flat(total(np.concatenate([x, wild * x[1:2]]), np.append(y, 0)))
         assert np.linalg.norm(more - whole) <= CLIP * (1 + 1e-4)
+
+
+def around(mix):
+    inputs = keras.Input(SHAPE)
+    return keras.Model(inputs, L.Dense(3)(L.Flatten()(mix(inputs))))
+
+
+def with_mixing_loss():
+    model = stack()
+    model.loss = KerasLoss(lambda truth, outputs: outputs - tf.reduce_mean(outputs, axis=0))
+    return model
+
+
+IMAGE = L.Reshape((6, 6, 1))
+MIXING = {
+    "mix-up": lambda: around(lambda x: L.MixUp()(IMAGE(x))),
+    "cut-mix": lambda: around(lambda x: L.CutMix()(IMAGE(x))),
+    "lambda": lambda: stack(L.Lambda(lambda x: x - keras.ops.mean(x, axis=0))),
+    "unit norm": lambda: stack(L.UnitNormalization(axis=0)),
+    "mean": lambda: around(lambda x: x - keras.ops.mean(x, axis=0, keepdims=True)),
+    "reversed": lambda: around(lambda x: x[::-1, :]),
+    "broadcast": lambda: around(lambda x: x + keras.ops.sum(x, axis=1)),
+    "loss": with_mixing_loss,
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_what_could_mix_samples_gets_each_one_alone(name):
+    model, sizes = MIXING[name](), []
+
+    def losses(x, y):
+        sizes.append(len(x))
+        return model(x, training=True)[:, 0]
+
+    clipping.clipped_sum(model, losses, tf.ones((2, *SHAPE)), tf.zeros(2), CLIP)
+    assert sizes == [1, 1]
 
 
 def test_a_tiny_input_with_a_huge_gradient_is_clipped():
@@ -131,7 +180,7 @@ class Counting(L.Layer):
         self.seen = self.add_weight((), "zeros", trainable=False, name="seen")
 
     def call(self, x):
-        self.seen.assign_add(keras.ops.sum(x))
+        self.seen.assign_add(keras.ops.sum(keras.ops.relu(x - 100)))  # No probe would reach it.
         return x
 
 
@@ -140,11 +189,16 @@ class Counting(L.Layer):
     [
         (L.BatchNormalization, "is a batch norm"),
         (Counting, "changes its weight .*seen"),
-        (lambda: L.Lambda(lambda x: x - keras.ops.mean(x, axis=0)), "depends on the others"),
     ],
 )
-def test_a_model_that_mixes_or_remembers_samples_is_refused_and_unchanged(layer, cause):
+def test_a_model_that_remembers_samples_is_refused_and_unchanged(layer, cause):
     before = flat((model := stack(L.Dropout(0.5), layer())).get_weights())
     with pytest.raises(InputError, match=cause):
         check_private(model)
     assert np.array_equal(flat(model.get_weights()), before)
+
+
+def test_a_recurrent_state_that_outlasts_its_sample_is_refused():
+    model = keras.Sequential([keras.Input(batch_shape=(1, 3, 2)), L.GRU(2, stateful=True)])
+    with pytest.raises(InputError, match="changes its state"):
+        check_private(model)
