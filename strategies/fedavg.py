@@ -16,6 +16,7 @@ from thinwire_link.common import records
 from thinwire_link.common.errors import InputError
 from thinwire_link.common.records import Weights
 from thinwire_link.common.reports import Outcome, RoundMetrics, Status
+from thinwire_link.secure import least_nodes
 from thinwire_link.secure.vectors import can_be_summed
 from thinwire_link.server.rounds import Round
 from thinwire_link.server.secure_rounds import SecureRound
@@ -88,7 +89,9 @@ class QuantizedFedAvg(ServerStrategy):
 
     def _new_round(self, grid: Grid, server_round: int) -> Round:
         if self.link.settings.secure:
-            return SecureRound(self.link, grid, server_round, self.timeout, self.quorum)
+            demanded = (info.least_nodes for info in self.registry.infos.values())
+            least = max([least_nodes(self.registry.nodes), *demanded])
+            return SecureRound(self.link, grid, server_round, self.timeout, self.quorum, least)
         return Round(self.link, grid, server_round, self.timeout)
 
     def aggregate_train(

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 from thinwire_link.common import records
 from thinwire_link.common.errors import FederationError, one_line
 from thinwire_link.common.saving import Saved, savable
+from thinwire_link.secure import MOST_DEMANDED
 
 MAX_NODES = 100_000
 _INFO = "info"
@@ -42,10 +43,12 @@ class NodeInfo(BaseModel, frozen=True, strict=True):
     """Whether a device has a monthly allowance."""
     epsilon: float = Field(default=0.0, ge=0)
     """What a device has spent in earlier private runs."""
+    least_nodes: int = Field(default=0, ge=0, le=MOST_DEMANDED)
+    """The fewest nodes in a secure sum, if a device's owner demands those."""
 
     def reply_to(self, message: Message) -> Message:
         """Return this as the reply to the query."""
-        optional = ("labels", "code", "uplink", "metered", "epsilon")
+        optional = ("labels", "code", "uplink", "metered", "epsilon", "least_nodes")
         fields = self.model_dump(exclude={key for key in optional if not getattr(self, key)})
         return Message(RecordDict({_INFO: ConfigRecord(fields)}), reply_to=message)
 

@@ -19,6 +19,7 @@ from thinwire_link.protocol.frames import DownFrame
 from thinwire_link.protocol.handshake import Handshake
 from thinwire_link.protocol.link import Link
 from thinwire_link.protocol.store import NodeStore
+from thinwire_link.secure import least_nodes
 
 SHARED_MODEL = PREFIX + MODEL
 """The key of the node's replica in `context.state`."""
@@ -41,6 +42,7 @@ class CompressionMod:
         statistics: For a model with batch norm: a function that takes the shared model's record and
             the `Context`, and returns that model with statistics taken afresh on the node's data.
             Those are then sent in place of the statistics that training has gathered.
+        least_nodes: Above 0, the node's updates leave only in secure sums over at least so many.
 
     >>> from flwr.clientapp import ClientApp
     >>> app = ClientApp(mods=[CompressionMod()])
@@ -52,7 +54,9 @@ class CompressionMod:
         initial: Arrays | Callable[[Context], Arrays | None] | None = None,
         *,
         statistics: Callable[[ArrayRecord, Context], Arrays] | None = None,
+        least_nodes: int = 0,
     ) -> None:
+        self.least_nodes = least_nodes
         self.link = link
         self.statistics = statistics
         self.initial = initial if initial is None or callable(initial) else _weights(initial)
@@ -62,9 +66,16 @@ class CompressionMod:
             request = older_messages.as_request(kind, message)
             reply = self._answer(request, context, call_next, older_messages.model_key(kind))
             return older_messages.as_result(kind, reply, message)
-        if frames.LINK not in message.content:
-            return call_next(message, context)
-        return self._answer(message, context, call_next)
+        if frames.LINK in message.content:
+            return self._answer(message, context, call_next)
+        if self._is_secure and _asks_to_train(message):
+            return records.failure("the node sends its update only into a secure sum", message)
+        return call_next(message, context)
+
+    @property
+    def _is_secure(self) -> bool:
+        """Whether the node itself insists on secure sums, whatever a handshake says."""
+        return bool(self.least_nodes or (self.link and self.link.secure))
 
     def _answer(
         self, message: Message, context: Context, call_next: ClientAppCallable, key: str = ""
@@ -89,7 +100,7 @@ class CompressionMod:
             return _reply_with(node.store.notes("sent").get("unassisted", b""), message)
         node.key = key or node.key
         seconds = time.perf_counter() - start
-        if message.metadata.message_type.partition(".")[0] != MessageType.TRAIN:
+        if not _asks_to_train(message):
             return call_next(_with_model(message, node, node.replica.model), context)
         try:
             measured = self._measured(node, context)
@@ -102,7 +113,7 @@ class CompressionMod:
             return reply
         start = time.perf_counter()
         try:
-            if node.link.secure or stage is not None:
+            if self._is_secure or stage is not None:
                 reply.content = secure.begin(node, reply.content, frame.server_round, measured)
                 return reply
             bound = frames.note(message.content, frames.BOUND, float)
@@ -118,9 +129,10 @@ class CompressionMod:
             node = self._node_link(b"", context)
             if node is None:
                 raise PayloadError(_NO_SETTINGS)
-            return _reply_with(
-                secure.answer(node, stage, frames.frame_of(message.content)), message
-            )
+            nodes = context.node_config.get("num-partitions")
+            least = max(self.least_nodes, least_nodes(nodes if isinstance(nodes, int) else 0))
+            request = frames.frame_of(message.content)
+            return _reply_with(secure.answer(node, stage, request, least), message)
         except PayloadError as error:
             return records.rejection(error, message)
 
@@ -146,6 +158,10 @@ class CompressionMod:
         model = _weights(self.statistics(node.for_app(node.replica.model), context))
         model = node.from_app(model)
         return {name: model[name].copy() for name in node.link.layout.statistic_names}
+
+
+def _asks_to_train(message: Message) -> bool:
+    return message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
 
 
 def _with_model(message: Message, node: NodeLink, model: Weights) -> Message:

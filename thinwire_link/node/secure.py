@@ -3,8 +3,9 @@
 from dataclasses import asdict
 
 import numpy as np
-from flwr.app import RecordDict
+from flwr.app import MetricRecord, RecordDict
 
+from thinwire_link.common import records
 from thinwire_link.common.errors import InputError, PayloadError
 from thinwire_link.common.records import Weights
 from thinwire_link.entropy.wire import Reader
@@ -16,6 +17,8 @@ from thinwire_link.secure.vectors import Parts, Scales, can_be_summed
 
 _SECRETS = "secure.secrets"
 _UPDATE = "secure.update"
+_MOST_IMBALANCE = 1000
+"""A node takes part only if the nodes have on average at most so many times its examples."""
 TRANSIENT = PREFIX + "secure."
 """Records whose keys begin so must not be saved, or a stage could be answered twice."""
 
@@ -32,13 +35,14 @@ def begin(node: NodeLink, content: RecordDict, server_round: int, measured: Weig
         wide = np.float64 if old.dtype.kind == "f" else np.int64
         differences[name] = np.asarray(model[name].astype(wide) - old.astype(wide))
     participant = Participant()
-    node.store.put(_UPDATE, differences, round=server_round)
+    examples = records.examples_in(records.part(content, records.METRICS, MetricRecord))
+    node.store.put(_UPDATE, differences, round=server_round, examples=examples)
     node.store.put(_SECRETS, **asdict(participant))
     frame = frames.UpFrame(server_round, node.shard, participant.public_keys())
     return frames.with_frame(content, frame.to_bytes())
 
 
-def answer(node: NodeLink, stage: int, request: bytes) -> bytes:
+def answer(node: NodeLink, stage: int, request: bytes, least_nodes: int) -> bytes:
     """Return the reply to a later stage. After a `PayloadError`, the node is out of the round."""
     fields = node.store.notes(_SECRETS)
     node.store.drop(_SECRETS)
@@ -48,7 +52,10 @@ def answer(node: NodeLink, stage: int, request: bytes) -> bytes:
     reader = Reader(request)
     if stage == Stage.UNMASK:
         return participant.unmask(reader)
-    reply = participant.share(reader) if stage == Stage.SHARE else _mask(node, participant, reader)
+    if stage == Stage.SHARE:
+        reply = participant.share(reader, least_nodes)
+    else:
+        reply = _mask(node, participant, reader)
     node.store.put(_SECRETS, **asdict(participant))
     return reply
 
@@ -57,13 +64,17 @@ def _mask(node: NodeLink, participant: Participant, reader: Reader) -> bytes:
     """Mask the update with its residual. What rounding and projection drop is the next residual."""
     link = node.link
     differences = node.store.arrays(_UPDATE)
-    server_round = node.store.notes(_UPDATE).get("round")
+    kept = node.store.notes(_UPDATE)
     node.store.drop(_UPDATE)
-    if server_round is None:
+    if not kept:
         raise PayloadError("the stage mask of the secure sum is out of turn")
-    parts = Parts(link, node.replica, server_round)
+    parts = Parts(link, node.replica, kept["round"])
     scales = Scales.read(reader, parts)
-    examples = reader.varint(scales.examples) or 1
+    reader.varint()  # The server's word on the node's examples, which could inflate its weight.
+    examples = kept["examples"]
+    # A node whose weight rounds to nothing would count for the threshold, and yet hide no one.
+    if not examples <= scales.examples <= examples * scales.nodes * _MOST_IMBALANCE:
+        raise PayloadError(f"its {examples} examples do not fit a sum over {scales.examples}")
     coded = link.layout.coded(differences)
     mode = "on" if link.up.is_identity else link.error_feedback
     compensated = node.store.feedback().compensate(list(coded.values()), mode)

@@ -12,6 +12,21 @@ turns updates into such vectors. `node.secure` and `server.secure_rounds` put it
 
 from enum import IntEnum
 
+USUAL_LEAST_NODES = 3
+MOST_DEMANDED = 40
+"""A node may demand so many nodes in a sum. Its neighbourhood is larger, or has all nodes."""
+
+
+def least_nodes(nodes: int) -> int:
+    """Return the fewest nodes in a sum, in a federation of so many.
+
+    Each of two nodes would learn the other's update, so only the smallest federations allow that.
+
+    >>> [least_nodes(nodes) for nodes in (2, 3, 4, 100)]
+    [2, 2, 3, 3]
+    """
+    return USUAL_LEAST_NODES if nodes > USUAL_LEAST_NODES else 2
+
 
 class Stage(IntEnum):
     """What a message of a secure round asks for."""

@@ -39,15 +39,16 @@ class Aggregator:
         keys: Each node's `checked_keys`.
         least: The fewest nodes whose sum may be unmasked.
         size: The length of the vectors.
+        demanded: The lowest threshold that all nodes accept.
     """
 
-    def __init__(self, keys: Mapping[int, bytes], least: int, size: int) -> None:
+    def __init__(self, keys: Mapping[int, bytes], least: int, size: int, demanded: int = 2) -> None:
         self._keys = keys
-        self._least = max(least, 2)
+        self._least = max(least, demanded)
         self._ring = secrets.SystemRandom().sample(list(keys), len(keys))
         self._around = graph.neighbourhoods(self._ring)
         holders = graph.degree(len(keys)) + 1 if keys else 0
-        self.threshold = max(holders // 2 + 1, self._least if holders == len(keys) else 0)
+        self.threshold = max(holders // 2 + 1, self._least if holders == len(keys) else demanded)
         """The shares from which a secret is put together."""
         self._boxes: dict[int, dict[int, bytes]] = {}
         self.survivors: set[int] = set()

@@ -58,8 +58,11 @@ class Participant:
     def _channel(self, place: int) -> bytes:
         return primitives.agreed(self.cipher_secret, self.keys[place][:PUBLIC_BYTES])
 
-    def share(self, reader: Reader) -> bytes:
-        """Read the threshold and the neighbours' keys. Return a box of two shares for each."""
+    def share(self, reader: Reader, least: int = 2) -> bytes:
+        """Read the threshold and the neighbours' keys. Return a box of two shares for each.
+
+        No sum over fewer nodes than the threshold is unmasked, so that must be `least` or more.
+        """
         self._begin(Stage.SHARE)
         holders = reader.varint(MAX_HOLDERS)
         self.threshold = reader.varint(holders)
@@ -67,8 +70,10 @@ class Participant:
         self.keys = [bytes(reader.take(2 * PUBLIC_BYTES)) for _ in range(holders - 1)]
         self.keys.insert(self.place, self.public_keys()[: 2 * PUBLIC_BYTES])
         halves = {key[at : at + PUBLIC_BYTES] for key in self.keys for at in (0, PUBLIC_BYTES)}
-        if self.threshold <= max(holders // 2, 1) or self.place == holders:
-            raise PayloadError("the threshold of a secure sum must be a majority, and at least 2")
+        if self.threshold <= max(holders // 2, least - 1) or self.place == holders:
+            raise PayloadError(
+                f"the threshold of a secure sum must be a majority, and at least {least}"
+            )
         if len(halves) != 2 * holders:
             raise PayloadError("two nodes of a secure sum have the same key")
         own, pair = (

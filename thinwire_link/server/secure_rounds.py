@@ -25,14 +25,22 @@ from thinwire_link.server.updates import Update, outcome_of
 class SecureRound(Round):
     """A round of secure aggregation. It has one update: the survivors' weighted mean.
 
-    It needs more than half of the nodes that it asks, at least two, and the `quorum`.
+    It needs more than half of the nodes that it asks, the `quorum`, and the `least_nodes`
+    that the nodes demand.
     """
 
     def __init__(
-        self, link: ServerLink, grid: Grid, number: int, timeout: float, quorum: int = 1
+        self,
+        link: ServerLink,
+        grid: Grid,
+        number: int,
+        timeout: float,
+        quorum: int = 1,
+        least_nodes: int = 2,
     ) -> None:
         super().__init__(link, grid, number, timeout)
         self._quorum = quorum
+        self._least_nodes = least_nodes
         self._public_keys: dict[int, bytes] = {}
         self._faults: dict[int, Error] = {}
 
@@ -75,7 +83,8 @@ class SecureRound(Round):
         """Return the mean change, or raise `Abandoned`."""
         link = self.link
         parts = Parts(link.settings, link.shared, self.number)
-        aggregator = Aggregator(self._public_keys, least, sum(parts.sizes) + len(parts.sizes))
+        size = sum(parts.sizes) + len(parts.sizes)
+        aggregator = Aggregator(self._public_keys, least, size, self._least_nodes)
         self._stage(Stage.SHARE, aggregator.share_requests(), aggregator.add_boxes)
         boxes = aggregator.mask_requests()
         # Rounds alternate between two sides of each matrix, so two of them set the scale.

@@ -12,7 +12,7 @@ from scipy import stats
 from strategies import ParameterServer, QuantizedFedAvg
 from tests.federations import Federation, link_of
 from thinwire_link.common.errors import InputError
-from thinwire_link.entropy.wire import Reader
+from thinwire_link.entropy.wire import Reader, varint
 from thinwire_link.protocol import frames
 from thinwire_link.protocol.replica import Replica
 from thinwire_link.secure import Stage
@@ -138,6 +138,56 @@ def test_a_damaged_reply_is_a_drop_out(stage):
     is_in = stage is Stage.UNMASK
     assert federation.round().outcomes[4].status == ("trained" if is_in else "rejected")
     np.testing.assert_allclose(federation.weights["w"], 0.03 if is_in else 0.025, atol=1e-5)
+
+
+def asked(federation, stage, change):
+    """Make a round in which the server changes its requests of one stage. Return the outcomes."""
+    app = federation.grid.app
+
+    def changed(message, context):
+        if stage_of(message) == stage:
+            shard = context.node_config["partition-id"]
+            request = change(shard, Reader(frames.frame_of(message.content)))
+            message.content = frames.with_frame(message.content, request)
+            frames.add_note(message.content, frames.STAGE, int(stage))
+        return app(message, context)
+
+    federation.grid.app = changed
+    return federation.round().outcomes
+
+
+@pytest.mark.parametrize("inflated", [10**9, 5])
+def test_a_node_takes_its_own_count_whatever_the_server_names(inflated):
+    def change(shard, reader):
+        check, nodes, _, levels, own = (reader.varint() for _ in range(5))
+        numbers = (check, nodes, inflated, levels, own if shard else inflated)
+        return b"".join(map(varint, numbers)) + bytes(reader.rest())
+
+    outcomes = asked(federation := secure(), Stage.MASK, change)
+    if inflated > 5:
+        assert all("1 examples do not fit a sum over" in outcome.reason for outcome in outcomes)
+    np.testing.assert_allclose(federation.weights["w"], 0.03 * (inflated == 5), atol=1e-5)
+
+
+@pytest.mark.parametrize(("nodes", "demanded", "least"), [(5, 0, 3), (3, 3, 3), (5, 4, 4)])
+def test_a_node_refuses_too_small_a_group(nodes, demanded, least):
+    def change(shard, reader):
+        _ = [reader.varint() for _ in range(3)]
+        return bytes([least - 1, least - 1, 0]) + bytes(reader.take(64 * (least - 2)))
+
+    federation = secure(nodes)
+    federation.grid.app._mods[0].least_nodes = demanded
+    outcomes = asked(federation, Stage.SHARE, change)
+    assert all(f"and at least {least}" in outcome.reason for outcome in outcomes)
+
+
+def test_neither_a_handshake_nor_a_bare_model_gets_round_a_demand():
+    federation = Federation(INITIAL, stepping, 3, link_of())
+    federation.grid.app._mods[0].least_nodes = 3
+    federation.strategy = QuantizedFedAvg()
+    assert {outcome.status for outcome in federation.round().outcomes} == {"rejected"}
+    federation.strategy = ParameterServer()
+    assert all("only into a secure sum" in each.reason for each in federation.round().outcomes)
 
 
 def test_a_secure_node_gives_a_plain_server_no_update():
