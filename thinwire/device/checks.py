@@ -9,6 +9,7 @@ import ssl
 import sys
 from pathlib import Path
 
+from cryptography import x509
 from pydantic import ValidationError
 
 from clients.privacy import DPSGD
@@ -38,7 +39,7 @@ def check(device: DeviceFolder) -> Checked:
     if limit and not kernel_counts():
         raise InputError("monthly-megabytes: counting the bytes takes Linux 4.19 or later")
     found = {"data": _described(device), "privacy": _privacy(device.folder, settings)}
-    return Checked(identity=identity, limit=limit, runs_code=settings.runs_code, **found)
+    return Checked(identity=identity, limit=limit, runs_code=settings.runs_code(), **found)
 
 
 def _privacy(folder: Path, settings: DeviceSettings) -> str:
@@ -58,7 +59,13 @@ def identity_of(folder: Path) -> Identity:
         server=settings.server,
         tls=tls_files(folder) if settings.secure else [],
         keep_alive=settings.keep_alive or 0,
+        valid=_validity(folder) if settings.secure else None,
     )
+
+
+def _validity(folder: Path) -> tuple[float, float]:
+    authority = x509.load_pem_x509_certificate((folder / folders.AUTHORITY).read_bytes())
+    return authority.not_valid_before_utc.timestamp(), authority.not_valid_after_utc.timestamp()
 
 
 def tls_files(folder: Path) -> list[Path]:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Protocol
 import grpc
 from pydantic import BaseModel, ValidationError
 
+from fl_app.federation import pipe
 from thinwire.device.allowance import Allowance
 from thinwire.stream import handshake
 from thinwire.stream.counters import PACKET_HEADERS, SocketCounter
@@ -33,7 +34,7 @@ _NO_CONNECTION = ("connection refused", "resol", "no route", "unreachable")
 _CHANNEL = {
     "grpc.enable_http_proxy": 0,
     "grpc.use_local_subchannel_pool": 1,
-    "grpc.min_reconnect_backoff_ms": int(1000 * handshake.OPENING_SECONDS),  # An attempt's time.
+    **pipe.PATIENT_TLS,
 }
 _FINAL = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION)
 _log = logging.getLogger("thinwire")
@@ -47,6 +48,16 @@ class Identity(BaseModel, frozen=True):
     server: str
     tls: list[Path] = []
     keep_alive: float = 0
+    valid: tuple[float, float] | None = None
+    """The first and the last time at which TLS accepts the federation's certificates."""
+
+    def clock_problem(self) -> str:
+        """Return what is wrong with the device's clock, if TLS would fail because of it."""
+        now = time.time()
+        if not self.valid or self.valid[0] <= now <= self.valid[1]:
+            return ""
+        expired = ", or the certificates have expired" if now > self.valid[1] else ""
+        return f"its clock is wrong{expired}: it shows the year {time.gmtime(now).tm_year}"
 
 
 class Refused(Exception):
@@ -123,6 +134,8 @@ class DeviceLink:
         """Ask the server whether this device may join. Raise `Refused` or `Unreachable` if not."""
         if not self._allowance.fits():
             raise Refused(f"it sits out this month: {self._allowance}", needs_user=False)
+        if problem := self._identity.clock_problem():
+            raise Refused(problem, needs_user=False)
         async with self._connected(only_check=True):
             pass
 
@@ -132,7 +145,9 @@ class DeviceLink:
         while not stop.is_set():
             pause, self._was_up = _TICK_SECONDS, False
             self._allowance.renew()
-            if not self._allowance.fits():
+            if problem := self._identity.clock_problem():
+                self._say(f"Waiting, since {problem}.")
+            elif not self._allowance.fits():
                 self._say(f"Sitting out until next month, since {self._allowance}.")
             else:
                 await self._try(stop)

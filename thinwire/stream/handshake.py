@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
+from fl_app.federation import pipe
 from thinwire.stream.delivery import MAX_PIECE, MAX_WINDOW, MIN_WINDOW
 
 FORMAT = 1
@@ -19,8 +20,8 @@ ACKNOWLEDGE_SECONDS = 10.0
 """The server acknowledges a reply with its next request, or else after this time."""
 PATIENCE_SECONDS = 30.0
 """A device that is owed an answer for this long connects anew."""
-OPENING_SECONDS = 60.0
-"""The time for TLS, and then for a `Hello`. At 10 kbit/s with losses, both take 10 to 30 s."""
+OPENING_SECONDS = pipe.OPENING_SECONDS
+"""The time for TLS, and then as much for a `Hello`."""
 GRACE_SECONDS = 120.0
 """A device stays in a run for this long after its connection has ended, or its ping was due."""
 

@@ -1,11 +1,15 @@
 """Real gRPC on loopback, with the certificates that `thinwire federate` writes."""
 
 import contextlib
+import socket
+import threading
+import time
 
 import grpc
 import pytest
 
 from fl_app.client.peer_links import METHOD, SERVICE, PeerLinks
+from fl_app.federation import pipe
 from fl_app.federation.folders import DeviceSettings, node_name
 from simulations.engines.superlink import free_ports
 from strategies.consensus.direct.outbox import Outbox
@@ -13,6 +17,7 @@ from strategies.consensus.direct.requests import Answer, Request
 from strategies.consensus.peer.packets import OutgoingPacket
 from strategies.consensus.peer.stages import StageOutput
 from thinwire.federate.credentials import Authority
+from thinwire.stream import handshake
 from thinwire_link.common.errors import FederationError, PayloadError
 
 KEY, REQUEST = b"run-key!", Request(4, 4).to_bytes()
@@ -28,14 +33,14 @@ def member(tmp_path, tmp_path_factory):
     )
     outbox.put(4, [1], StageOutput(None, [OutgoingPacket([1], b"x" * 2000, 9)]))
 
-    def make(shard, *, name=None, stranger=False, key=KEY, limit=10_000, asked=0):
+    def make(shard, *, name=None, stranger=False, key=KEY, limit=10_000, asked=0, through=port):
         (folder := tmp_path / str(len(list(tmp_path.iterdir())))).mkdir()
         authority = Authority.create("theirs", folder) if stranger else ours
         authority.admit(folder, "device", [node_name(shard if name is None else name)])
         if authority is not ours:  # An outsider still trusts the device.
             (folder / "ca.pem").write_bytes((tmp_path / "0" / "ca.pem").read_bytes())
         settings = DeviceSettings(id="", nodes=3, server="a:1", shard=shard, peer_port=port)
-        links = PeerLinks(folder, settings, key, {asked: f"127.0.0.1:{port}"}, limit)
+        links = PeerLinks(folder, settings, key, {asked: f"127.0.0.1:{through}"}, limit)
         return stack.enter_context(contextlib.closing(links))
 
     with contextlib.ExitStack() as stack:
@@ -97,3 +102,33 @@ def test_what_is_too_long_or_senseless_is_refused(member):
 def test_a_port_in_use_is_named(member):
     with pytest.raises(FederationError, match=f"peer-port {member.port} is in use"):
         member(1).serve(Outbox(1), [])
+
+
+@pytest.mark.parametrize(("patience", "connects"), [(None, True), (200, False)])
+def test_a_slow_handshake_has_the_patience_of_the_servers_link(
+    member, monkeypatch, patience, connects
+):
+    """gRPC never gives an attempt less than its first pause of a second."""
+    assert list(pipe.PATIENT_TLS.values()) == [1000 * handshake.OPENING_SECONDS]
+    if patience:
+        monkeypatch.setitem(pipe.PATIENT_TLS, *pipe.PATIENT_TLS, patience)
+
+    def copy(source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(4096):
+                target.sendall(data)
+
+    def relay():
+        with (
+            listener.accept()[0] as near,
+            socket.create_connection(("127.0.0.1", member.port)) as far,
+        ):
+            time.sleep(1.5)
+            threading.Thread(target=copy, args=(far, near), daemon=True).start()
+            copy(near, far)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=relay, daemon=True).start()
+        links = member(1, through=listener.getsockname()[1])
+        with contextlib.nullcontext() if connects else pytest.raises(FederationError):
+            assert links.ask(0, REQUEST, 20)

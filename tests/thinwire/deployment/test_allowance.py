@@ -30,3 +30,15 @@ def test_it_warns_once_and_keeps_a_reserve(tmp_path, caplog):
     assert not usage.fits()
     assert caplog.messages == ["Warning: 0.84 of its monthly-megabytes=1 are used."]
     assert allowance(tmp_path, "2026-12", limit=0).fits(10**12)
+
+
+def test_a_clock_that_was_ahead_frees_nothing_and_does_not_stop_the_renewal(tmp_path):
+    def used_after(month, size=0):
+        usage = allowance(tmp_path, month)
+        usage.charge(size)
+        usage.save()
+        return usage.used
+
+    assert [used_after("2026-03", 500), used_after("2031-07", 20)] == [500, 20]
+    assert [used_after("2026-03"), used_after("2026-04", 7)] == [520, 0 + 7]
+    assert [used_after("2026-03"), used_after("2026-04")] == [527, 7]  # It booted a little behind.

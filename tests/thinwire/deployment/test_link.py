@@ -7,7 +7,9 @@ import asyncio
 import contextlib
 import os
 import shutil
+import socket
 import time
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -311,3 +313,33 @@ def test_a_device_sits_out_before_it_exceeds_its_allowance(within, size):
         assert bed.carried < device.allowance.used <= 150_000
         assert len(device.requests) >= 60_000 // (2 * size + 400)
         assert Allowance(bed.folder / "device0/usage", 150_000).used >= device.allowance.used
+
+
+@pytest.mark.parametrize("year", [1970, 2100])
+def test_a_device_waits_for_its_clock_and_says_so(within, monkeypatch, caplog, year):
+    clock = SimpleNamespace(**vars(time) | {"time": lambda: (year - 1970) * 31_557_600 + 1e6})
+    monkeypatch.setattr(connection, "time", clock)
+    caplog.set_level("INFO", "thinwire")
+
+    @within
+    async def _(bed):
+        with pytest.raises(Refused, match="its clock is wrong") as refusal:
+            await bed.link(0).link.check()
+        joining = asyncio.create_task(bed.device(0))
+        await until(lambda: f"it shows the year {year}" in caplog.text)
+        assert (refusal.value.needs_user, bed.carried) == (False, 0)
+        clock.time = time.time
+        await joining
+
+
+def test_the_command_finds_its_server_by_the_systems_resolver(made, thinwire, tmp_path):
+    """Only that resolver takes 127.1 for 127.0.0.1, as only it knows mDNS."""
+    folder = shutil.copytree(made[0] / "ours/device0", tmp_path / "device0")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        place = f"127.1:{listener.getsockname()[1]}"
+        text = (folder / "device.toml").read_text().replace(f"127.0.0.1:{made[1]}", place)
+        (folder / "device.toml").write_text(text)
+        thinwire("device", "device0", "--check")
+        listener.settimeout(60)
+        with listener.accept()[0] as attempt:
+            assert attempt.recv(1) == b"\x16"  # TLS begins.
