@@ -34,6 +34,13 @@ class KerasLearner(Learner):
         self.has_own_loss = bool(self.model.loss)
         self._spec = spec
 
+    @property
+    def network(self) -> keras.Model:
+        """The network as its function or file gave it, without what is wrapped around it."""
+        set_weights(self.model, list(self.initial.values()))
+        [inner] = (layer for layer in self.model.layers if isinstance(layer, keras.Model))
+        return inner.layers[-1] if self._spec.input_shapes else inner
+
     @cached_property
     def _trainer(self) -> Trainer:
         kind = PrivateTrainer if self.train_config.privacy else Trainer

@@ -13,7 +13,7 @@ from thinwire_link.common.errors import InputError
 
 _MODULE = "thinwire_first_model"
 """Flower's bundle takes only text files, so the model travels as base64 in a module."""
-_MOST_BUNDLED_BYTES = 8_000_000
+MOST_BUNDLED_BYTES = 8_000_000
 """Flower's bundle has at most 10 MB."""
 
 
@@ -33,9 +33,9 @@ def check(path: Path, *, remote: bool) -> None:
         return
     if not zipfile.is_zipfile(file := model_file(path)):
         raise InputError(f"model: {file} is not a whole .keras file")
-    if remote and file.stat().st_size > _MOST_BUNDLED_BYTES:
+    if remote and file.stat().st_size > MOST_BUNDLED_BYTES:
         raise InputError(
-            f"model: {file} has over {_MOST_BUNDLED_BYTES // 10**6} MB, and cannot be sent with "
+            f"model: {file} has over {MOST_BUNDLED_BYTES // 10**6} MB, and cannot be sent with "
             "the app; copy it to each machine, and name a function that loads it there"
         )
 

@@ -21,18 +21,24 @@ from clients.models.from_python import PythonModel
 from clients.training import optimizers
 from clients.training.config import TrainConfig
 from fl_app.config import Config, conditions, peers, privacy
+from fl_app.federation.parcel import Parcel
 from fl_app.run_folder import RunFolder
 from strategies.consensus.graphs.network import Network
 from strategies.registry import NodeInfo
 from strategies.scheduling.schedule_file import ScheduleFile
 from thinwire_link.common import notation
-from thinwire_link.common.errors import FederationError, InputError
+from thinwire_link.common.errors import FederationError, InputError, describe, one_line
+from thinwire_link.secure import least_nodes
 
 if TYPE_CHECKING:
     from clients.models.building import ModelSpec
 
 _HIGHEST_ADAPTIVE_RATE = 0.01
 """A learning rate above this is meant for SGD: Adam would diverge with it."""
+
+
+class NeedsCode(Exception):
+    """A model can reach a device only as code. The text says why."""
 
 
 class Experiment:
@@ -44,12 +50,11 @@ class Experiment:
     """The threads of each of TensorFlow's operations, if this process is to fix them."""
     is_dealt = False
     """Whether this machine was handed its part of the data, and has not read the data set."""
-    knows_labels = True
-    """Whether the plan's label counts are real. Private devices tell only their totals."""
+    _received = Parcel()
 
     def __init__(self, config: Config, given: data.Dataset | None = None) -> None:
         self.config = config
-        self.data = given or data.load(config.data_source, self._data_options())
+        self.data = given or data.load(config.data_source, self._data_options(config))
         named = choice.automatic(self.data) if config.model == "auto" else config.model
         self.model_name = choice.choose(named, self.data.sample_shape)
         for key in set(config.given()) & set(self.data.task.refused_settings):
@@ -62,11 +67,17 @@ class Experiment:
         self._plans: dict[int, shards.Plan] = {}
         self._networks: dict[int, Network] = {}
 
-    def _data_options(self) -> data.DataOptions:
-        folder = RunFolder(self.config.path(self.config.output_dir))
-        resumed = self.config.resume and (folder.path / "rounds.csv").exists()
+    @staticmethod
+    def _data_options(config: Config) -> data.DataOptions:
+        folder = RunFolder(config.path(config.output_dir))
+        resumed = config.resume and (folder.path / "rounds.csv").exists()
         stored = folder.description() if resumed else None
-        return self.config.data_options(json.dumps(stored) if stored else "")
+        return config.data_options(json.dumps(stored) if stored else "")
+
+    @property
+    def knows_labels(self) -> bool:
+        """Whether the run may record the nodes' label counts."""
+        return not self.data.is_private
 
     @property
     def holds_out(self) -> bool:
@@ -121,8 +132,10 @@ class Experiment:
             raise InputError(f"active-nodes: it is {config.active_nodes}, but the run has {nodes}")
         if config.quorum > (most := config.active(nodes)):
             raise InputError(f"quorum: it is {config.quorum}, but only {most} nodes are active")
-        if config.secure_aggregation and most < 2:
-            raise InputError("secure-aggregation: a sum over one node would be that node's update")
+        if config.secure_aggregation and most < (least := least_nodes(nodes)):
+            cause = "a sum over one node would be that node's update"
+            cause = cause if most < 2 else f"a sum needs {least} of {nodes} nodes, not {most}"
+            raise InputError(f"secure-aggregation: {cause}")
         self.peer_addresses()
         if isinstance(schedule := config.parsed_schedule(), ScheduleFile):
             schedule.check(nodes)
@@ -130,6 +143,9 @@ class Experiment:
         # The last two checks are slow with many nodes.
         if not len(self.plan(nodes).validation) and config.validates and not self.is_dealt:
             raise InputError("validation-fraction: it holds out no sample of so small a data set")
+        is_private = deployed and self.data.is_private
+        if is_private and (cause := privacy.shared_rows(config, self.data, self.plan(nodes))):
+            raise InputError(f"privacy: ε would not hold, since {cause}")
         if config.has_peers:
             peers.check_graph(config, network)
 
@@ -168,7 +184,7 @@ class Experiment:
     @property
     def scaling(self) -> Scaling:
         """How the model scales raw samples."""
-        x = values_of(self.data.x_train)
+        x = values_of(self.data.measurable[0])
         return chosen_scaling(self.config.input_scaling, x, self.data.scaling)
 
     def work(self, shard: shards.Shard) -> int:
@@ -176,7 +192,8 @@ class Experiment:
         kept = np.arange(len(shard.train))
         if self.config.rebalance:
             kept = shards.rebalanced(shard.labels, self.data.num_classes, np.random.default_rng(0))
-        return self.train_config.work(len(kept))
+        spacing = self.data.spacing if self.config.dp_sgd else 1
+        return self.train_config.work(len(kept[::spacing]))
 
     def notes(self, nodes: int) -> list[str]:
         """Return what the user should know of the data and the shards."""
@@ -185,7 +202,7 @@ class Experiment:
             *self.data.notes,
             *shards.remarks(self.plan(nodes), classes, config.batch_size, config.rebalance),
             *conditions.notes(config, nodes),
-            *privacy.notes(config, self.plan(nodes).label_counts(classes).sum(axis=1).tolist()),
+            *privacy.notes(config, self.data, self.plan(nodes)),
             *(peers.notes(config, self.network(nodes)) if config.has_peers else ()),
         ]
 
@@ -194,12 +211,18 @@ class Experiment:
         """The optimizer and its learning rate, with what `auto` stands for."""
         name = self.config.optimizer
         rate = None if self.config.learning_rate == "auto" else self.config.learning_rate
-        if name == "auto" and rate and rate > _HIGHEST_ADAPTIVE_RATE:
+        is_for_sgd = rate > _HIGHEST_ADAPTIVE_RATE if rate else self.config.dp_sgd
+        if name == "auto" and is_for_sgd:
             name = "sgd"
         elif name == "auto":
             name, suited = choice.optimizer_for(self.model_name, self.data)
             rate = suited if rate is None else rate
         return name, optimizers.parse(name).default_rate if rate is None else rate
+
+    @property
+    def _rate_follows_noise(self) -> bool:
+        is_sgd = isinstance(optimizers.parse(self.optimizer[0]), optimizers.SGD)
+        return bool(self.config.dp_sgd) and is_sgd and self.config.learning_rate == "auto"
 
     @cached_property
     def train_config(self) -> TrainConfig:
@@ -221,6 +244,7 @@ class Experiment:
             class_weights=config.class_weights == "balanced",
             proximal_mu=config.proximal_mu,
             privacy=config.dp_sgd,
+            rate_follows_noise=self._rate_follows_noise,
         )
 
     @cached_property
@@ -228,7 +252,7 @@ class Experiment:
         """What trains, scores and saves the run's model. For Keras, this imports TensorFlow."""
         with contextlib.suppress(InputError):  # Building the model says what is wrong with it.
             name, options = notation.parse_call(self.model_name)
-            kind = notation.lookup(name, {})
+            kind = None if self._received.network else notation.lookup(name, {})
             if isinstance(kind, type) and issubclass(kind, Learner):
                 return kind(self.data, self.train_config, self.config.seed, **options)
         from clients.backend import limit_threads
@@ -243,6 +267,7 @@ class Experiment:
 
     def _model_spec(self) -> "ModelSpec":
         from clients.models.building import ModelSpec, better_fitting
+        from clients.models.configuration import Configuration
 
         config = self.config
         dataset = self.data
@@ -259,7 +284,10 @@ class Experiment:
             loss=config.loss,
             detected=dataset.detected,
         )
-        if name.startswith(choice.PYTHON_PREFIX):
+        if self._received.network:
+            sent = Configuration(self._received.network, self._received.weights)
+            spec = replace(spec, load=sent.load)
+        elif name.startswith(choice.PYTHON_PREFIX):
             spec = replace(spec, load=PythonModel.read(config.launcher_dir).build)
         elif notation.is_path(name):
             with_loss = config.loss == "auto" and "loss" in dataset.detected
@@ -273,7 +301,23 @@ class Experiment:
         if notation.is_path(name) or not (spec.is_table or dataset.task.lower_is_better):
             return raw
         scaled = spec if spec.is_table else replace(raw, raw_targets=False)
-        return better_fitting([raw, scaled], dataset.x_train, dataset.y_train)
+        return better_fitting([raw, scaled], *dataset.measurable)
+
+    def model_parcel(self) -> Parcel:
+        """Return a user's model as its configuration. Raise `NeedsCode` if it has none."""
+        if self.model_name in choice.SMALLEST_SIDE:
+            return Parcel()
+        from clients.models.configuration import Configuration
+
+        if (network := getattr(self.learner, "network", None)) is None:
+            raise NeedsCode("it is no Keras model")
+        try:
+            found = Configuration.of(network)
+        except Exception as error:
+            raise NeedsCode(one_line(describe(error), 200)) from error
+        if len(found.weights) > saved.MOST_BUNDLED_BYTES:
+            raise NeedsCode(f"its own weights have over {saved.MOST_BUNDLED_BYTES // 10**6} MB")
+        return Parcel(network=found.text, weights=found.weights)
 
     def link(self, nodes: int = 1) -> thinwire_link.Link:
         """Return the links' settings for the learner's model."""
@@ -297,6 +341,8 @@ class Experiment:
         """Return the config with the model, optimizer and rate that `auto` stands for."""
         optimizer, rate = self.optimizer
         resolved = {"model": self.model_name, "optimizer": optimizer, "learning-rate": rate}
+        if self._rate_follows_noise:  # Each node has its own.
+            resolved["learning-rate"] = "auto"
         resolved["window"] = (self.data.columns or {}).get("window", 1)
         return self.config.as_run_config() | resolved
 

@@ -13,15 +13,19 @@ from filelock import FileLock, Timeout
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
+from clients.data import Dataset
 from clients.data.brought import load_like
-from clients.data.scaling import Scaling
+from clients.data.private import described_by_test_set
+from clients.data.scaling import Scaling, chosen_scaling
+from clients.data.windows import values_of
+from clients.models.choice import PYTHON_PREFIX
 from clients.shards import Plan
 from clients.shards.local_data import LocalData
 from fl_app import migration
 from fl_app.checkpoints.checkpoint import Checkpoint
 from fl_app.config import Config, absolute, keys_with, load_config
 from fl_app.config.types import Flag
-from fl_app.experiment import DealtExperiment, Experiment, ranges
+from fl_app.experiment import DealtExperiment, Experiment, NeedsCode, ranges
 from fl_app.federation.folders import (
     STATE,
     DeviceFolder,
@@ -29,14 +33,17 @@ from fl_app.federation.folders import (
     ServerSettings,
     server_folder,
 )
+from fl_app.federation.parcel import Parcel
 from fl_app.grids.device_grid import DeviceGrid
 from fl_app.run_folder import RunFolder
 from strategies.registry import NodeInfo, NodeRegistry
 from thinwire_link import Codec, Link
 from thinwire_link.codecs.catalog import parse, parse_built_in, spell
 from thinwire_link.common.errors import FederationError, InputError, one_line
+from thinwire_link.common.notation import names_a_module
 
 PACKAGES = ("thinwire_link", "strategies", "clients", "fl_app")
+_AGAIN = "run thinwire federate with it"
 
 
 @cache
@@ -62,7 +69,8 @@ class DeviceExperiment(DealtExperiment):
         local_data = LocalData.read(device.folder, migration.description)
         if own := device.data or settings.data:
             try:
-                brought = load_like(str(absolute(own, str(device.folder))), local_data.data)
+                path = str(absolute(own, str(device.folder)))
+                brought = load_like(path, local_data.data, is_private=bool(config.dp_sgd))
             except InputError:
                 if not config.dp_sgd:
                     raise
@@ -73,7 +81,9 @@ class DeviceExperiment(DealtExperiment):
             raise InputError(f"{device.folder / settings.FILE}: shard: it must be below nodes")
         self.has_public_test_set = local_data.whole_test_set
         nodes = max(nodes, settings.nodes)  # Devices may have been added since.
-        super().__init__(config, local_data.data, local_data.plan(settings.shard, nodes))
+        plan = local_data.plan(settings.shard, nodes, is_private=bool(config.dp_sgd))
+        self._received = Parcel.read(device.files)
+        super().__init__(config, self._received.described(local_data.data), plan)
 
     def link(self, nodes: int = 1) -> Link:
         """Return the link, with the device's own codec if it has one."""
@@ -86,7 +96,7 @@ class DeviceExperiment(DealtExperiment):
         return self.data.scaling
 
     def node_info(self, number: int, nodes: int) -> NodeInfo:
-        """Also name the federation, the code and, without privacy, the label counts."""
+        """Also name the federation, the code and any label counts."""
         own = self.settings.shard, self.settings.nodes
         if number != own[0] or nodes < own[1]:
             raise InputError(f"its folder is shard {own[0]} of {own[1]}, not {number} of {nodes}")
@@ -94,8 +104,9 @@ class DeviceExperiment(DealtExperiment):
             self.plan(nodes).shards[number].labels, minlength=self.data.num_classes
         )
         extra: dict[str, object] = {"digest": self.settings.id, "code": code_digest()}
-        extra["labels"] = [] if self.config.dp_sgd else labels.tolist()
+        extra["labels"] = [] if self.config.is_discreet else labels.tolist()
         extra["uplink"] = self.settings.uplink or ""
+        extra["least_nodes"] = self.settings.least_nodes
         extra["metered"] = bool(self.settings.monthly_megabytes)
         return super().node_info(number, nodes).model_copy(update=extra)
 
@@ -121,12 +132,44 @@ class ServerExperiment(DealtExperiment):
         self.removed = [n for n in self.settings.shut_out(self.folder) if n < self.nodes]
         self._own_uplinks: dict[int, Codec] = {}
         self._spent: dict[int, float] = {}
-        self.knows_labels = not config.dp_sgd
         self._prepared = load_config({**self.settings.settings, "base-dir": config.base_dir})
         local_data = LocalData.read(self.folder, migration.description)
         self._counts = np.zeros((self.nodes, local_data.data.num_classes), np.int64)
         plan = _ReportedPlan(**vars(local_data.plan(None, self.nodes)), counts=self._counts)
-        super().__init__(config, local_data.data, plan)
+        self._is_described_anew = False
+        super().__init__(config, self._described(local_data.data, config), plan)
+
+    def _described(self, data: Dataset, config: Config) -> Dataset:
+        """Return the server's data with a description that shows nothing of private samples."""
+        if data.is_private or not (config.dp_sgd and self._data_options(config).is_private):
+            return data
+        if self.settings.own_data:
+            return replace(data, is_private=True)
+        lacks_class = data.task.has_classes and len(np.unique(data.y_test)) < data.num_classes
+        if data.columns is not None or lacks_class:
+            found = "classes" if data.columns is None else "columns' categories and ranges"
+            raise InputError(f"privacy: the {found} come from the devices' samples; {_AGAIN}")
+        self._is_described_anew = True
+        data = described_by_test_set(data)
+        scaling = chosen_scaling(config.input_scaling, values_of(data.x_test), data.scaling)
+        return replace(data, scaling=scaling)
+
+    def parcel(self) -> Parcel:
+        """Return what the devices need besides their folders, the settings and any code."""
+        try:
+            parcel = self.model_parcel()
+        except NeedsCode as cause:
+            if self.model_name.startswith(PYTHON_PREFIX):
+                raise InputError(f"model: {cause}; name its function as module:function") from None
+            parcel = Parcel()
+        if parcel.weights and self.settings.accept_code and names_a_module(self.model_name):
+            parcel = Parcel()  # The function gives those weights without any bytes.
+        return parcel.describing(self.data) if self._is_described_anew else parcel
+
+    @property
+    def knows_labels(self) -> bool:
+        """Whether the devices tell their label counts, and not only their totals."""
+        return not self.config.is_discreet
 
     @property
     def scaling(self) -> Scaling:
@@ -135,7 +178,8 @@ class ServerExperiment(DealtExperiment):
 
     def check(self, nodes: int, *, deployed: bool = True) -> None:
         """Also refuse settings that the folders were not written for."""
-        config, prepared, again = self.config, self._prepared, "run thinwire federate with it"
+        config = self.config
+        prepared = self._prepared
         if nodes != self.nodes:
             raise InputError(f"nodes: the federation has {self.nodes}, not {nodes}")
         if self.removed and config.quorum > (left := nodes - len(self.removed)):
@@ -145,16 +189,16 @@ class ServerExperiment(DealtExperiment):
         if config.window == "auto":
             given["window"] = dealt["window"]
         for key in (key for key in keys_with(Flag.DEALING) if given[key] != dealt[key]):
-            raise InputError(f"{key}: the devices' data was dealt with {dealt[key]!r}; {again}")
+            raise InputError(f"{key}: the devices' data was dealt with {dealt[key]!r}; {_AGAIN}")
         if (config.validates and not prepared.validates) or (
             config.nodes_validate and not prepared.nodes_validate
         ):
             rule = next(k for k in ("target-accuracy", "target-loss", "patience") if given[k])
-            raise InputError(f"{rule}: the folders have no validation samples for it; {again}")
+            raise InputError(f"{rule}: the folders have no validation samples for it; {_AGAIN}")
         if config.dp_sgd and config.own_models and not prepared.own_models:
             raise InputError(
                 f"privacy: devices withhold scores of their own samples, and under strategy="
-                f"{config.strategy} they need the server's test set; {again}"
+                f"{config.strategy} they need the server's test set; {_AGAIN}"
             )
         super().check(nodes, deployed=deployed)
 
@@ -194,6 +238,11 @@ class ServerExperiment(DealtExperiment):
             raise FederationError(
                 f"node {info.shard} has monthly-megabytes, which direct links would bypass; "
                 "set peer-links=relay"
+            )
+        if info.least_nodes > (active := self.config.active(self.nodes - len(self.removed))):
+            raise FederationError(
+                f"node {info.shard} demands a sum over {info.least_nodes} nodes, "
+                f"but a round has {active}"
             )
         self._admit_uplink(info)
         self._counts[info.shard], self._spent[info.shard] = counts, info.epsilon

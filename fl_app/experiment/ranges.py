@@ -13,9 +13,9 @@ from thinwire_link.common.errors import FederationError
 _RANGE = "range"
 
 
-def answer(data: Dataset, config: Config) -> RecordDict:
-    """Return a device's range if it is far outside. A private device tells nothing."""
-    own = None if config.dp_sgd else rescaling.range_if_far(data)
+def answer(data: Dataset) -> RecordDict:
+    """Return a device's range if it is far outside."""
+    own = rescaling.range_if_far(data)
     if own is None:
         return RecordDict()
     return RecordDict({_RANGE: ConfigRecord({_RANGE: own.astype("<f4").tobytes()})})

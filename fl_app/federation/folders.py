@@ -11,13 +11,14 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from clients.privacy import DPSGD
 from clients.privacy import parse as parse_privacy
-from fl_app import atomic
+from fl_app import atomic, migration
 from fl_app.federation.pipe import STATE as STATE
 from strategies.registry import MAX_NODES
 from strategies.text_file import read_toml
 from thinwire_link.codecs.catalog import parse_built_in
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError
+from thinwire_link.secure import MOST_DEMANDED, USUAL_LEAST_NODES
 
 FORMAT = 3
 AUTHORITY, CERTIFICATE, TLS_KEY = "ca.pem", "certificate.pem", "tls.key"
@@ -59,6 +60,12 @@ def _privacy(text: str) -> str:
     return text
 
 
+def _least_nodes(value: Any) -> Any:
+    if not (isinstance(value, bool) or (isinstance(value, int) and 2 <= value <= MOST_DEMANDED)):
+        raise ValueError(f"should be true, false or 2 to {MOST_DEMANDED} nodes, not {value!r}")
+    return value
+
+
 class _SettingsFile(BaseModel):
     """The keys that the TOML files of the server and of the devices share."""
 
@@ -75,6 +82,8 @@ class _SettingsFile(BaseModel):
     nodes: Annotated[int, Field(ge=1, le=MAX_NODES)]
     server: Address
     secure: bool = True
+    accept_code: Annotated[bool, Field(strict=True)] | None = None
+    """Whether a device runs code that a run sends or names. The server's is for new devices."""
 
     def write(self, folder: Path) -> None:
         values = self.model_dump(by_alias=True, exclude_none=True) | {"format": FORMAT}
@@ -87,7 +96,7 @@ class _SettingsFile(BaseModel):
         if not path.is_file():
             raise InputError(f"{folder} has no {cls.FILE}; thinwire federate writes such folders")
         try:
-            return cls.model_validate(read_toml(path))
+            return cls.model_validate(migration.member_settings(read_toml(path)))
         except ValidationError as error:
             raise InputError(f"{path}: {'; '.join(notation.complaints(error))}") from None
 
@@ -126,7 +135,8 @@ class DeviceSettings(_SettingsFile):
     keep_alive: Seconds | None = None
     privacy: Annotated[str, AfterValidator(_privacy)] | None = None
     """The budget for all runs together. The device refuses a run without `privacy`."""
-    accept_code: Annotated[bool, Field(strict=True)] | None = None
+    secure_aggregation: Annotated[Any, AfterValidator(_least_nodes)] = None
+    """True, or the fewest nodes in a sum. The device refuses a run without secure aggregation."""
 
     @property
     def demand(self) -> DPSGD | None:
@@ -134,9 +144,14 @@ class DeviceSettings(_SettingsFile):
         return parse_privacy(self.privacy or "none")
 
     @property
-    def runs_code(self) -> bool:
-        """Whether it runs code that a server sends or names. Such code could undo a `demand`."""
-        return not self.demand if self.accept_code is None else self.accept_code
+    def least_nodes(self) -> int:
+        """The fewest nodes in a sum that `secure_aggregation` demands, or 0."""
+        wanted = self.secure_aggregation
+        return USUAL_LEAST_NODES if wanted is True else int(wanted or 0)
+
+    def runs_code(self, *, is_supernode: bool = False) -> bool:
+        """Whether it runs code. Flower's SuperNode runs the server's app anyway."""
+        return is_supernode and not self.demand if self.accept_code is None else self.accept_code
 
 
 def server_folder(path: Path) -> Path:
@@ -155,9 +170,13 @@ class DeviceFolder:
 
     folder: Path
     data: str = ""
+    files: Path | None = None
+    """Where `thinwire device` has put the run's files."""
 
     @classmethod
     def of(cls, node_config: Mapping[str, Any]) -> "DeviceFolder | None":
-        """Return what a SuperNode's config names as `device` and `data`."""
-        folder = node_config.get("device")
-        return cls(Path(str(folder)), str(node_config.get("data", ""))) if folder else None
+        """Return what a SuperNode's config names as `device`, `data` and `files`."""
+        if not (folder := node_config.get("device")):
+            return None
+        files = Path(node_config["files"]) if "files" in node_config else None
+        return cls(Path(str(folder)), str(node_config.get("data", "")), files)

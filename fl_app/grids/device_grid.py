@@ -6,6 +6,7 @@ from flwr.app import Error, Message, MessageType
 from flwr.serverapp import Grid
 
 from fl_app.config import Config
+from fl_app.federation.parcel import Parcel
 from fl_app.grids import envelope
 from fl_app.grids.run_grid import PollingGrid
 from thinwire_link.common import records
@@ -38,7 +39,7 @@ class DeviceGrid(PollingGrid):
             return grid
         return SuperLinkGrid(grid) if is_deployment(grid) else None
 
-    def begin(self, key: bytes, config: Config, nodes: int) -> None:
+    def begin(self, key: bytes, config: Config, nodes: int, parcel: Parcel) -> None:
         """Start a run. This comes before any message."""
         self._key, self._config = key, config
 
@@ -73,6 +74,15 @@ class SuperLinkGrid(DeviceGrid):
 
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
+
+    def begin(self, key: bytes, config: Config, nodes: int, parcel: Parcel) -> None:
+        """Send no parcel: Flower's own bundle has the model's code."""
+        if parcel.description:
+            raise FederationError(
+                "privacy: the folders have the scale of the training samples, and Flower's "
+                "SuperLink cannot change it; run thinwire federate with privacy"
+            )
+        super().begin(key, config, nodes, parcel)
 
     def get_node_ids(self) -> Iterable[int]:
         """Return the connected nodes."""

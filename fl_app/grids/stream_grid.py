@@ -1,14 +1,18 @@
 """The Flower `Grid` over the device link."""
 
+import io
 import itertools
 import secrets
+import zipfile
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from flwr.app import Message, RecordDict
 
 from fl_app.config import Config
+from fl_app.federation import demands
+from fl_app.federation.parcel import EMPTY, Parcel, settings_for_devices
 from fl_app.grids import packing
 from fl_app.grids.device_grid import WITHOUT_MODEL, DeviceGrid
 from fl_app.grids.hub_client import Answer, HubClient, Result, RunStart
@@ -20,19 +24,20 @@ FIRST_NODE_ID = 1000
 _KEPT_ANSWERS = 4
 """How many of a node's answers wait to be pulled. Nobody pulls those that came too late."""
 _LONGEST_WAIT = 0.25
-_OF_THE_SERVER = ("output-dir", "launcher-dir", "label", "resume", "engine")
-"""The settings that mean nothing to a device."""
 
 
 class StreamGrid(DeviceGrid):
     """Sends through a running `thinwire server`. A device's node id follows from its shard.
 
     Args:
-        app: A zip of the files that devices need, such as a user's model.
+        code: Returns the files of code by their paths, given the settings that name any.
     """
 
-    def __init__(self, hub: HubClient, app: bytes = b"") -> None:
-        self._hub, self._app = hub, app
+    def __init__(
+        self, hub: HubClient, code: Callable[[dict[str, Any]], dict[str, bytes]] = lambda _: {}
+    ) -> None:
+        self._hub = hub
+        self._code = code
         # Neither may be mistaken for one of the last run, or for one in a checkpoint.
         self._numbers, self._prefix = itertools.count(secrets.randbits(30)), secrets.token_hex(8)
         self._sent: dict[int, Message] = {}
@@ -41,15 +46,18 @@ class StreamGrid(DeviceGrid):
         self._is_fresh = False
         """Whether answers have been fetched since replies were last pulled."""
 
-    def begin(self, key: bytes, config: Config, nodes: int) -> None:
-        """Send the devices the settings that are not at their defaults, and the app."""
-        super().begin(key, config, nodes)
-        self._hub.call("begin", RunStart(key.hex(), nodes, _for_devices(config), self._app))
+    def begin(self, key: bytes, config: Config, nodes: int, parcel: Parcel = EMPTY) -> None:
+        """Send the devices the settings, the parcel, and any code that they cannot do without."""
+        super().begin(key, config, nodes, parcel)
+        settings = settings_for_devices(config)
+        code = self._code({name: settings[name] for name in demands.naming_code(settings, parcel)})
+        files = _zipped(parcel.files() | code)
+        self._hub.call("begin", RunStart(key.hex(), nodes, settings, files))
         self.limit_replies(WITHOUT_MODEL)
 
     def change_settings(self, config: Config) -> None:
         """Send the settings again."""
-        self._hub.call("change_settings", _for_devices(config))
+        self._hub.call("change_settings", settings_for_devices(config))
 
     def limit_replies(self, size: int) -> None:
         """Have the server cut off a device that announces a longer reply."""
@@ -103,9 +111,13 @@ class StreamGrid(DeviceGrid):
         return [_reply(*self._answers.pop(key)) for key in message_ids if key in self._answers]
 
 
-def _for_devices(config: Config) -> dict[str, Any]:
-    values = config.as_run_config()
-    return {name: values[name] for name in config.given() if name not in _OF_THE_SERVER}
+def _zipped(files: Mapping[str, bytes]) -> bytes:
+    """Return an archive without dates, so that devices can tell files that they have."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        for name, content in sorted(files.items()):
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, 9)
+    return data.getvalue() if files else b""
 
 
 def _reply(request: Message, answer: Answer) -> Message:

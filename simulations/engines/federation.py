@@ -1,16 +1,15 @@
 """The engine of a federation: the ServerApp in a process of this machine, with a `StreamGrid`."""
 
-import io
 import tempfile
 import time
-import zipfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from flwr.serverapp import Grid
 
 from clients.models import saved
-from fl_app.config import load_config
+from fl_app.config import Config, load_config
 from fl_app.federation.folders import server_folder
 from fl_app.grids.hub_client import HubClient
 from fl_app.grids.stream_grid import StreamGrid
@@ -48,17 +47,17 @@ class FederationEngine(LocalEngine):
 def stream_grid(job: dict[str, Any], *_: Any) -> Grid:
     """Return the grid for a run's process."""
     config = load_config(job["run_config"])
-    with tempfile.TemporaryDirectory() as scratch:
-        app, data = Path(scratch), io.BytesIO()
-        if job["send_code"]:
-            bundle.add_code(app)
-        bundle.add_own_modules(app, job["run_config"])
-        if notation.is_path(config.model):
-            saved.add_to_bundle(config.path(config.model), app)
-        files = sorted(app.rglob("*.py"))
-        with zipfile.ZipFile(data, "w") as archive:
-            for path in files:  # Without dates, so that devices can tell files that they have.
-                name = zipfile.ZipInfo(path.relative_to(app).as_posix())
-                archive.writestr(name, path.read_bytes(), zipfile.ZIP_DEFLATED, 9)
     hub = HubClient(server_folder(config.path(config.federation)))
-    return StreamGrid(hub, data.getvalue() if files else b"")
+    return StreamGrid(hub, partial(_code, config, send_code=job["send_code"]))
+
+
+def _code(config: Config, named: dict[str, Any], *, send_code: bool) -> dict[str, bytes]:
+    """Return the user's modules that some settings name, and with `send_code` thinwire's own."""
+    with tempfile.TemporaryDirectory() as scratch:
+        app = Path(scratch)
+        if send_code:
+            bundle.add_code(app)
+        bundle.add_own_modules(app, named | {"base-dir": config.base_dir})
+        if notation.is_path(named.get("model", "")):
+            saved.add_to_bundle(config.path(config.model), app)
+        return {path.relative_to(app).as_posix(): path.read_bytes() for path in app.rglob("*.py")}

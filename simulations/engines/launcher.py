@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from clients.models import choice
 from clients.models.from_python import PythonModel
 from fl_app import run_folder
 from fl_app.checkpoints import resumption
@@ -62,12 +63,14 @@ def check(
     experiment = experiment_of(config)
     experiment.check(nodes)
     if config.resume:
-        resumption.check_data(folder, experiment.data.digest)
+        resumption.check_data(folder, experiment.data)
     if info.get("status") == "finished":
         stop, last = Stop(info.get("stopped_by", Stop.ROUNDS)), len(folder.rows("rounds")) - 1
         if not (stop.can_go_on and config.num_server_rounds > last):
             return False
-    PythonModel.needed_by(config.model, models, first_model(config), config.is_remote)
+    # A function's network reaches devices as its configuration.
+    is_stuck = config.ray_address or (config.federation and choice.is_saved(config.model))
+    PythonModel.needed_by(config.model, models, first_model(config), bool(is_stuck))
     return True
 
 

@@ -110,8 +110,11 @@ def _federate(args: argparse.Namespace) -> int:
     overrides = parse_overrides(args.overrides)
     config, nodes = settings.gather(args.file, overrides, args.nodes or len(devices) or None)
     layout = preparation.Layout.of(args.server, devices, nodes, secure=not args.insecure)
-    preparation.write(config, layout, out := config.path(args.out), own_data=args.own_data)
-    print(preparation.next_steps(layout, out, own_data=args.own_data))
+    out = config.path(args.out)
+    reason = preparation.write(
+        config, layout, out, own_data=args.own_data, accept_code=args.accept_code
+    )
+    print(preparation.next_steps(layout, out, own_data=args.own_data, code_reason=reason))
     return 0
 
 
@@ -119,13 +122,17 @@ def _change_members(args: argparse.Namespace) -> int:
     from thinwire.federate import membership
 
     unused = [args.file, args.nodes, args.overrides, args.devices, args.insecure]
-    if any(unused) or (args.own_data and args.add is None):
-        raise thinwire.InputError("--add takes only --out and --own-data, and --remove only --out")
+    if any(unused) or ((args.own_data or args.accept_code) and args.add is None):
+        raise thinwire.InputError(
+            "--add takes only --out, --own-data and --accept-code, and --remove only --out"
+        )
     folder = Path(args.out).expanduser().absolute()
     if args.add is None:
         print(membership.remove(folder, args.remove))
     else:
-        print(membership.add(folder, args.add, own_data=args.own_data))
+        print(
+            membership.add(folder, args.add, own_data=args.own_data, accept_code=args.accept_code)
+        )
     return 0
 
 
@@ -231,6 +238,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Flower reads whether to call home as it is imported. A download of a data set needs Keras.
     os.environ.update(QUIET | dict(os.environ) | {"KERAS_BACKEND": "tensorflow"})
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Our own messages say why a link is down.
+    os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # gRPC's own resolver knows no mDNS.
     try:
         code: int = _COMMANDS[args.command](args)
     except KeyboardInterrupt:

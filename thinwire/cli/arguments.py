@@ -136,6 +136,9 @@ def _add_deployment(commands: Any, common: argparse.ArgumentParser) -> None:
     federate.add_argument(
         "--own-data", action="store_true", help="devices bring their data; dataset is for testing"
     )
+    federate.add_argument(
+        "--accept-code", action="store_true", help="devices run code that the server sends"
+    )
     federate.add_argument("--insecure", action="store_true", help="no TLS and no authentication")
 
     server = commands.add_parser("server", help="start a federation's server")

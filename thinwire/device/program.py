@@ -29,7 +29,7 @@ class Checked(BaseModel):
     limit: int = 0
     data: str = ""
     privacy: str = ""
-    runs_code: bool = True
+    runs_code: bool = False
     problem: str = ""
 
 
@@ -48,6 +48,8 @@ def start(folder: Path, data: str = "", *, only_check: bool = False) -> None:
         _log.info("Data:        %s", checked.data)
         if checked.privacy:
             _log.info("Privacy:     %s", checked.privacy)
+        if checked.runs_code:
+            _log.info("Code:        it runs what the server sends; accept-code = false stops that")
         usage = allowance.Allowance(folder / STATE / allowance.FILE, checked.limit)
         if usage.limit:
             _log.info("Allowance:   %s", usage)

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import hashlib
-import io
 import json
 import logging
+import re
 import shutil
 import socket
 import sys
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from thinwire.stream.session import Kind, StreamMessage
 _FINISH_SECONDS = 30
 _ORPHAN_SECONDS = 3600
 """How long a trainer waits for its run to be resumed, once a restarted server has forgotten it."""
+_DATA_FILE = re.compile(rf"{pipe.PARCEL}/[a-z]+")
+_MOST_FILE_BYTES = 1 << 26
 _ENDED = b"its trainer ended; the system may have ended it for lack of memory"
 _log = logging.getLogger("thinwire")
 
@@ -39,10 +42,10 @@ class TrainingProcess:
     Args:
         state: The folder for what the device writes.
         node_config: What the ClientApp is told of this device.
-        runs_code: Whether it takes the files that a run sends.
+        runs_code: Whether it takes code among the files that a run sends.
     """
 
-    def __init__(self, state: Path, node_config: dict[str, Any], runs_code: bool = True) -> None:
+    def __init__(self, state: Path, node_config: dict[str, Any], runs_code: bool = False) -> None:
         self._state, self._node_config, self._runs_code = state, node_config, runs_code
         self._archive = state / "app.zip"
         self.app = digest(self._archive.read_bytes()) if self._archive.exists() else ""
@@ -99,7 +102,7 @@ class TrainingProcess:
                 await self.finish()
                 _log.info("A run has started.")
             self._start = start
-            if message.body and self._runs_code:
+            if message.body:
                 with atomic.replacing(self._archive) as draft:
                     draft.write_bytes(message.body)
                 self.app = digest(message.body)
@@ -115,11 +118,9 @@ class TrainingProcess:
         shutil.rmtree(folder := self._state / "app", ignore_errors=True)
         folder.mkdir()
         if self._start["app"]:
-            if not self._runs_code:
-                raise PermissionError("the run sends code, and the device lacks accept-code=true")
             if self._start["app"] != self.app:
                 raise OSError(f"{self._archive} could not be written")
-            zipfile.ZipFile(io.BytesIO(self._archive.read_bytes())).extractall(folder)
+            self._unpack(folder)
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", trainer.__file__, str(theirs.fileno()), str(folder)]
@@ -131,8 +132,23 @@ class TrainingProcess:
         self._reader = asyncio.create_task(self._read(reader, writer))
         self._send_settings()
 
+    def _unpack(self, folder: Path) -> None:
+        """Write the run's files, or raise `OSError` if the device does not take them."""
+        try:
+            with zipfile.ZipFile(self._archive) as archive:
+                code = [name for name in archive.namelist() if not _DATA_FILE.fullmatch(name)]
+                if code and not self._runs_code:
+                    cause = f"the run sends code, and the device {pipe.TO_ACCEPT_CODE}"
+                    raise PermissionError(f"{cause} (the code is in {code[0][:60]})")
+                if sum(file.file_size for file in archive.infolist()) > _MOST_FILE_BYTES:
+                    raise OSError(f"the run's files have over {_MOST_FILE_BYTES >> 20} MB")
+                archive.extractall(folder)
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
+            raise OSError("the run's files are damaged") from None
+
     def _send_settings(self) -> None:
-        self._write(pipe.SETTINGS, json.dumps(self._start | {"node": self._node_config}).encode())
+        node = self._node_config | {"files": str(self._state / "app")}
+        self._write(pipe.SETTINGS, json.dumps(self._start | {"node": node}).encode())
 
     def _write(self, number: int, head: bytes = b"", body: bytes = b"") -> None:
         assert self._running

@@ -34,7 +34,7 @@ def _changing(path: Path) -> Iterator[tuple[Path, ServerSettings]]:
         hub.call("status")
 
 
-def add(path: Path, host: str, *, own_data: bool = False) -> str:
+def add(path: Path, host: str, *, own_data: bool = False, accept_code: bool = False) -> str:
     """Write the next device's folder beside the server's, and return what to do with it."""
     with _changing(path) as (server, settings):
         shard, own_data = settings.nodes, own_data or settings.own_data
@@ -50,7 +50,8 @@ def add(path: Path, host: str, *, own_data: bool = False) -> str:
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=server.parent) as parent:
             data = own_data_file(local_data.data) * own_data
             draft = Path(parent, folder.name)
-            write_device(draft, server, settings, authority, shard=shard, port=port, data=data)
+            given = settings.model_copy(update={"accept_code": True}) if accept_code else settings
+            write_device(draft, server, given, authority, shard=shard, port=port, data=data)
             local_data.write(draft)
             draft.replace(folder)
         settings.write(server)
@@ -59,6 +60,8 @@ def add(path: Path, host: str, *, own_data: bool = False) -> str:
         f"  thinwire device {folder.name}" + " --data FILE" * own_data,
         "It takes part from the next new run on.",
     ]
+    if given.accept_code:
+        lines.append("It runs any code that the server sends.")
     if not own_data:
         lines.append(
             f"Its {local_data.own} samples are the last of {shard + 1} shards. The other devices "
@@ -84,6 +87,8 @@ def _local_data(server: Path, settings: ServerSettings, own_data: bool) -> Local
     extras = {"validation": config.nodes_validate, "whole_test_set": config.own_models}
     if own_data:
         return LocalData.cut(known.data, known.plan(None, 1), None, **extras)
+    if known.data.is_private:
+        raise InputError("--add: a further shard would repeat private samples; give --own-data")
     try:
         options = config.data_options(json.dumps(known.data.description()))
         experiment = Experiment(config, load(config.data_source, options))

@@ -17,9 +17,10 @@ from clients.data.windows import values_of
 from clients.shards.local_data import LocalData
 from fl_app.config import Config, keys_with
 from fl_app.config.types import Flag
-from fl_app.experiment import Experiment
-from fl_app.federation import folders
+from fl_app.experiment import Experiment, NeedsCode
+from fl_app.federation import demands, folders
 from fl_app.federation.folders import DeviceSettings, ServerSettings, split_address
+from fl_app.federation.parcel import settings_for_devices
 from thinwire.federate.credentials import Authority, write_node_key
 from thinwire_link.common import notation
 from thinwire_link.common.errors import InputError
@@ -57,18 +58,37 @@ class Layout:
         return cls(nodes, address, places, secure)
 
 
-def write(config: Config, layout: Layout, out: Path, *, own_data: bool = False) -> None:
-    """Write `server/` and `device0/`, `device1/`, … into a new or empty folder."""
+def write(
+    config: Config, layout: Layout, out: Path, *, own_data: bool = False, accept_code: bool = False
+) -> str:
+    """Write `server/` and `device0/`, `device1/`, … into a new or empty folder.
+
+    Return why the devices accept code, if they do.
+    """
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder, and nothing is overwritten")
     experiment = _experiment(config, own_data)
     experiment.check(layout.nodes, deployed=True)
+    reason = "you gave --accept-code" if accept_code else _need_of_code(experiment)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=out.parent) as parent:
         (draft := Path(parent, "federation")).mkdir(mode=0o700)
-        _write_members(config, layout, draft, own_data_file(experiment.data) * own_data)
+        _write_members(
+            config, layout, draft, own_data_file(experiment.data) * own_data, bool(reason)
+        )
         _deal(experiment, layout.nodes, draft, own_data)
         draft.replace(out)
+    return reason
+
+
+def _need_of_code(experiment: Experiment) -> str:
+    """Return why a run with the federation's own settings would send code, if it would."""
+    try:
+        parcel = experiment.model_parcel()
+    except NeedsCode as cause:
+        return f"the model needs it: {cause}"
+    keys = demands.naming_code(settings_for_devices(experiment.config), parcel)
+    return f"{keys[0]} names code of your own" if keys else ""
 
 
 def own_data_file(data: Dataset) -> str:
@@ -78,6 +98,8 @@ def own_data_file(data: Dataset) -> str:
 
 def _experiment(config: Config, own_data: bool) -> Experiment:
     """Where no device trains on them, all samples of a file without a test part are for testing."""
+    if own_data:  # The example is public.
+        config = config.model_copy(update={"privacy": "none"})
     experiment = Experiment(config.model_copy(update={"peer_links": "auto"}))
     if own_data and not config.validates and "test-fraction" not in config.given():
         source = locate(cache.file_of(config.data_source), options := config.data_options())[0]()
@@ -102,7 +124,7 @@ def _settings(config: Config) -> dict[str, Any]:
     return _DEFAULTS | given | {key: str(config.path(given[key])) for key in files}
 
 
-def _write_members(config: Config, layout: Layout, out: Path, data: str) -> None:
+def _write_members(config: Config, layout: Layout, out: Path, data: str, code: bool) -> None:
     name, (host, port) = secrets.token_hex(8), layout.server
     settings = ServerSettings(
         id=name,
@@ -111,6 +133,7 @@ def _write_members(config: Config, layout: Layout, out: Path, data: str) -> None
         server=f"{host}:{port}",
         devices=[f"{host}:{port}" for host, port in layout.devices],
         own_data=bool(data),
+        accept_code=code or None,
         made_in=config.base_dir,
         settings=_settings(config),
     )
@@ -138,7 +161,7 @@ def write_device(
 ) -> None:
     """Make a device's folder with its settings and keys, and register it in the `server`'s."""
     folder.mkdir()
-    common = federation.model_dump(include={"id", "nodes", "secure", "server"})
+    common = federation.model_dump(include={"id", "nodes", "secure", "server", "accept_code"})
     DeviceSettings(**common, shard=shard, peer_port=port, data=data).write(folder)
     if authority:
         authority.admit(folder, f"device{shard}", [folders.node_name(shard)])
@@ -148,7 +171,7 @@ def write_device(
 def _deal(experiment: Experiment, nodes: int, out: Path, own_data: bool) -> None:
     config, plan = experiment.config, experiment.plan(nodes)
     data = replace(experiment.data, scaling=experiment.scaling)
-    data = replace(data, full_scale=full_scale(values_of(data.x_train)))
+    data = replace(data, full_scale=full_scale(values_of(data.measurable[0])))
     LocalData.cut(data, plan, None, validation=True, whole_test_set=True).write(out / "server")
     extras = {"validation": config.nodes_validate, "whole_test_set": config.own_models}
     for shard in range(nodes):
@@ -157,7 +180,7 @@ def _deal(experiment: Experiment, nodes: int, out: Path, own_data: bool) -> None
         )
 
 
-def next_steps(layout: Layout, out: Path, *, own_data: bool) -> str:
+def next_steps(layout: Layout, out: Path, *, own_data: bool, code_reason: str) -> str:
     """Return what to do with the folders."""
     place, last = shlex.quote(str(out)), layout.nodes - 1
     lines = [
@@ -170,6 +193,8 @@ def next_steps(layout: Layout, out: Path, *, own_data: bool) -> str:
     ]
     if layout.secure:
         lines.append(f"Keep {folders.AUTHORITY_KEY} safe: only federate --add needs it.")
+    if code_reason:
+        lines.append(f"The devices run any code that the server sends, since {code_reason}.")
     if not layout.devices:
         lines.append("Consensus will be relayed. For direct links, give --devices.")
     if not layout.secure:

@@ -20,7 +20,17 @@ class Devices(DeviceGrid):
         self.folder, self.late = folder, late
         self.inner = LocalGrid(self.answer, nodes, settings, absent=[nodes - 1] * bool(late))
 
+    def begin(self, key, config, nodes, parcel):
+        """A device that gets no files takes code, as under Flower's SuperNode."""
+        super().begin(key, config, nodes, parcel)
+        self.parcel, self.files = parcel, self.folder / f"files-{key.hex()}"
+        for name, data in parcel.files().items():
+            (self.files / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.files / name).write_bytes(data)
+
     def answer(self, message, context):
+        if self.files.exists():
+            context.node_config["files"] = str(self.files)
         shard = context.node_config["partition-id"]
         context.node_config["device"] = str(self.folder / f"device{shard}")
         context.node_config[RUN_KEY] = self._key.hex()
@@ -62,6 +72,7 @@ class Lab:
         given |= {key.replace("_", "-"): value for key, value in settings.items()}
         config = gather(None, given, None)[0].as_run_config()
         self.grid = (devices := Devices(self.folder, nodes, config, late)).inner
+        self.devices = devices
         self.grid.tamper = tamper or self.grid.tamper
         server_app.app(devices, Context(1, 0, {}, RecordDict(), config))
         return table(self.parent / out, "nodes")

@@ -98,12 +98,16 @@ def test_devices_train_as_their_simulation_does_while_the_fleet_changes(
 
     services[-1].process.terminate()
     services.pop().process.wait(30)
-    with (tmp_path / "ours/device2/device.toml").open("a") as file:
-        file.write("accept-code = false\n")
+    file = tmp_path / "ours/device2/device.toml"
+    file.write_text(file.read_text().replace("accept-code = true\n", ""))
     services.append(thinwire("device", "ours/device2"))
     services[0].until(lambda: [d["node"] for d in status() if d["online"]] == [1, 2])
     refusal = thinwire("run", "--federation", "ours", "--out", "refused").finish(1)
     assert "the run sends code, and the device lacks accept-code=true" in refusal
+    plain = settings("downlink=none", "num-server-rounds=1")  # The model is no code.
+    thinwire("run", "--federation", "ours", "--out", "plain", *plain).finish(0)
+    assert table(tmp_path / "plain", "rounds").nodes_trained[1] == 2
+    assert not list((tmp_path / "ours/device2/state/app").rglob("*.py"))
 
     for service in reversed(services):
         service.process.terminate()
