@@ -184,6 +184,12 @@ class Alarms:
     normals: list[Normal]
     places: list[int | None]
 
+    @property
+    def longest_run(self) -> int:
+        """How many rows before a window can decide whether it is an alarm."""
+        reaches = (reach for normal in self.normals for row in normal.reaches[4:] for reach in row)
+        return _RECENT_ROWS + math.ceil(max(filter(None, reaches), default=0))
+
     def normal_of(self, node: int) -> Normal:
         """Return what is normal for a node."""
         if not 0 <= node < len(self.places):

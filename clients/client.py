@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from clients.data import Dataset
 from clients.data.dataset import has_targets
+from clients.data.windows import Samples, subset
 from clients.learner import Batches, Learner, Noise, Score
 from clients.privacy.sampling import spaced_batches
 from clients.shards import Plan, rebalanced
@@ -59,7 +60,7 @@ class ShardClient(NumPyClient):
         self.evaluations = evaluations
         self.optimizer_state = optimizer_state
         self._plan = plan
-        self._own = plan.shards[shard]
+        self.own = plan.shards[shard]
         self._seed = seed
         self._config = learner.train_config
 
@@ -77,10 +78,10 @@ class ShardClient(NumPyClient):
         start = time.perf_counter()
         self._refuse_if_private("training without noise")
         number = int(config.get(SERVER_ROUND, 1))
-        kept = np.arange(len(self._own.train))
+        kept = np.arange(len(self.own.train))
         if self._config.rebalance:
             rng = self._rng("rebalance", number)
-            kept = rebalanced(self._own.labels, self.data.num_classes, rng)
+            kept = rebalanced(self.own.labels, self.data.num_classes, rng)
         places = self._config.batches(len(kept), self._rng("batches", number))
         batches = Batches(
             self._fetcher(self._rng("augment", number)),
@@ -102,8 +103,8 @@ class ShardClient(NumPyClient):
         """
         start = time.perf_counter()
         steps = paid.steps
-        examples = len(self._own.train)
-        usable = has_targets(self._own.targets(self.data))
+        examples = len(self.own.train)
+        usable = has_targets(self.own.targets(self.data))
         rng = np.random.default_rng(paid.stream.words(4, "u8"))
         drawn = spaced_batches(examples, paid.spacing, steps.rate, steps.count, paid.stream)
         config = replace(self._config, learning_rate=paid.learning_rate)
@@ -119,13 +120,28 @@ class ShardClient(NumPyClient):
         self.optimizer_state = trained.optimizer_state
         return trained.weights, examples, {"train-s": time.perf_counter() - start}
 
+    def fine_tuned(self, parameters: NDArrays, epochs: int) -> NDArrays:
+        """Return a copy that is trained for this node alone, at a rate that falls to 0."""
+        config = replace(self._config, epochs=epochs, steps=0)
+        rng = self._rng("personal", 0)
+        places = config.batches(len(self.own.train), rng)
+        rates = np.linspace(config.learning_rate, 0, len(places), endpoint=False, dtype=np.float32)
+        batches = Batches(self._fetcher(rng), places, rates)
+        return self.learner.train(parameters, None, batches, rng).weights
+
+    @property
+    def held_out(self) -> tuple[Samples, NDArray]:
+        """The node's own test samples, and their targets."""
+        tested = self.own.evaluation
+        return subset(self.data.x_test, tested), self.data.y_test[tested]
+
     def _refuse_if_private(self, request: str) -> None:
         if self._config.privacy:
             raise InputError(f"privacy: the node was asked for {request}")
 
     def _samples(self, positions: NDArray) -> tuple[NDArray, NDArray]:
-        x = self.data.x_train[self._own.train[positions]]
-        return x, self._own.targets(self.data, positions)
+        x = self.data.x_train[self.own.train[positions]]
+        return x, self.own.targets(self.data, positions)
 
     def _fetcher(self, rng: np.random.Generator) -> Callable[[NDArray], tuple[NDArray, NDArray]]:
         """Return a function from positions in the shard to samples and targets."""
@@ -141,17 +157,17 @@ class ShardClient(NumPyClient):
 
     def with_statistics(self, parameters: NDArrays) -> NDArrays:
         """Return the weights with batch-norm statistics that were taken on them."""
-        if not len(self._own.train):
+        if not len(self.own.train):
             return parameters
         rng = self._rng("statistics", 0)
-        places = self._config.batches(len(self._own.train), rng)[:STATISTICS_BATCHES]
+        places = self._config.batches(len(self.own.train), rng)[:STATISTICS_BATCHES]
         return self.learner.with_statistics(parameters, [self._samples(p)[0] for p in places], rng)
 
     def gradient(self, parameters: NDArrays, server_round: int) -> NDArrays:
         """Return the gradient of the loss on one batch, for the trainable weights."""
         self._refuse_if_private("a gradient without noise")
         rng = self._rng("gradient", server_round)
-        batch = rng.permutation(len(self._own.train))[: self._config.batch_size]
+        batch = rng.permutation(len(self.own.train))[: self._config.batch_size]
         return self.learner.gradient(parameters, *self._samples(batch), rng)
 
     def validation(self, parameters: NDArrays) -> Score:
@@ -172,7 +188,7 @@ class ShardClient(NumPyClient):
         key = data.task.node_metric
         metrics: dict[str, Scalar] = {}
         for name, x, indices, targets in (
-            ("self", data.x_train, self._own.train, self._own.targets(data)),
+            ("self", data.x_train, self.own.train, self.own.targets(data)),
             ("shared", data.x_test, shared, data.y_test[shared]),
         ):
             if name in self.evaluations and len(indices):
@@ -181,7 +197,7 @@ class ShardClient(NumPyClient):
         whole = bool(config.get(WHOLE_TEST_SET))
         if not (whole or "classes" in self.evaluations):
             return float("nan"), 0, metrics
-        tested = np.arange(len(data.y_test)) if whole else self._own.evaluation
+        tested = np.arange(len(data.y_test)) if whole else self.own.evaluation
         targets = data.y_test[tested]
         score = self.learner.score(parameters, data.x_test, tested, targets)
         metrics |= data.task.node_report(targets, score.predictions, full=whole)
@@ -189,7 +205,7 @@ class ShardClient(NumPyClient):
 
     def has_diverged(self, parameters: NDArrays) -> bool:
         """Whether the weights' loss on a few of the node's samples is NaN or infinite."""
-        few = self._own.train[:PROBE_SAMPLES]
-        targets = self._own.targets(self.data, slice(PROBE_SAMPLES))
+        few = self.own.train[:PROBE_SAMPLES]
+        targets = self.own.targets(self.data, slice(PROBE_SAMPLES))
         score = self.learner.score(parameters, self.data.x_train, few, targets)
         return len(few) > 0 and not np.isfinite(score.loss)

@@ -89,6 +89,11 @@ class Learner(ABC):
         self.train_config = train_config
 
     @property
+    def criterion(self) -> str:
+        """The score by which two models are compared."""
+        return "loss" if self.has_own_loss else self.task.metric
+
+    @property
     def outline(self) -> list[str]:
         """What tells this architecture from others. A resumed run must have the same."""
         return [f"{array.dtype}{array.shape}" for array in self.initial.values()]
@@ -143,12 +148,16 @@ class Learner(ABC):
 
     def baseline(self, x: Samples, targets: NDArray) -> tuple[str, Score]:
         """Return the name of the task's plain method, and its score on all samples."""
+        name, _ = self.task.baseline(x[:1])
+        return name, self.score_of(self.task.baseline_outputs, x, targets)
+
+    def score_of(self, model: Callable[[NDArray], NDArray], x: Samples, targets: NDArray) -> Score:
+        """Score another function from samples to outputs, by this model's loss."""
 
         def answer(samples: NDArray, y: NDArray) -> Answers:
-            return self.losses_of(samples, y, self.task.baseline(samples)[1].astype(np.float32))
+            return self.losses_of(samples, y, model(samples).astype(np.float32))
 
-        name, _ = self.task.baseline(x[:1])
-        return name, scored(self.task, answer, x, np.arange(len(x)), targets)
+        return scored(self.task, answer, x, np.arange(len(x)), targets)
 
     def reconstructing(self, weights: Arrays) -> Callable[[NDArray], NDArray]:
         """Return the function from a batch to its reconstruction, which needs no targets."""

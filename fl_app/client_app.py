@@ -8,11 +8,12 @@ from flwr.clientapp.typing import ClientAppCallable
 
 import clients
 from clients.faults import drops_out
-from fl_app.client import device_state, failures, latest_model
+from fl_app.client import device_state, failures, versions
 from fl_app.client.node import Node
 from fl_app.client.peer_node import PeerNode
 from fl_app.client.worker import identity, worker_for
 from fl_app.experiment import ranges
+from fl_app.federation import handover
 from fl_app.federation.folders import RESIDENT, DeviceFolder
 from strategies.asynchronous.compensation import CompensationMod
 from strategies.consensus.messages import Stage, StageRequest
@@ -124,7 +125,7 @@ def own_model(message: Message, context: Context) -> Message:
 
 def on_a_copy(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     """Save the state, and then leave it as it is, so that a longer run can go on from it."""
-    device_state.save(context, regardless=True, model=False)
+    device_state.save(context, regardless=True)
     state = RecordDict(dict(context.state))
     place = (context.run_id, context.node_id, context.node_config)
     return call_next(message, Context(*place, state, context.run_config))
@@ -132,8 +133,21 @@ def on_a_copy(message: Message, context: Context, call_next: ClientAppCallable) 
 
 @app.evaluate("final", mods=[on_a_copy, compression])
 def final_model(message: Message, context: Context) -> Message:
-    """Keep the model with which the run has ended, for the device's owner."""
-    latest_model.save(context, regardless=True)
+    """Keep the model with which the rounds have ended."""
+    versions.keep_final(context)
+    return Message(RecordDict(), reply_to=message)
+
+
+@app.query(handover.OFFER)
+def offer(message: Message, context: Context) -> Message:
+    """Judge a finished run's model on the device's own held-out samples."""
+    return Message(versions.judge(message.content, context), reply_to=message)
+
+
+@app.query(handover.RELEASE)
+def release(message: Message, context: Context) -> Message:
+    """Use that model from now on, if it was the better one."""
+    versions.switch(message.content, context)
     return Message(RecordDict(), reply_to=message)
 
 

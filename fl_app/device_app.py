@@ -18,7 +18,6 @@ from fl_app.federation import pipe
 from fl_app.federation.folders import RESIDENT, RUN_KEY
 from fl_app.grids import packing
 from fl_app.grids.stream_grid import FIRST_NODE_ID
-from strategies.base import FINAL_MODEL
 from thinwire_link.common.flower_internals import act_as_server
 
 _QUIET_SECONDS = 2.0
@@ -49,8 +48,7 @@ def main(descriptor: int) -> None:
             continue
         kind, content = packing.unpack(head, body)
         request = Message(content, context.node_id, kind)
-        # The final model must not be overwritten by the one in the state.
-        has_news = kind.startswith(MessageType.TRAIN) or (has_news and kind != FINAL_MODEL)
+        has_news = has_news or kind.startswith(MessageType.TRAIN)
         head, body = packing.pack_reply(client_app.app(request, context))
         channel.sendall(pipe.HEADER.pack(number, len(head), len(body)) + head)
         channel.sendall(body)

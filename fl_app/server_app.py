@@ -27,3 +27,4 @@ def main(grid: Grid, context: Context) -> None:
             run.start_or_resume()
             run.make_rounds()
             run.save_results()
+            run.hand_over()

@@ -11,7 +11,9 @@ import numpy as np
 import pandas as pd
 from scipy.io import savemat
 
+from fl_app.federation.folders import DeviceSettings
 from fl_app.run_folder import RunFolder
+from fl_app.shelf import Shelf
 from simulations import tflite
 from simulations.analysis.metrics import has_classes, task_of
 from strategies import STRATEGIES
@@ -111,15 +113,26 @@ FORMATS: dict[str, Callable[[RunFolder], Files]] = {
 }
 
 
-def export(run: Path, file_format: str, out: Path) -> list[Path]:
-    """Write a run's files into `out`, and return them. None that is there is overwritten."""
-    folder = RunFolder(run)
-    if not run.is_dir() or not folder.info():
-        raise InputError(f"{run} is no run folder: it has no run.json")
+def _source(path: Path, file_format: str, name: str | None) -> RunFolder:
+    """Return a run that has made a round, or the files of the model that a device uses."""
+    if (path / DeviceSettings.FILE).is_file() and file_format == "tflite":
+        shelf = Shelf.named(path, name)
+        if not (files := shelf.folder_in_use()):
+            raise InputError(f"{path} has no model {shelf.name!r}; {shelf.other_names()}")
+        return RunFolder(files)
+    folder = RunFolder(path)
+    if not path.is_dir() or not folder.info():
+        raise InputError(f"{path} is no run folder: it has no run.json")
     if len(folder.rows("rounds")) < 2:
-        raise InputError(f"{run} has no finished round yet")
+        raise InputError(f"{path} has no finished round yet")
+    return folder
+
+
+def export(run: Path, file_format: str, out: Path, name: str | None = None) -> list[Path]:
+    """Write a run's files into `out`, and return them. None that is there is overwritten."""
+    folder = _source(run, file_format, name)
     try:
-        files = {out / name: data for name, data in FORMATS[file_format](folder)}
+        files = {out / file: data for file, data in FORMATS[file_format](folder)}
     except InputError:
         raise
     except (KeyError, AttributeError, ValueError, TypeError) as error:

@@ -35,6 +35,7 @@ def _uneven_participation(runs: Runs) -> Figure:
 
 _Drawing = Callable[[Runs], Figure]
 _OF_ONE_RUN: dict[str, _Drawing] = {
+    "Each node's choice of a model": plots.device_scores,
     "Confusion matrix": plots.confusion,
     "Predictions against the truth": plots.predictions,
     "Reconstruction errors": plots.reconstruction_errors,
@@ -76,7 +77,7 @@ def _pictures(
         pictures.append(_Picture(title, data, figure.get_figwidth() > _WIDE_INCHES))
         if folder:
             figure.set_layout_engine(None)  # The layout stands, and is half of a drawing's time.
-            name = prefix + "-".join(title.lower().replace(",", "").split())
+            name = prefix + "-".join(title.lower().replace(",", "").replace("'", "").split())
             plots.save(figure, folder / f"{name}.pdf", folder / f"{name}.png")
     return pictures
 
@@ -115,6 +116,9 @@ def _section(
     task = TASKS[runs.runs.task.iloc[0]]
     metric = METRICS[task.metric]
     drawings: dict[str, _Drawing] = {}
+    names = {info["version"]["name"] for info in runs.infos.values() if info.get("version")}
+    for name in sorted(names):
+        drawings[f"Versions of {name}"] = partial(plots.versions, name=name)
     if compares := np.isfinite(summary.score).sum() > 1:
         drawings["Best for their bytes"] = partial(plots.best_for_bytes, last=last, error=error)
     for name, against in _AGAINST.items():

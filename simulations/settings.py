@@ -8,9 +8,9 @@ from clients import data
 from clients.shards import partitions
 from clients.shards.index_files import node_folders
 from fl_app.checkpoints import resumption
-from fl_app.config import Config, absolute, keys_with, load_config, marks
-from fl_app.config.types import Flag, Replaces
-from fl_app.federation.folders import ServerSettings, server_folder
+from fl_app.config import Config, absolute, keys_with, load_config, overlaid
+from fl_app.config.types import Flag
+from fl_app.experiment import named_models
 from fl_app.run_folder import RunFolder
 from strategies.registry import MAX_NODES
 from strategies.text_file import read_toml as read_file
@@ -20,23 +20,9 @@ __all__ = ["DEFAULT_NODES", "gather", "gather_resumed", "overlaid", "read_file"]
 DEFAULT_NODES = 10
 
 
-def overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """Return settings with others on top of them."""
-    values = dict(below)
-    for key, other in marks(Replaces):  # Either one above displaces the other below.
-        for given, displaced in ((key, other.key), (other.key, key)):
-            if given in above:
-                values.pop(displaced, None)
-    return values | dict(above)
-
-
 def over_federation(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return settings on top of those of the federation that they name, if any."""
-    if not (place := values.get("federation")):
-        return dict(values)
-    folder = server_folder(absolute(str(place), str(values.get("base-dir", ""))))
-    prepared = ServerSettings.read(folder)
-    return overlaid({**prepared.settings, "nodes": prepared.nodes}, values)
+    return named_models.completed(values) if values.get("federation") else dict(values)
 
 
 def gather(

@@ -1,6 +1,7 @@
 """A run's model as a LiteRT file, which is checked in the interpreter against the Keras model."""
 
 import itertools
+import json
 import os
 import re
 import sys
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 
 from clients.models import saved
 from clients.models.from_python import custom_objects_of
-from fl_app.run_folder import MODEL, RunFolder
+from fl_app.run_folder import ALARMS, MODEL, TASK, RunFolder
 from thinwire_link.common.errors import InputError, describe, one_line
 
 FILE = "model.tflite"
@@ -38,7 +39,10 @@ class Probe:
 
 
 def files(folder: RunFolder) -> Iterator[tuple[str, bytes]]:
-    """Yield `model.tflite`, or raise `InputError` if LiteRT would not predict as Keras does."""
+    """Yield `model.tflite` and what reads a table for it, of a run or of a device's version.
+
+    Raise `InputError` if LiteRT would not predict as Keras does.
+    """
     if not (path := folder.path / MODEL).is_file():
         raise InputError(f"{folder.path} has no {MODEL}")
     saved.check(path, remote=False)
@@ -51,6 +55,9 @@ def files(folder: RunFolder) -> Iterator[tuple[str, bytes]]:
         except Exception as error:
             raise InputError(f"{path} cannot become a LiteRT model: {_cause(error)}") from error
     yield FILE, content
+    yield TASK, json.dumps(folder.description(), indent=2).encode()
+    if (folder.path / ALARMS).exists():
+        yield ALARMS, (folder.path / ALARMS).read_bytes()
 
 
 @contextmanager

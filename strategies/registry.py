@@ -35,8 +35,8 @@ class NodeInfo(BaseModel, frozen=True, strict=True):
     """The examples that it trains on in a round, repeats included: for the simulated clock."""
     labels: list[Annotated[int, Field(ge=0, lt=2**40)]] = []
     """Its examples of each class, where the server cannot know them."""
-    code: str = Field(default="", max_length=64)
-    """A hash of a device's thinwire code."""
+    newest_version: int = Field(default=0, ge=0, lt=2**30)
+    """Of the run's model, among those that a device keeps."""
     uplink: str = Field(default="", max_length=200)
     """A device's own codec, in place of the run's."""
     metered: bool = False
@@ -48,7 +48,7 @@ class NodeInfo(BaseModel, frozen=True, strict=True):
 
     def reply_to(self, message: Message) -> Message:
         """Return this as the reply to the query."""
-        optional = ("labels", "code", "uplink", "metered", "epsilon", "least_nodes")
+        optional = ("labels", "newest_version", "uplink", "metered", "epsilon", "least_nodes")
         fields = self.model_dump(exclude={key for key in optional if not getattr(self, key)})
         return Message(RecordDict({_INFO: ConfigRecord(fields)}), reply_to=message)
 
@@ -81,6 +81,8 @@ class NodeRegistry(Saved):
         """Called with the shards that are awaited, whenever they change."""
         self.removed: Collection[int] = ()
         """The shards that will never have a node."""
+        self.on_refusal: Callable[[int, str], None] = lambda node, cause: None
+        """Called with the id of each node that is refused, and the cause."""
         self._reported: list[int] = []
         self._asked: set[int] = set()
         self._duplicates: dict[int, NodeInfo] = {}
@@ -100,13 +102,16 @@ class NodeRegistry(Saved):
     def wait(self, grid: Grid, enough: int = 0) -> None:
         """Return once every shard has a node, or `enough` have and no more seem to be coming.
 
-        A refused node ends the run.
+        A refused node ends the run, unless `enough` others may still come.
         """
         changed = time.monotonic()
         deadline = changed + self._join_timeout
         count = 0
+        refusals: list[str] = []
         while True:
-            if refusals := self._poll(grid, blocking=True):
+            refusals += self._poll(grid, blocking=True)
+            possible = self.nodes - len(self.removed) - len(refusals)
+            if refusals and not 0 < enough <= possible:
                 others = f" ({len(refusals) - 1} more nodes failed)" if refusals[1:] else ""
                 raise FederationError(refusals[0] + others)
             self._report_absent(self._absent)
@@ -116,13 +121,12 @@ class NodeRegistry(Saved):
                 changed = time.monotonic()
                 count = len(self.node_ids)
             late = time.monotonic() > deadline
-            if 0 < enough <= len(self.node_ids) and (
-                late or time.monotonic() > changed + LATECOMER_SECONDS
-            ):
+            is_quiet = time.monotonic() > changed + LATECOMER_SECONDS
+            if 0 < enough <= count and (late or is_quiet or count >= possible):
                 self._report_absent([])
                 return
             if late:
-                raise FederationError(self._absence_message())
+                raise FederationError("; ".join([self._absence_message(), *refusals[:1]]))
             time.sleep(_POLL_SECONDS)
 
     def wait_for_quorum(self, grid: Grid, quorum: int) -> None:
@@ -180,6 +184,7 @@ class NodeRegistry(Saved):
                     self._admit(node, reply)
                 except FederationError as error:
                     refusals.append(str(error))
+                    self.on_refusal(node, str(error))
         return sorted(refusals)
 
     def _ask_and_go_on(self, grid: Grid, queries: dict[int, Message]) -> dict[int, Message]:

@@ -84,6 +84,10 @@ class ServerStrategy(NamedStrategy):
         """The bytes that the server has sent."""
         return self.link.bytes_down
 
+    def downlink_steps(self) -> tuple[Link, tuple[bytes, ...]]:
+        """Return the link's settings, and the steps that it has kept of the shared model."""
+        return self.link.settings, self.link.shared.steps
+
     def start(
         self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int = 3, *args: Any, **kw: Any
     ) -> Result:

@@ -145,13 +145,13 @@ def read_sheet(
         if head and (named := _EXCEL_SEPARATOR.fullmatch(head[0])):
             separator = named[1]
             head[0] = ""
-        return _split(chain(head, lines), separator or _separator(head), origin or str(path))
+        return _split(chain(head, lines), separator or separator_of(head), origin or str(path))
 
 
-def _separator(lines: Sequence[str]) -> str:
+def separator_of(lines: Sequence[str]) -> str:
     """Return the mark that most lines have outside of quotes, or else a space.
 
-    >>> _separator(["Weights", "0,5;1,5"]), _separator(["A line, of nodes", "0 1"])
+    >>> separator_of(["Weights", "0,5;1,5"]), separator_of(["A line, of nodes", "0 1"])
     (';', ' ')
     """
     bare = [re.sub(r'"[^"]*"', '""', line).strip(" \n") for line in lines]

@@ -16,13 +16,11 @@ if TYPE_CHECKING:
 
 __all__ = ["InputError", "Run", "ThinwireError", "load", "report", "resume", "run", "sweep"]
 _MODULES = ("thinwire.training", "thinwire_link.common.errors", "thinwire.results")
-_DISTRIBUTIONS = ("thinwire", "thinwire-device")
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
-        find = import_module("importlib.metadata").distributions
-        return next(each.version for known in _DISTRIBUTIONS for each in find(name=known))
+        return import_module("fl_app.federation.installation").release()
     for module in map(import_module, _MODULES if name in __all__ else ()):
         if hasattr(module, name):
             return getattr(module, name)

@@ -2,10 +2,14 @@
 
 import math
 import os
+import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -16,37 +20,150 @@ from clients.alarms import Alarms
 from clients.data import several_inputs, tables
 from clients.data.listing import listed
 from clients.data.scaling import Scaling
+from clients.data.source import WHOLE_LOG, History
 from clients.data.windows import Samples
-from thinwire_link.common.errors import InputError
+from clients.models import saved
+from clients.models.from_python import custom_objects_of
+from thinwire_link.common import notation
+from thinwire_link.common.errors import InputError, describe, one_line
+
+if TYPE_CHECKING:
+    from clients.data.tables.sampling import NewSamples
 
 _BATCH_VALUES = 1 << 20
+_STEP_ROWS = 20
+"""The usual time between rows is measured on at least so many."""
+_USUAL_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class KerasLoader:
+    """Loads `.keras` files in Keras' safe mode, with the arguments of `thinwire.load`."""
+
+    custom_objects: Mapping[str, Any] | None = None
+    network: Any = None
+
+    def load(self, path: Path) -> Any:
+        """Return the model, with the user's own backend."""
+        import keras
+
+        from clients.models import opaque
+
+        objects = custom_objects_of() | {opaque.Opaque.__name__: opaque.Opaque}
+        if self.network:
+            objects |= opaque.opened_by(lambda *arguments: self._builder()(*arguments))
+        try:
+            return keras.saving.load_model(path, objects | dict(self.custom_objects or {}))
+        except Exception as error:
+            raise InputError(
+                f"{path} cannot be loaded ({one_line(describe(error), 200)}); for code of your "
+                "own, pass thinwire.load the model's function or object as model, "
+                "or its layers as custom_objects"
+            ) from error
+
+    def _builder(self) -> Any:
+        """Return the function that builds the network, given that, its name, or a model to copy."""
+        import keras
+
+        from clients.models import opaque
+
+        if isinstance(self.network, str):
+            name, options = notation.parse_call(self.network)
+            return partial(notation.lookup(name, {}), **options)
+        return (
+            opaque.copier(self.network) if isinstance(self.network, keras.Model) else self.network
+        )
 
 
 @dataclass(frozen=True)
 class Predictor:
-    """A Keras model with its `task.json`, and for a reconstruction its `alarms.json`."""
+    """A function from samples to outputs, with its `task.json` and any `alarms.json`."""
 
-    model: Any
+    model: Callable[[NDArray], NDArray]
+    sample_shape: tuple[int, ...]
     description: Mapping[str, Any]
     alarms: Alarms | None = None
 
+    @classmethod
+    def of_keras(cls, model: Any, description: Mapping[str, Any], alarms: Alarms | None) -> Self:
+        """Answer with a Keras model."""
+        return cls(saved.as_function(model), tuple(model.inputs[0].shape[1:]), description, alarms)
+
+    @classmethod
+    def of_litert(cls, path: Path, description: Mapping[str, Any], alarms: Alarms | None) -> Self:
+        """Answer with an exported file, without TensorFlow."""
+        from ai_edge_litert.interpreter import Interpreter
+
+        try:
+            runner = Interpreter(model_content=path.read_bytes()).get_signature_runner()
+        except ValueError as error:
+            raise InputError(f"{path} is damaged: {one_line(str(error), 200)}") from None
+        shape = tuple(runner.get_input_details()["x"]["shape"][1:].tolist())
+        return cls(lambda x: runner(x=np.asarray(x, np.float32))["y"], shape, description, alarms)
+
     def predict(self, data: Any, node: int | None = None) -> pd.DataFrame:
         """Return a row of answers for each sample, in the order of `data`."""
+        if self._is_table(data):
+            found = tables.samples(data, self.description["columns"])
+            return _indexed(self._of_table(found, node), found.rows, data)
+        x = self._array(data)
+        rows = np.arange(len(x))
+        return _indexed(self._of_samples(x, rows, node), rows, data)
+
+    def newest(self, data: Any, last: int | str | None, node: int | None = None) -> pd.DataFrame:
+        """Do as `predict` for the `last` rows of each series of a log, and add their times."""
+        if not (last in (None, "all") or (isinstance(last, Integral) and int(last) > 0)):
+            raise InputError(f"last: should be all or a whole number from 1, not {last!r}")
         columns = self.description["columns"]
-        if columns and isinstance(data, pd.DataFrame | str | os.PathLike):
-            x, rows, series = tables.samples(data, columns)
-            series = series if columns["ordered"] else np.arange(len(x))
-        else:
-            x = self._array(data)
-            rows = series = np.arange(len(x))
+        count = sys.maxsize if last in (None, "all") else int(last or 0)
+        if not (self._is_table(data) and columns["ordered"]):
+            return self.predict(data, node).tail(count)
+        is_path = not isinstance(data, pd.DataFrame)
+        count = _USUAL_ROWS if is_path and last is None else count
+        history = (
+            WHOLE_LOG if columns["series"] else History(rows=min(count + self._context, 10**9))
+        )
+        found = tables.samples(data, columns, history if is_path else None)
+        answers = pd.concat(
+            [_with_times(found, columns["horizons"]), self._of_table(found, node)], axis=1
+        )
+        if "time" in found.labels:
+            answers = answers.iloc[np.argsort(found.labels["time"], kind="stable")]
+        series = [found.labels[name] for name in found.labels if name != "time"]
+        newest = answers.groupby(series).tail(count) if series else answers.tail(count)
+        if last is None and len(newest) < len(answers):
+            warnings.warn(
+                f"only the newest {count:,} rows are answered; last changes that", stacklevel=3
+            )
+        return (
+            newest.reset_index(drop=True)
+            if is_path
+            else _indexed(newest, found.rows[newest.index], data)
+        )
+
+    @property
+    def _context(self) -> int:
+        """How many rows before a row its answer may depend on, and one more."""
+        window: int = self.description["columns"]["window"]
+        return window + (self.alarms.longest_run if self.alarms else _STEP_ROWS)
+
+    def _is_table(self, data: Any) -> bool:
+        if isinstance(data, str | os.PathLike) and not self.description["columns"]:
+            raise InputError(f"predict: the model was trained on arrays, so it cannot read {data}")
+        return bool(self.description["columns"]) and isinstance(
+            data, pd.DataFrame | str | os.PathLike
+        )
+
+    def _of_table(self, found: "NewSamples", node: int | None) -> pd.DataFrame:
+        is_ordered = self.description["columns"]["ordered"]
+        return self._of_samples(
+            found.x, found.series if is_ordered else np.arange(len(found.x)), node
+        )
+
+    def _of_samples(self, x: Samples, series: NDArray, node: int | None) -> pd.DataFrame:
         if self.alarms:
-            answers = pd.DataFrame(self.alarms.judged(x, series, self._outputs, node))
-        else:
-            answers = self._answers(x)
-        answers = answers.set_axis(rows).sort_index()
-        if isinstance(data, pd.DataFrame):
-            return answers.set_axis(data.index[answers.index])
-        return answers
+            return pd.DataFrame(self.alarms.judged(x, series, self._outputs, node))
+        return self._answers(x)
 
     def _array(self, data: Any) -> NDArray:
         names = self.description["feature_names"]
@@ -56,7 +173,7 @@ class Predictor:
         else:
             by_name = names and isinstance(data, pd.DataFrame)
             x = np.asarray(_in_order(data, names) if by_name else data, np.float32)
-            if x.shape[1:] != (shape := self.model.input_shape[1:]):
+            if x.shape[1:] != (shape := self.sample_shape):
                 raise InputError(f"predict: each sample needs the shape {shape}, not {x.shape[1:]}")
         if not len(x):
             raise InputError("predict: there is no sample")
@@ -68,9 +185,7 @@ class Predictor:
     def _outputs(self, x: NDArray) -> NDArray:
         if means := self.description["feature_means"]:
             x = np.where(np.isnan(x), np.float32(means), x)
-        # The last layer of a model with several inputs takes them joined.
-        model = self.model.layers[-1] if self.description["input_shapes"] else self.model
-        return np.asarray(model.predict_on_batch(x))
+        return self.model(x)
 
     def _answers(self, x: Samples) -> pd.DataFrame:
         task = tasks.restored(self.description["task"])
@@ -88,9 +203,28 @@ class Predictor:
             warnings.warn(
                 f"{listed(names)}: some values lie far beyond all that the model was trained on, "
                 "so it does not take them as they are",
-                stacklevel=4,
+                stacklevel=6,
             )
         return pd.concat(parts, ignore_index=True)
+
+
+def _indexed(answers: pd.DataFrame, rows: NDArray, data: Any) -> pd.DataFrame:
+    """Return answers in the order of their `rows`, and under the index of a DataFrame."""
+    answers = answers.set_axis(rows).sort_index()
+    return (
+        answers.set_axis(data.index[answers.index]) if isinstance(data, pd.DataFrame) else answers
+    )
+
+
+def _with_times(found: "NewSamples", horizons: list[int]) -> pd.DataFrame:
+    """Return the samples' labels, with the time of each row and the times that it forecasts."""
+    labels = found.labels.copy()
+    if "time" in labels:
+        ahead = {f"forecast_time+{n}" if horizons[1:] else "forecast_time": n for n in horizons}
+        for name, rows in {"time": 0, **ahead}.items():
+            seconds = found.labels["time"] + (rows and rows * found.step)
+            labels[name] = pd.to_datetime(seconds, unit="s").dt.round("ms")
+    return labels
 
 
 def _in_order(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:

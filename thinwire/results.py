@@ -1,21 +1,21 @@
 """The functions that read run folders: `load` and `report`."""
 
 import os
-from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from clients.alarms import Alarms
-from clients.models.from_python import custom_objects_of
 from fl_app import run_folder
-from simulations import analysis
+from fl_app.federation.folders import DeviceSettings
+from fl_app.shelf import Shelf
+from simulations import analysis, tflite
 from simulations.analysis.summaries import ErrorBar
-from thinwire.prediction import Predictor
-from thinwire_link.common import notation
-from thinwire_link.common.errors import InputError, describe, one_line
+from thinwire.deployed import DeviceModel, Model
+from thinwire.prediction import KerasLoader, Predictor
+from thinwire_link.common.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
@@ -60,8 +60,7 @@ class Run:
         self.status: str = self.info.get("status", "running")
         given = self.info.get("config", {})
         self.config = Settings({key.replace("-", "_"): value for key, value in given.items()})
-        self._custom_objects = custom_objects or {}
-        self._network = network
+        self._loader = KerasLoader(custom_objects, network)
         self._models: dict[str, Any] = {}
 
     def __fspath__(self) -> str:
@@ -108,6 +107,11 @@ class Run:
         """Of a reconstruction: each test sample's `error`. Above 1 it is an alarm."""
         return self._table("errors")
 
+    @cached_property
+    def devices(self) -> pd.DataFrame:
+        """Each node's scores on its own held-out samples, and which model it `uses`."""
+        return self._table("devices")
+
     def predict(self, data: Any, *, node: int | None = None) -> pd.DataFrame:
         """Return the model's answers for new data, in the user's terms.
 
@@ -119,17 +123,23 @@ class Run:
                 result then has a row for each window, under the index of the window's last row.
             node: Answer as this node does: with its own model, scale and threshold.
         """
+        return self.predictor(node).predict(
+            data, self.info.get("model_node") if node is None else node
+        )
+
+    def predictor(self, node: int | None = None) -> Predictor:
+        """Return what answers for a node: its own model if it has one, or else `model.keras`."""
         nodes = self.info.get("nodes", 0)
         if node is not None and node not in range(nodes):
             raise InputError(f"node: should be from 0 to {nodes - 1}, not {node!r}")
-        node = self.info.get("model_node") if node is None else node
         own = f"{run_folder.NODE_MODELS}/node{node}.keras"
-        model = self._loaded(own if "model_node" in self.info else run_folder.MODEL)
+        has_own = node is not None and ("model_node" in self.info or (self.folder / own).exists())
+        model = self._loaded(own if has_own else run_folder.MODEL)
         description = run_folder.RunFolder(self.folder).description()
         assert description
         path = self.folder / run_folder.ALARMS
         alarms = Alarms.read(path) if path.exists() else None
-        return Predictor(model, description, alarms).predict(data, node)
+        return Predictor.of_keras(model, description, alarms)
 
     @property
     def model(self) -> Any:
@@ -141,53 +151,39 @@ class Run:
             return self._models[name]
         if not (path := self.folder / name).exists():
             raise InputError(f"{self.folder} has no {name}: the run has not made a round")
-        import keras  # With the user's own backend.
-
-        from clients.models import opaque
-
-        objects = custom_objects_of() | {opaque.Opaque.__name__: opaque.Opaque}
-        if self._network:
-            objects |= opaque.opened_by(lambda *arguments: _builder(self._network)(*arguments))
-        try:
-            self._models[name] = keras.saving.load_model(path, objects | self._custom_objects)
-        except Exception as error:
-            raise InputError(
-                f"{path} cannot be loaded ({one_line(describe(error), 200)}); for code of your "
-                "own, pass thinwire.load the model's function or object as model, "
-                "or its layers as custom_objects"
-            ) from error
+        self._models[name] = self._loader.load(path)
         return self._models[name]
 
 
-def _builder(model: Any) -> Callable[..., Any]:
-    """Return the function that builds a network, given that, its name, or a model to copy."""
-    import keras
-
-    from clients.models import opaque
-
-    if isinstance(model, str):
-        name, options = notation.parse_call(model)
-        return partial(notation.lookup(name, {}), **options)
-    return opaque.copier(model) if isinstance(model, keras.Model) else model
-
-
 def load(
-    folder: PathLike, *, custom_objects: dict[str, Any] | None = None, model: Any = None
-) -> Run:
-    """Open a run folder, whether its run is finished or not.
+    folder: PathLike,
+    *,
+    name: str | None = None,
+    custom_objects: dict[str, Any] | None = None,
+    model: Any = None,
+) -> Run | Model:
+    """Open a run folder, whether its run is finished or not, a device's folder, or an export.
 
     Args:
-        folder: The folder of one run. `simulations.analysis.load` opens many.
+        folder: The folder of one run. `simulations.analysis.load` opens many. For a device's folder
+            or an export, the result is a `Model`, which has only `predict`.
+        name: Which of a device's models.
         custom_objects: The model's own layers, by name. Those of your script or notebook are found
             without it.
         model: The function or the object of a subclassed model that Keras cannot rebuild, as it
             was given to `run`. The run's weights are put into a copy.
     """
     path = Path(folder).expanduser().absolute()
-    if not (path / run_folder.INFO).is_file():
-        found = len(analysis.load(path).runs)  # It raises if there are none.
-        raise InputError(f"{path} holds {found} runs; name one, or use simulations.analysis.load")
-    return Run(path, custom_objects, model)
+    if (path / DeviceSettings.FILE).is_file():
+        return DeviceModel(Shelf.named(path, name), KerasLoader(custom_objects, model))
+    if name is not None:
+        raise InputError(f"name: it is for a device's folder, and {path} is none")
+    if (path / run_folder.INFO).is_file():
+        return Run(path, custom_objects, model)
+    if (path / tflite.FILE).is_file():
+        return Model(path, KerasLoader())
+    found = len(analysis.load(path).runs)  # It raises if there are none.
+    raise InputError(f"{path} holds {found} runs; name one, or use simulations.analysis.load")
 
 
 def report(

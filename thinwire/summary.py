@@ -18,6 +18,13 @@ from simulations.progress import Rows, last_scored, plain_console, shown_score, 
 from thinwire_link.common.errors import one_line
 
 _SCORES = {"accuracy": "Accuracy", "macro_f1": "Macro F1", "mae": "Mean error", "rmse": "RMS error"}
+_USES = {
+    "baseline": "the baseline",
+    "previous": "the model before",
+    "shared": "the shared model",
+    "personal": "a personal model",
+}
+_SHOWN_DEVICES = 10
 _ROUNDING = 1e-5
 _SIMULATED = ("simulated_seconds", "joules")
 
@@ -38,6 +45,7 @@ def print_summary(folder: RunFolder) -> None:
             if rows
             else {}
         )
+        lines |= _devices(info, folder.rows("devices"))
     if warnings := info.get("warnings"):
         lines["Warning"] = one_line("; ".join(warnings))
     if rounds and (info["status"] != "finished" or info.get("stopped_by") == Stop.ON_ROUND):
@@ -95,7 +103,8 @@ def _figures(info: dict[str, Any], rows: Rows) -> dict[str, str]:
         lines["Bytes saved"] = f"{decimal(plain - sent)}: {ratio}"
     elif Config(strategy=info["config"]["strategy"]).uses_codecs:
         lines["Bytes saved"] = "none; uplink and downlink choose the codecs"
-    if carried := sum(int(row.get("link_bytes") or 0) for row in rows):
+    in_rounds = sum(int(row.get("link_bytes") or 0) for row in rows)
+    if carried := in_rounds + (info.get("handover_bytes") or 0):
         ratio = f": {plain / carried:.2f}× fewer than uncompressed" if carried < plain else ""
         lines["On the link"] = f"{decimal(carried)}, all that the sockets carried{ratio}"
     lines |= _privacy(info, rows[-1])
@@ -140,6 +149,33 @@ def _scores(info: dict[str, Any], row: dict[str, str]) -> dict[str, str]:
         samples = "" if info["config"].get("federation") else samples
         samples += f", as the mean of the nodes; the worst has {shown_score(name, row[name], 2)}"
     return {label: text + samples * (not n) for n, (label, text) in enumerate(lines.items())}
+
+
+def _devices(info: dict[str, Any], rows: Rows) -> dict[str, str]:
+    """Return the version that the run has made, and what each node uses now."""
+    lines = {}
+    if version := info.get("version"):
+        lines["Version"] = f"{version['number']} of {version['name']}"
+    if rows:
+        counts = Counter(row["uses"] for row in rows)
+        lines["In use"] = ", ".join(
+            f"{_USES[uses]} on {n} of {len(rows)} nodes" for uses, n in counts.items()
+        )
+    key = info.get("baseline", {}).get("compared_by", "loss")
+    for row in rows[:_SHOWN_DEVICES]:
+        scores = {
+            name: _shown({key: row[name]}, {"compared_by": key}) for name in _USES if row[name]
+        }
+        parts = [
+            f"{name} {score}{' (in use)' if name == row['uses'] else ''}"
+            for name, score in scores.items()
+        ]
+        lines[f"  node {row['node']}"] = ", ".join(parts) or "it has no held-out samples"
+    if len(rows) > _SHOWN_DEVICES:
+        lines["  the others"] = "see devices.csv"
+    if troubles := info.get("troubles"):
+        lines["Sat out"] = one_line("; ".join(f"{who}: {cause}" for who, cause in troubles.items()))
+    return lines
 
 
 def _faults(nodes: Rows) -> dict[str, str]:

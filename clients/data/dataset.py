@@ -62,6 +62,8 @@ class Dataset:
     """Whether validation samples may be held out even without a stopping rule."""
     is_private: bool = False
     """Whether nothing may be measured of the training samples; see `clients.data.private`."""
+    trained_until: float | None = None
+    """Of a device's own log, as in `Source`."""
 
     @property
     def class_names(self) -> list[str]:
@@ -127,6 +129,19 @@ class Dataset:
             notes=[],
             **{key: description[key] for key in _AGREED},
         )
+
+    @classmethod
+    def without_samples(cls, description: Mapping[str, Any]) -> "Dataset":
+        """Return the data set of a `description`. That of arrays must have their `sample_shape`."""
+        columns = description["columns"]
+        shape = (
+            (columns["window"], len(columns["features"]))
+            if columns
+            else description["sample_shape"]
+        )
+        x = np.zeros((0, *shape), np.float32)
+        arrays = {"x_train": x, "x_test": x, "y_train": np.zeros(0), "y_test": np.zeros(0)}
+        return cls.restored(arrays, description)
 
 
 def prepare(source: Source, options: DataOptions | None = None) -> Dataset:

@@ -1,5 +1,6 @@
 """What a reader of data is told, and what it returns."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from clients.data.windows import Samples
 from thinwire_link.common.errors import InputError
 
 TEST_FRACTION = 0.2
+_HOURS = {"h": 1, "d": 24, "w": 7 * 24, "y": 365 * 24}
 
 
 def held_out_by_place(count: int, fraction: float) -> NDArray[np.bool_]:
@@ -20,6 +22,40 @@ def held_out_by_place(count: int, fraction: float) -> NDArray[np.bool_]:
     if held.all() or not held.any():
         raise InputError(f"test-fraction: {count} samples are too few to hold out a test set")
     return held
+
+
+@dataclass(frozen=True)
+class History:
+    """The newest part of a log: so many `rows`, or so many `seconds`. Without either, all of it."""
+
+    rows: int = 0
+    seconds: float = 0
+
+    @classmethod
+    def parse(cls, text: str) -> "History":
+        """Read the setting `history`.
+
+        >>> History.parse("5000").rows, History.parse("2d").seconds, History.parse("all").is_bounded
+        (5000, 172800.0, False)
+        """
+        match = re.fullmatch(r"(\d{1,9})|(\d{1,6}(?:\.\d+)?) ?([hdwy])", text.strip().lower())
+        if match and match[1] and int(match[1]):
+            return cls(rows=int(match[1]))
+        if match and match[2] and float(match[2]):
+            return cls(seconds=float(match[2]) * 3600 * _HOURS[match[3]])
+        if text.strip().lower() != "all":
+            raise InputError(
+                f"should be all, a number of rows, or a time such as 90d, not {text!r}"
+            )
+        return cls()
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether it may leave out older rows."""
+        return bool(self.rows or self.seconds)
+
+
+WHOLE_LOG = History()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,3 +123,5 @@ class Source:
     """Of arrays that were a DataFrame: its columns."""
     input_shapes: Mapping[str, Sequence[int]] | None = None
     """Of several inputs, as `clients.data.several_inputs` joins them: the shape of each."""
+    trained_until: float | None = None
+    """Of a log with dates: the time of its newest training row."""

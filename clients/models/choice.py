@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 PYTHON_PREFIX, OBJECT_PREFIX = "python:", "python:object."
 """How the name of a model begins that was given from Python, and that of a model object."""
+LATEST = "latest"
+"""On devices: the newest version of the model."""
 SMALLEST_SIDE: dict[str, int | None] = {
     "mlp": None,
     "mlp-wide": None,
@@ -42,7 +44,7 @@ def check_name(model: str) -> str:
     name, options = notation.parse_call(model)
     if ":" in name:
         return model.strip()
-    known, name = ["auto", *SMALLEST_SIDE], name.lower()
+    known, name = ["auto", LATEST, *SMALLEST_SIDE], name.lower()
     if name not in known:
         raise InputError(f"unknown model {name!r}{notation.suggestion(name, known)}")
     if options:

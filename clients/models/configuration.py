@@ -68,7 +68,7 @@ class Configuration:
         network = keras.saving.deserialize_keras_object(described["network"], safe_mode=True)
         network.loss = keras.saving.deserialize_keras_object(described["loss"], safe_mode=True)
         start = 0
-        for place in described["weights"]:
+        for place in described["weights"] if self.weights else ():
             weight = network.weights[place]
             values = np.frombuffer(self.weights, weight.dtype, np.prod(weight.shape, 0, int), start)
             weight.assign(values.reshape(weight.shape))

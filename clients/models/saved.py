@@ -4,10 +4,14 @@ import base64
 import json
 import tempfile
 import zipfile
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from thinwire_link.common.errors import InputError
 
@@ -70,3 +74,9 @@ def load(path: Path, remote: bool, *, with_loss: bool = False) -> Any:
         model = keras.saving.load_model(model_file(path), compile=False, safe_mode=True)
         model.loss = compiled_loss(model_file(path)) if with_loss else None
         return model
+
+
+def as_function(model: Any) -> Callable[[NDArray], NDArray]:
+    """Return a saved model's function from a batch to its outputs. Several inputs come joined."""
+    network = model.layers[-1] if len(model.inputs) > 1 else model
+    return lambda x: np.asarray(network.predict_on_batch(x))

@@ -54,6 +54,11 @@ class LocalData:
         places = [np.searchsorted(tested, indices) for indices in (own.evaluation, alike)]
         return cls(part, len(held), places[0], places[1], whole_test_set)
 
+    @classmethod
+    def of_own(cls, data: Dataset) -> "LocalData":
+        """Return a device's own data, without any samples of the federation."""
+        return cls(data, 0, np.arange(len(data.y_test)), _NONE, whole_test_set=False)
+
     @property
     def own(self) -> int:
         """The number of samples to train on."""
@@ -71,6 +76,7 @@ class LocalData:
             x_test=tested.x_test,
             y_test=tested.y_test,
             notes=own_data.notes,
+            trained_until=own_data.trained_until,
         )
         evaluation = np.arange(len(tested.y_test))
         return replace(self, data=joined, evaluation=evaluation, shared_evaluation=_NONE)

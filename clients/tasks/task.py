@@ -127,6 +127,18 @@ class Task(ABC):
     def baseline(self, x: NDArray) -> tuple[str, NDArray]:
         """Return the name of the plain method that a model must beat, and its outputs for `x`."""
 
+    def baseline_outputs(self, x: NDArray) -> NDArray:
+        """Answer as the plain method does."""
+        return self.baseline(x)[1]
+
+    def translated(self, outputs: NDArray, other: "Task") -> NDArray:
+        """Return the outputs of a model for an `other` task as this one's. What it lacks is 0."""
+        if other.outputs == self.outputs or self.lower_is_better:
+            return outputs
+        if outputs.shape[1] < len(other.outputs):  # Two classes may have one output.
+            outputs = np.hstack([1 - outputs, outputs])
+        return np.asarray(outputs @ np.equal.outer(other.outputs, self.outputs))
+
     @abstractmethod
     def predictions(self, x: NDArray, outputs: NDArray) -> NDArray:
         """Return what the metrics need of the model's outputs, with a row for each sample."""

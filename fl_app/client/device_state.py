@@ -10,7 +10,6 @@ from flwr.clientapp.typing import ClientAppCallable
 from fl_app import atomic
 from fl_app.checkpoints import state_file
 from fl_app.checkpoints.timer import CheckpointTimer
-from fl_app.client import latest_model
 from fl_app.federation.folders import RESIDENT, RUN_KEY, STATE, DeviceFolder
 from fl_app.grids import envelope
 from thinwire_link.common.errors import InputError, describe
@@ -69,10 +68,8 @@ def _timer(share: float) -> CheckpointTimer:
     return CheckpointTimer(share)
 
 
-def save(context: Context, *, regardless: bool = False, model: bool = True) -> None:
-    """Write the state and the model if that is affordable. A full disk must not cost the round."""
-    if model:
-        latest_model.save(context, regardless=regardless)
+def save(context: Context, *, regardless: bool = False) -> None:
+    """Write the state if that is affordable. A full disk must not cost the round."""
     timer = _timer(float(context.run_config.get("checkpoint-share", 0.1)))
     path = _path(context, run_key(context))
     if not path or not (timer.is_due() or (regardless and timer.share)):

@@ -11,7 +11,7 @@ from fl_app.client import device_state, failures
 from fl_app.client.peer_links import PeerLinks
 from fl_app.client.peer_node import PeerNode
 from fl_app.client.worker import worker_for
-from fl_app.experiment.federated import DeviceExperiment
+from fl_app.experiment.on_device import DeviceExperiment
 from fl_app.federation.folders import RESIDENT
 from fl_app.grids.device_grid import largest_reply
 from strategies.consensus.direct.loop import LoopConfig, PeerLoop

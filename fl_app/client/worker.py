@@ -10,7 +10,7 @@ from clients.client import ShardClient
 from fl_app.config import load_config, peers
 from fl_app.config.conditions import Roles
 from fl_app.experiment import Experiment, cluster
-from fl_app.experiment.federated import DeviceExperiment
+from fl_app.experiment.on_device import DeviceExperiment
 from fl_app.federation import demands
 from fl_app.federation.folders import DeviceFolder, DeviceSettings
 from strategies.consensus.peer.rules import Rules

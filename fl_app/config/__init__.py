@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from clients.data.named import canonical_name
 from clients.data.source import DataOptions
+from clients.models.choice import LATEST
 from clients.privacy import DPSGD
 from clients.privacy import parse as parse_privacy
 from clients.shards import partitions
@@ -31,6 +32,7 @@ _FORECAST_WINDOW = 24
 
 class Config(  # Pydantic lists the fields of the last base first.
     sections.Files,
+    sections.Fleet,
     sections.Evaluation,
     sections.Privacy,
     sections.Compression,
@@ -67,6 +69,8 @@ class Config(  # Pydantic lists the fields of the last base first.
         yield from (f"{key}: it needs {text}" for key, text in self.unmet(Needs).items())
         if self.validates and not self.validation_fraction:
             yield "validation-fraction: a target or patience needs it above 0"
+        if self.model == LATEST and not self.start_model:
+            yield "model: latest needs thinwire run --federation"
         yield from self.strategy_class.conflicts(self)
         yield from privacy_rules.conflicts(self)
 
@@ -200,7 +204,8 @@ class Config(  # Pydantic lists the fields of the last base first.
         """The setting `window`, with what `auto` stands for. A user's model may expect one row."""
         if self.window != "auto":
             return self.window
-        return _FORECAST_WINDOW if self.horizons and self.model in ("auto", "forecaster") else 1
+        is_forecaster = (self.start_model or self.model) in ("auto", "forecaster")
+        return _FORECAST_WINDOW if self.horizons and is_forecaster else 1
 
     def data_options(self, description: str = "") -> DataOptions:
         """Return the settings by which the data set is read, or a resumed run's `description`."""
@@ -250,6 +255,16 @@ PUBLIC_KEYS = [key for key in KEYS if key not in keys_with(Flag.INTERNAL)]
 CHANGEABLE = keys_with(Flag.CHANGEABLE, Flag.MOVABLE, Flag.INTERNAL)
 INCIDENTAL = keys_with(Flag.INCIDENTAL, Flag.INTERNAL)
 UNREPORTED = keys_with(Flag.UNREPORTED, Flag.INTERNAL)
+
+
+def overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """Return settings with others on top of them."""
+    values = dict(below)
+    for key, other in marks(Replaces):  # Either one above displaces the other below.
+        for given, displaced in ((key, other.key), (other.key, key)):
+            if given in above:
+                values.pop(displaced, None)
+    return values | dict(above)
 
 
 def absolute(text: str, base_dir: str) -> Path:

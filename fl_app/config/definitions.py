@@ -3,6 +3,7 @@
 `python -m thinwire.cli.settings_page` writes docs/settings.md and pyproject.toml's table from this.
 """
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any, Literal, get_origin
@@ -13,7 +14,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 import strategies
 import thinwire_link
 from clients.data.scaling import ScalingName
-from clients.data.source import TEST_FRACTION
+from clients.data.source import TEST_FRACTION, History
 from clients.models import choice
 from clients.privacy import parse as parse_privacy
 from clients.shards import partitions
@@ -40,6 +41,7 @@ from fl_app.config.types import (
     parsed_by,
     switch,
 )
+from fl_app.shelf import NAME_PATTERN
 from strategies import aggregation as aggregations
 from strategies import server_optimizers
 from strategies.asynchronous import staleness
@@ -152,6 +154,16 @@ _FEWER_ACTIVE = Applies(
         or c.schedule.partition("(")[0] not in schedules.SCHEDULES
     ),
 )
+
+
+_ON_DEVICES = Applies("a run with --federation", lambda c: c.federation)
+_INTERNAL = (Flag.INTERNAL, SetBySweep("thinwire sets it"))
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(NAME_PATTERN, text.lower()):
+        raise ValueError(f"should be up to 40 letters, digits, - and _, not {text!r}")
+    return text.lower()
 
 
 def _counts_active(config: Any) -> bool:
@@ -461,7 +473,9 @@ class Training(Section):
     """Local training."""
 
     model: Annotated[str, AfterValidator(choice.check_name)] = "auto"
-    """A [built-in model](data.md#models), `module:function`, `FILE.keras` or a run folder."""
+    """A [built-in model](data.md#models), `module:function`, `FILE.keras`, a run folder, or on
+    devices [`latest`](fleet.md#training-every-night).
+    """
     local_epochs: Annotated[
         PositiveCount, Applies("local-steps=0", lambda c: not c.local_steps)
     ] = 1
@@ -589,6 +603,31 @@ class Evaluation(Section):
     """
 
 
+class Fleet(Section):
+    """A fleet's models.
+
+    See [a fleet that keeps learning](fleet.md).
+    """
+
+    name: Annotated[str, AfterValidator(_name), _ON_DEVICES] = "default"
+    """Which of a federation's models the run trains."""
+    history: Annotated[Listed, parsed_by(History.parse), _ON_DEVICES] = "all"
+    """The newest part of its log that a device trains on: `90d`, `12h`, or a number of rows."""
+    personal_epochs: Annotated[
+        Count,
+        Field(le=10_000),
+        _SERVER_MODEL,
+        Needs("devices, in a private run", lambda c: c.federation or c.privacy == "none"),
+    ] = 0
+    """Above 0, each node then fine-tunes a copy for itself, and uses it if it is better there."""
+    example: Annotated[str, Field(pattern="^[0-9a-f]*$"), *_INTERNAL] = ""
+    """The folder of the model's own example. Without one, it has the federation's."""
+    start_version: Annotated[Count, *_INTERNAL] = 0
+    """The version that the run goes on from."""
+    start_model: Annotated[str, *_INTERNAL] = ""
+    """The setting `model` of that version."""
+
+
 class Files(Section):
     """Files and machines."""
 
@@ -650,8 +689,8 @@ class Files(Section):
     ] = ""
     """Simulate on this [Ray cluster](running.md#a-ray-cluster), such as `auto` or `10.0.0.1:6379`.
     """
-    pooled_range: Annotated[str, Flag.INTERNAL, SetBySweep("thinwire sets it")] = ""
+    pooled_range: Annotated[str, *_INTERNAL] = ""
     """The scale of a run on devices, if some have readings far outside the federation's example."""
-    launcher_dir: Annotated[str, Flag.INTERNAL, SetBySweep("thinwire sets it")] = ""
+    launcher_dir: Annotated[str, *_INTERNAL] = ""
     """The temporary folder through which a run reaches the process that started it, which sets it.
     """

@@ -26,8 +26,10 @@ from fl_app.run_folder import RunFolder
 from strategies.consensus.graphs.network import Network
 from strategies.registry import NodeInfo
 from strategies.scheduling.schedule_file import ScheduleFile
-from thinwire_link.common import notation
+from thinwire_link.common import notation, records
 from thinwire_link.common.errors import FederationError, InputError, describe, one_line
+from thinwire_link.common.records import Weights
+from thinwire_link.protocol.whole import checksum
 from thinwire_link.secure import least_nodes
 
 if TYPE_CHECKING:
@@ -55,7 +57,8 @@ class Experiment:
     def __init__(self, config: Config, given: data.Dataset | None = None) -> None:
         self.config = config
         self.data = given or data.load(config.data_source, self._data_options(config))
-        named = choice.automatic(self.data) if config.model == "auto" else config.model
+        named = config.start_model or config.model
+        named = choice.automatic(self.data) if named == "auto" else named
         self.model_name = choice.choose(named, self.data.sample_shape)
         for key in set(config.given()) & set(self.data.task.refused_settings):
             raise InputError(f"{key}: it has no meaning for task={self.data.task.name}")
@@ -250,6 +253,9 @@ class Experiment:
     @cached_property
     def learner(self) -> Learner:
         """What trains, scores and saves the run's model. For Keras, this imports TensorFlow."""
+        return self._new_learner()
+
+    def _new_learner(self) -> Learner:
         with contextlib.suppress(InputError):  # Building the model says what is wrong with it.
             name, options = notation.parse_call(self.model_name)
             kind = None if self._received.network else notation.lookup(name, {})
@@ -307,6 +313,8 @@ class Experiment:
         """Return a user's model as its configuration. Raise `NeedsCode` if it has none."""
         if self.model_name in choice.SMALLEST_SIDE:
             return Parcel()
+        if self.config.start_version:
+            return self._received
         from clients.models.configuration import Configuration
 
         if (network := getattr(self.learner, "network", None)) is None:
@@ -367,3 +375,19 @@ class DealtExperiment(Experiment):
     def plan(self, nodes: int) -> shards.Plan:
         """Return the plan."""
         return self._plan
+
+    def _new_learner(self) -> Learner:
+        """A run that goes on from a version starts with its weights."""
+        learner = super()._new_learner()
+        self.fresh_checksum = checksum(learner.initial)
+        if self.config.start_version:
+            weights = self._stored_weights(learner.initial)
+            if records.outline(weights) != records.outline(learner.initial):
+                raise InputError(
+                    f"model: {self.model_name} has changed since that version was made"
+                )
+            learner.initial = weights
+        return learner
+
+    def _stored_weights(self, fresh: Weights) -> Weights:
+        raise NotImplementedError

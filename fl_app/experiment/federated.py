@@ -1,12 +1,9 @@
-"""An experiment on one machine of a federation, which holds only its own part of the data."""
+"""The experiment of a federation's server, which holds none of the devices' data."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
-from importlib import import_module
-from pathlib import Path
+from functools import cached_property
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -14,7 +11,6 @@ from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
 from clients.data import Dataset
-from clients.data.brought import load_like
 from clients.data.private import described_by_test_set
 from clients.data.scaling import Scaling, chosen_scaling
 from clients.data.windows import values_of
@@ -23,92 +19,35 @@ from clients.shards import Plan
 from clients.shards.local_data import LocalData
 from fl_app import migration
 from fl_app.checkpoints.checkpoint import Checkpoint
-from fl_app.config import Config, absolute, keys_with, load_config
+from fl_app.config import Config, keys_with, load_config
 from fl_app.config.types import Flag
 from fl_app.experiment import DealtExperiment, Experiment, NeedsCode, ranges
+from fl_app.federation import replay
 from fl_app.federation.folders import (
     STATE,
-    DeviceFolder,
-    DeviceSettings,
     ServerSettings,
     server_folder,
 )
 from fl_app.federation.parcel import Parcel
+from fl_app.federation.trail import EXAMPLE_SETTINGS, NETWORK, STEPS, Entry, Trail
 from fl_app.grids.device_grid import DeviceGrid
 from fl_app.run_folder import RunFolder
+from fl_app.shelf import SHARED
 from strategies.registry import NodeInfo, NodeRegistry
+from strategies.text_file import read_json
 from thinwire_link import Codec, Link
 from thinwire_link.codecs.catalog import parse, parse_built_in, spell
 from thinwire_link.common.errors import FederationError, InputError, one_line
 from thinwire_link.common.notation import names_a_module
+from thinwire_link.common.records import Weights
+from thinwire_link.entropy.wire import varint
 
-PACKAGES = ("thinwire_link", "strategies", "clients", "fl_app")
 _AGAIN = "run thinwire federate with it"
-
-
-@cache
-def code_digest() -> str:
-    """Return a hash of the app's code as this process has it."""
-    digest = hashlib.sha256()
-    for package in PACKAGES:
-        for path in sorted(Path(import_module(package).__path__[0]).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
 
 
 def experiment_of(config: Config) -> Experiment:
     """Return the server's experiment."""
     return ServerExperiment(config) if config.federation else Experiment(config)
-
-
-class DeviceExperiment(DealtExperiment):
-    """A device's experiment. Its samples come from its folder, or from a file of its own."""
-
-    def __init__(self, config: Config, device: DeviceFolder, nodes: int = 0) -> None:
-        self.settings = settings = DeviceSettings.read(device.folder)
-        local_data = LocalData.read(device.folder, migration.description)
-        if own := device.data or settings.data:
-            try:
-                path = str(absolute(own, str(device.folder)))
-                brought = load_like(path, local_data.data, is_private=bool(config.dp_sgd))
-            except InputError:
-                if not config.dp_sgd:
-                    raise
-                cause = "thinwire device --check says why"  # The error may quote a cell.
-                raise InputError(f"data: device {settings.shard} cannot read it; {cause}") from None
-            local_data = local_data.with_own(brought)
-        if not 0 <= settings.shard < settings.nodes:
-            raise InputError(f"{device.folder / settings.FILE}: shard: it must be below nodes")
-        self.has_public_test_set = local_data.whole_test_set
-        nodes = max(nodes, settings.nodes)  # Devices may have been added since.
-        plan = local_data.plan(settings.shard, nodes, is_private=bool(config.dp_sgd))
-        self._received = Parcel.read(device.files)
-        super().__init__(config, self._received.described(local_data.data), plan)
-
-    def link(self, nodes: int = 1) -> Link:
-        """Return the link, with the device's own codec if it has one."""
-        link, own = super().link(nodes), self.settings.uplink
-        return link.with_uplink(parse_built_in(own)) if own and not link.secure else link
-
-    @property
-    def scaling(self) -> Scaling:
-        """The scaling of the whole federation."""
-        return self.data.scaling
-
-    def node_info(self, number: int, nodes: int) -> NodeInfo:
-        """Also name the federation, the code and any label counts."""
-        own = self.settings.shard, self.settings.nodes
-        if number != own[0] or nodes < own[1]:
-            raise InputError(f"its folder is shard {own[0]} of {own[1]}, not {number} of {nodes}")
-        labels = np.bincount(
-            self.plan(nodes).shards[number].labels, minlength=self.data.num_classes
-        )
-        extra: dict[str, object] = {"digest": self.settings.id, "code": code_digest()}
-        extra["labels"] = [] if self.config.is_discreet else labels.tolist()
-        extra["uplink"] = self.settings.uplink or ""
-        extra["least_nodes"] = self.settings.least_nodes
-        extra["metered"] = bool(self.settings.monthly_megabytes)
-        return super().node_info(number, nodes).model_copy(update=extra)
 
 
 @dataclass(frozen=True)
@@ -131,13 +70,23 @@ class ServerExperiment(DealtExperiment):
             self.nodes = min(self.nodes, started.get("nodes", self.nodes))
         self.removed = [n for n in self.settings.shut_out(self.folder) if n < self.nodes]
         self._own_uplinks: dict[int, Codec] = {}
+        self._catching_up: dict[int, bytes] = {}
         self._spent: dict[int, float] = {}
-        self._prepared = load_config({**self.settings.settings, "base-dir": config.base_dir})
-        local_data = LocalData.read(self.folder, migration.description)
+        self.trail = Trail.read(self.folder, config.name)
+        stored = self.trail.example_folder(config.example)
+        prepared = (
+            read_json(stored / EXAMPLE_SETTINGS) if config.example else self.settings.settings
+        )
+        self._prepared = load_config({**prepared, "base-dir": config.base_dir})
+        if config.start_version:
+            network = self.trail.folder(config.start_version) / NETWORK
+            self._received = Parcel(network=network.read_bytes())
+        local_data = LocalData.read(stored, migration.description)
         self._counts = np.zeros((self.nodes, local_data.data.num_classes), np.int64)
         plan = _ReportedPlan(**vars(local_data.plan(None, self.nodes)), counts=self._counts)
         self._is_described_anew = False
-        super().__init__(config, self._described(local_data.data, config), plan)
+        self._example = self._described(local_data.data, config)
+        super().__init__(config, self._example, plan)
 
     def _described(self, data: Dataset, config: Config) -> Dataset:
         """Return the server's data with a description that shows nothing of private samples."""
@@ -154,8 +103,37 @@ class ServerExperiment(DealtExperiment):
         scaling = chosen_scaling(config.input_scaling, values_of(data.x_test), data.scaling)
         return replace(data, scaling=scaling)
 
+    def _stored_weights(self, fresh: Weights) -> Weights:
+        return replay.read_weights(self.trail.folder(self.config.start_version) / SHARED)
+
+    def parcel_for(self, shard: int) -> Parcel:
+        """Return the `parcel` with what one device lacks of the version to go on from."""
+        number = self.config.start_version
+        if not number:
+            return self.parcel
+        if way := self.trail.way_to(number, shard):
+            if way[0].number not in self._catching_up:
+                self._catching_up[way[0].number] = self._steps_along(way)
+            return replace(self.parcel, steps=self._catching_up[way[0].number])
+        is_described = self.config.example == self.trail.entry(number).settings["example"]
+        return (
+            replace(self.parcel, description=b"")
+            if self.config.example and is_described
+            else self.parcel
+        )
+
+    def _steps_along(self, way: list[Entry]) -> bytes:
+        """Return the frames of these versions' runs, or the whole model if that is shorter."""
+        whole = varint(0) + replay.joined([replay.whole_frame(self.learner.initial)])
+        frames = [(self.trail.folder(entry.number) / STEPS).read_bytes() for entry in way]
+        has_start = way[0].base or way[0].first_checksum == self.fresh_checksum
+        if not (has_start and all(frames)):
+            return whole
+        return min(varint(way[0].base) + replay.joined(frames), whole, key=len)
+
+    @cached_property
     def parcel(self) -> Parcel:
-        """Return what the devices need besides their folders, the settings and any code."""
+        """What all devices need besides their folders, the settings and any code."""
         try:
             parcel = self.model_parcel()
         except NeedsCode as cause:
@@ -164,6 +142,8 @@ class ServerExperiment(DealtExperiment):
             parcel = Parcel()
         if parcel.weights and self.settings.accept_code and names_a_module(self.model_name):
             parcel = Parcel()  # The function gives those weights without any bytes.
+        if self.config.example:
+            return parcel.describing(self._example, whole=True)
         return parcel.describing(self.data) if self._is_described_anew else parcel
 
     @property
@@ -184,6 +164,8 @@ class ServerExperiment(DealtExperiment):
             raise InputError(f"nodes: the federation has {self.nodes}, not {nodes}")
         if self.removed and config.quorum > (left := nodes - len(self.removed)):
             raise InputError(f"quorum: it is {config.quorum}, but only {left} devices are left")
+        if config.history != "all" and self.data.columns is None:
+            raise InputError("history: it is for tables, and the data is none")
         given = config.as_run_config()
         dealt = prepared.as_run_config() | {"window": (self.data.columns or {}).get("window", 1)}
         if config.window == "auto":
@@ -204,10 +186,12 @@ class ServerExperiment(DealtExperiment):
 
     def fit_scale_to_devices(self, registry: NodeRegistry, grid: Grid, fleet: DeviceGrid) -> None:
         """Widen the model's scale if devices have readings far outside the example's."""
-        if self.settings.own_data and not self.config.pooled_range:
-            self.rescale(ranges.pooled_range(self.data, self.config, registry, grid))
-            if self.config.pooled_range:
-                fleet.change_settings(self.config)
+        if self.settings.own_data and (
+            wider := ranges.pooled_range(self.data, self.config, registry, grid)
+        ):
+            self.rescale(wider)
+            vars(self).pop("learner", None)  # It may have been built for the parcel.
+            fleet.change_settings(self.config)
 
     def _stored_keys(self) -> list[str]:
         prepared = self._prepared.as_run_config()
@@ -224,16 +208,11 @@ class ServerExperiment(DealtExperiment):
         return addresses[: self.nodes] or super().peer_addresses()
 
     def admit(self, info: NodeInfo) -> None:
-        """Refuse a device of another federation or version, and note its label counts."""
+        """Refuse a device of another federation, and note its label counts."""
         classes = self.data.num_classes
         counts = info.labels if self.knows_labels else [info.examples, *[0] * (classes - 1)]
         if info.digest != self.settings.id or len(counts) != classes:
             raise FederationError(f"node {info.shard} has the folder of another federation")
-        if info.code != code_digest():
-            raise FederationError(
-                f"node {info.shard} has another version of thinwire than the server; "
-                "install the same one, or run with --send-code"
-            )
         if info.metered and self.peer_addresses():
             raise FederationError(
                 f"node {info.shard} has monthly-megabytes, which direct links would bypass; "
@@ -281,6 +260,12 @@ class ServerExperiment(DealtExperiment):
             notes += [f"node {n} sends with {spell(c)}" for n, c in self._own_uplinks.items()]
         if self.config.pooled_range:
             notes.append("the scale is widened for readings far outside the federation's example")
+        if number := self.config.start_version:
+            notes.append(f"it goes on from version {number} of {self.config.name}")
+            if self.config.dp_sgd and not self.trail.entry(number).is_private:
+                notes.append(
+                    f"privacy: version {number} was trained without, so ε does not cover it"
+                )
         if earlier := max(self._spent.values(), default=0):
             notes.append(
                 f"privacy: epsilon leaves out earlier runs, which spent up to ε={earlier:.3g}"

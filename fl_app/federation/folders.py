@@ -173,6 +173,12 @@ class DeviceFolder:
     files: Path | None = None
     """Where `thinwire device` has put the run's files."""
 
+    @property
+    def own_data(self) -> str:
+        """The path of the device's own data, or "" if it was dealt its samples."""
+        named = self.data or DeviceSettings.read(self.folder).data
+        return str(self.folder / Path(named).expanduser()) if named else ""
+
     @classmethod
     def of(cls, node_config: Mapping[str, Any]) -> "DeviceFolder | None":
         """Return what a SuperNode's config names as `device`, `data` and `files`."""

@@ -13,6 +13,7 @@ from fl_app.federation.pipe import PARCEL
 
 _OF_THE_SERVER = (
     *("output-dir", "launcher-dir", "label", "resume", "engine"),
+    *("start-model", "dataset", "test-dataset"),
     *("partition", "topology", "aggregation", "server-optimizer", "staleness-discount"),
 )
 """The settings that mean nothing to a device."""
@@ -20,6 +21,7 @@ _OF_THE_SERVER = (
 
 def settings_for_devices(config: Config) -> dict[str, Any]:
     """Return the settings that a device needs, and that are not at their defaults."""
+    config = config.model_copy(update={"model": config.start_model or config.model})
     values = config.as_run_config()
     return {name: values[name] for name in config.given() if name not in _OF_THE_SERVER}
 
@@ -34,11 +36,14 @@ class Parcel:
         description: JSON with the task and the scaling, in place of those of the device's folder.
         network: The `text` of the model's `Configuration`, in place of its function or file.
         weights: That configuration's `weights`.
+        steps: For a device that lacks the version which the run goes on from: the number of one
+            that it holds, or 0 for the fresh model, and the payload of `replay` from there.
     """
 
     description: bytes = b""
     network: bytes = b""
     weights: bytes = b""
+    steps: bytes = b""
 
     def files(self) -> dict[str, bytes]:
         """Return the content of each file, by its path among the run's files."""
@@ -50,10 +55,10 @@ class Parcel:
         paths = [folder / PARCEL / field.name for field in fields(cls)] if folder else []
         return cls(**{path.name: path.read_bytes() for path in paths if path.is_file()})
 
-    def describing(self, data: Dataset) -> "Parcel":
-        """Return the parcel with the description of a data set."""
-        whole = data.description()
-        part = {key: whole[key] for key in ("task", "scaling", "full_scale")}
+    def describing(self, data: Dataset, *, whole: bool = False) -> "Parcel":
+        """Return the parcel with a data set's task and scale, or with its `whole` description."""
+        found = data.description() | {"sample_shape": data.sample_shape}
+        part = found if whole else {key: found[key] for key in ("task", "scaling", "full_scale")}
         return replace(self, description=json.dumps(part, separators=(",", ":")).encode())
 
     def described(self, data: Dataset) -> Dataset:

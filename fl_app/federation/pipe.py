@@ -5,6 +5,8 @@ It imports no library.
 
 import struct
 
+PROTOCOL = 2
+"""A device and a server with the same number work together. It covers all that they exchange."""
 STATE = "state"
 """The subfolder for all that a server or a device writes while it runs."""
 REMOVED = "removed.json"

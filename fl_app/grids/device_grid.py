@@ -1,6 +1,6 @@
 """The grids to real devices: what they offer a run, and the one over Flower's own SuperLink."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from flwr.app import Error, Message, MessageType
 from flwr.serverapp import Grid
@@ -39,8 +39,8 @@ class DeviceGrid(PollingGrid):
             return grid
         return SuperLinkGrid(grid) if is_deployment(grid) else None
 
-    def begin(self, key: bytes, config: Config, nodes: int, parcel: Parcel) -> None:
-        """Start a run. This comes before any message."""
+    def begin(self, key: bytes, config: Config, parcels: Sequence[Parcel]) -> None:
+        """Start a run, before any message. A federation has a parcel for each shard."""
         self._key, self._config = key, config
 
     def change_settings(self, config: Config) -> None:
@@ -68,6 +68,10 @@ class DeviceGrid(PollingGrid):
     def note_trained(self, server_round: int, shards: list[int]) -> None:
         """Pass on who has trained in a round, for `thinwire status`."""
 
+    def note_refusal(self, node: int, cause: str) -> int | None:
+        """Pass on why a node sits out, and return its shard if the grid knows that."""
+        return None
+
 
 class SuperLinkGrid(DeviceGrid):
     """Wraps the grid of a `flower-superlink`, and puts each message in an `envelope`."""
@@ -75,14 +79,14 @@ class SuperLinkGrid(DeviceGrid):
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
 
-    def begin(self, key: bytes, config: Config, nodes: int, parcel: Parcel) -> None:
+    def begin(self, key: bytes, config: Config, parcels: Sequence[Parcel]) -> None:
         """Send no parcel: Flower's own bundle has the model's code."""
-        if parcel.description:
+        if any(parcel.description for parcel in parcels):
             raise FederationError(
                 "privacy: the folders have the scale of the training samples, and Flower's "
                 "SuperLink cannot change it; run thinwire federate with privacy"
             )
-        super().begin(key, config, nodes, parcel)
+        super().begin(key, config, parcels)
 
     def get_node_ids(self) -> Iterable[int]:
         """Return the connected nodes."""

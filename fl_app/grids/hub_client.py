@@ -24,16 +24,15 @@ STOPPED = "the server has stopped"
 
 @dataclass(frozen=True)
 class RunStart:
-    """What devices are told once: the run's key, the settings that it was given, and its files."""
+    """What devices are told once: the run's key, its settings, and for each shard its files."""
 
     key: str
-    nodes: int
     settings: dict[str, Any]
-    app: bytes = b""
+    apps: list[bytes]
 
     def head(self, app_digest: str) -> bytes:
         """Return all but the files, as JSON."""
-        values = {"key": self.key, "nodes": self.nodes, "settings": self.settings}
+        values = {"key": self.key, "nodes": len(self.apps), "settings": self.settings}
         return json.dumps(values | {"app": app_digest}, separators=(",", ":")).encode()
 
 

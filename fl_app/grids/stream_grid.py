@@ -5,14 +5,15 @@ import itertools
 import secrets
 import zipfile
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from flwr.app import Message, RecordDict
 
 from fl_app.config import Config
-from fl_app.federation import demands
-from fl_app.federation.parcel import EMPTY, Parcel, settings_for_devices
+from fl_app.federation import demands, installation
+from fl_app.federation.parcel import Parcel, settings_for_devices
 from fl_app.grids import packing
 from fl_app.grids.device_grid import WITHOUT_MODEL, DeviceGrid
 from fl_app.grids.hub_client import Answer, HubClient, Result, RunStart
@@ -31,13 +32,18 @@ class StreamGrid(DeviceGrid):
 
     Args:
         code: Returns the files of code by their paths, given the settings that name any.
+        own_code: Returns thinwire's files, if devices with another version are to run those.
     """
 
     def __init__(
-        self, hub: HubClient, code: Callable[[dict[str, Any]], dict[str, bytes]] = lambda _: {}
+        self,
+        hub: HubClient,
+        code: Callable[[dict[str, Any]], dict[str, bytes]] = lambda _: {},
+        own_code: Callable[[], dict[str, bytes]] = dict,
     ) -> None:
         self._hub = hub
         self._code = code
+        self._own_code = own_code
         # Neither may be mistaken for one of the last run, or for one in a checkpoint.
         self._numbers, self._prefix = itertools.count(secrets.randbits(30)), secrets.token_hex(8)
         self._sent: dict[int, Message] = {}
@@ -46,13 +52,22 @@ class StreamGrid(DeviceGrid):
         self._is_fresh = False
         """Whether answers have been fetched since replies were last pulled."""
 
-    def begin(self, key: bytes, config: Config, nodes: int, parcel: Parcel = EMPTY) -> None:
-        """Send the devices the settings, the parcel, and any code that they cannot do without."""
-        super().begin(key, config, nodes, parcel)
+    def begin(self, key: bytes, config: Config, parcels: Sequence[Parcel]) -> None:
+        """Send the devices the settings, their parcels, and any code that they need."""
+        super().begin(key, config, parcels)
         settings = settings_for_devices(config)
-        code = self._code({name: settings[name] for name in demands.naming_code(settings, parcel)})
-        files = _zipped(parcel.files() | code)
-        self._hub.call("begin", RunStart(key.hex(), nodes, settings, files))
+        code = self._code(
+            {name: settings[name] for name in demands.naming_code(settings, parcels[0])}
+        )
+        own_code = self._own_code()
+        others = self._hub.call("of_other_versions", installation.version()) if own_code else []
+
+        @cache
+        def files(parcel: Parcel, needs_own_code: bool) -> bytes:
+            return _zipped(parcel.files() | code | (own_code if needs_own_code else {}))
+
+        archives = [files(parcel, shard in others) for shard, parcel in enumerate(parcels)]
+        self._hub.call("begin", RunStart(key.hex(), settings, archives))
         self.limit_replies(WITHOUT_MODEL)
 
     def change_settings(self, config: Config) -> None:
@@ -70,6 +85,11 @@ class StreamGrid(DeviceGrid):
     def note_trained(self, server_round: int, shards: list[int]) -> None:
         """Tell the server."""
         self._hub.call("trained", server_round, shards)
+
+    def note_refusal(self, node: int, cause: str) -> int:
+        """Tell the server."""
+        self._hub.call("refused", node - FIRST_NODE_ID, cause)
+        return node - FIRST_NODE_ID
 
     def get_node_ids(self) -> Iterable[int]:
         """Return the devices that take part."""

@@ -18,16 +18,14 @@ from fl_app import atomic, migration
 from fl_app.config import absolute
 from fl_app.run_folder.tables import TABLES as TABLES
 from fl_app.run_folder.tables import read_columns
+from fl_app.shelf import ALARMS as ALARMS
+from fl_app.shelf import MODEL as MODEL
+from fl_app.shelf import TASK as TASK
 from strategies.text_file import read_json
 from thinwire_link.common.errors import InputError, one_line
 
 FORMAT = 3
 INFO = "run.json"
-MODEL = "model.keras"
-TASK = "task.json"
-"""The task, and for a table its columns: what turns new data into predictions."""
-ALARMS = "alarms.json"
-"""Of a reconstruction: what is normal for each node."""
 NODE_MODELS = "models"
 LOG = "flwr.log"
 CHECKPOINT = "checkpoint"
@@ -36,7 +34,7 @@ STOP = "STOP"
 BY_REQUEST, BY_FLOWER = "request", "flower"
 """Who interrupted a run: that file, or Flower, on `flwr stop` and when it crashes."""
 
-_ENDING = ("ended", "error", "stopped_by", "target", "warnings", "score")
+_ENDING = ("ended", "error", "stopped_by", "target", "warnings", "score", "version")
 """The keys of `run.json` that a resumed run forgets."""
 _FILES = {
     INFO,
@@ -63,6 +61,12 @@ class _Target(BaseModel):
     rounds: _Count | None
 
 
+class _Version(BaseModel):
+    name: str
+    number: _Count
+    key: str
+
+
 class _Info(BaseModel):
     """The types of those keys of `run.json` that are computed with. Any may be absent."""
 
@@ -83,6 +87,9 @@ class _Info(BaseModel):
     notes: list[str] = []
     warnings: list[str] = []
     resumed: list[str] = []
+    version: _Version | None = None
+    troubles: dict[str, str] = {}
+    handover_bytes: _Count | None = None
 
 
 @dataclass(frozen=True)

@@ -36,11 +36,12 @@ TABLES = {
     "confusion": ("true", "predicted", "examples"),
     "predictions": ("sample", "name", "truth", "prediction"),
     "errors": ("sample", "error"),
+    "devices": ("node", "samples", "baseline", "previous", "shared", "personal", "uses"),
 }
 # fmt: on
-OF_THE_LAST_MODEL = ("confusion", "predictions", "errors")
+OF_THE_LAST_MODEL = ("confusion", "predictions", "errors", "devices")
 """These are written whole when a run ends. The other tables grow."""
-TEXT_COLUMNS = ("status", "reason", "name", "true", "predicted")
+TEXT_COLUMNS = ("status", "reason", "name", "true", "predicted", "uses")
 _KEYS = ("round", "node", "class", "sender", "receiver", "sample")
 _ROUNDED_COUNT = re.compile(r"\d{1,3}\.\d{3}|.*E.*")
 """A count with a thousands separator, or as a spreadsheet shortens it: 1.2E+11."""

@@ -15,7 +15,7 @@ from clients.client import PROBE_SAMPLES
 from clients.data.windows import Samples
 from clients.learner import Score
 from fl_app import run_folder
-from fl_app.experiment import Experiment, alarms
+from fl_app.experiment import Experiment, alarms, verdicts
 from fl_app.run_folder import RunFolder
 from fl_app.server.best_round import BestRound
 from fl_app.server.round_loop import Progress, Scorers
@@ -39,13 +39,16 @@ class Results:
         self._plan = experiment.plan(nodes)
         self._learner = experiment.learner
         task = self._data.task
-        self._criterion = "loss" if self._learner.has_own_loss else task.metric
+        self._criterion = self._learner.criterion
         by_metric = self._criterion == task.metric and not experiment.train_config.class_weights
         self.best = BestRound(
             task.metric if by_metric else "", lower_is_better=task.lower_is_better
         )
         self._unsaved: tuple[int, Weights] | None = None
-        self._saved: Weights = {}
+        self.saved: Weights = {}
+        """The weights of `model.keras`."""
+        self.saved_round = self.last_round = 0
+        self.beats_baseline = True
         self._next_save = 0.0
         self._own_normals: dict[int, Normal] = {}
 
@@ -96,6 +99,8 @@ class Results:
         is_earlier = self.best.is_preferred and progress.stop is not Stop.TARGET
         chosen = self.best if is_earlier else progress
         self._unsaved = chosen.number, chosen.weights
+        self.saved_round = chosen.number
+        self.last_round = progress.number
         if time.monotonic() >= self._next_save:
             self._save_offered()
 
@@ -123,24 +128,36 @@ class Results:
                 self._folder.update_info(model_round=number, model_node=shard)
                 first = False
 
+    def save_personal_model(self, shard: int, weights: Weights | None) -> None:
+        """Save the copy that a node has fine-tuned, or with None delete an earlier one."""
+        name = f"{run_folder.NODE_MODELS}/node{shard}.keras"
+        (self._folder.path / name).unlink(missing_ok=True)
+        if weights:
+            (self._folder.path / run_folder.NODE_MODELS).mkdir(exist_ok=True)
+            self._save(weights, name)
+        if self._sees_normal_samples and len(own := self._plan.shards[shard].train):
+            model = self._model(weights or self.saved)
+            self._own_normals[shard] = alarms.normal_of(self._data, own, model)
+
     def _save(self, weights: Weights, name: str) -> None:
         if name == run_folder.MODEL:
-            self._saved = weights
+            self.saved = weights
         with self._folder.replacing(name) as draft:
             self._learner.save(list(weights.values()), draft)
 
     def finish(self) -> None:
         """Save the model, and write how it answers on the test set and what its score may hide."""
         self._save_offered()
-        if not self._saved:
+        if not self.saved:
             return
         task = self._data.task
         y = self._data.y_test
-        score = self._score(self._saved, self._data.x_test, y, np.arange(len(y)))
+        score = self._score(self.saved, self._data.x_test, y, np.arange(len(y)))
         for table, rows in task.test_tables(y, score.predictions).items():
             self._folder.replace(table, rows)
-        if alarms.are_raised(self._data):
-            self._write_alarms()
+        self.write_alarms()
+        baseline = self._learner.baseline(self._data.x_test, y)[1]
+        self.beats_baseline = verdicts.holds_its_own(self._learner, score, baseline)
         warnings = task.warnings(y, score.predictions)
         self._folder.update_info(score=_finite(score), warnings=warnings)
 
@@ -164,9 +181,12 @@ class Results:
     def _model(self, weights: Weights) -> Callable[[NDArray], NDArray]:
         return self._learner.reconstructing(list(weights.values()))
 
-    def _write_alarms(self) -> None:
+    def write_alarms(self) -> None:
+        """Write what is normal for each node, and the test samples' errors, for alarms."""
+        if not alarms.are_raised(self._data):
+            return
         shards = self._plan.shards
-        model = self._model(self._saved)
+        model = self._model(self.saved)
         places: list[int | None] = [0] * len(shards)
         if not self._sees_normal_samples:
             normals = [alarms.normal_of_test_set(self._data, model)]

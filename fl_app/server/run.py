@@ -124,6 +124,12 @@ class ServerRun:
         seconds = round(self._checkpointer.timer.spent, 3)
         self._tracked.folder.update_info(checkpoint_seconds=seconds)
 
+    def hand_over(self) -> None:
+        """Let each node choose between the run's model and what it would use otherwise."""
+        self._has_started = False  # All is saved.
+        if self._results.saved:
+            self._site.hand_over(self._results, self._strategy)
+
     def _record(self, current: Round) -> None:
         progress = self._progress
         collect = self._collect_models if progress.stop and current.number else None

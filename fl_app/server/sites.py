@@ -11,10 +11,13 @@ from fl_app.checkpoints import resumption
 from fl_app.checkpoints.checkpointer import Checkpointer, DeviceCheckpointer, EagerCheckpointer
 from fl_app.experiment import Experiment, cluster
 from fl_app.experiment.federated import ServerExperiment
-from fl_app.federation.parcel import Parcel
+from fl_app.experiment.on_device import LOST_VERSION
+from fl_app.federation.trail import Trail
 from fl_app.grids.device_grid import DeviceGrid, largest_reply
 from fl_app.grids.run_grid import RunGrid
+from fl_app.server import handover
 from fl_app.server.recorder import Recorder
+from fl_app.server.results import Results
 from fl_app.server.round_loop import Progress
 from fl_app.server.rows import Round
 from fl_app.server.tracking import TrackedRun
@@ -87,6 +90,11 @@ class Site:
         """Return a round as it is recorded. Only the last one has `collect_models`."""
         return current
 
+    def hand_over(self, results: Results, strategy: NamedStrategy) -> None:
+        """Do what follows a finished run."""
+        if self._config.personal_epochs:
+            handover.personalize(self._experiment, self.registry.nodes, results, self._run.folder)
+
 
 class PrivateSimulation(Site):
     """Simulated nodes with secret noise. A resume takes their ledgers back to the checkpoint.
@@ -109,19 +117,40 @@ class Devices(Site):
         self._fleet = grid
         self._federation = experiment if isinstance(experiment, ServerExperiment) else None
         self._met = 0
+        self._troubles: dict[str, str] = {}
 
     def _wait_for_nodes(self, stack: ExitStack) -> None:
         if self._federation:
             stack.enter_context(self._federation.federation_held())
             self.registry.nodes = self._federation.nodes
             self.registry.removed = self._federation.removed
-        parcel = self._federation.parcel() if self._federation else Parcel()
-        self._fleet.begin(bytes.fromhex(self._run.key), self._config, self.registry.nodes, parcel)
+        shards = range(self.registry.nodes)
+        parcels = list(map(self._federation.parcel_for, shards)) if self._federation else []
+        self._fleet.begin(bytes.fromhex(self._run.key), self._config, parcels)
+        self.registry.on_refusal = self._sit_out
         self.registry.on_absence = partial(self._run.launcher.tell, "awaited")
         # Only a federation's server can do without a shard, and pooled samples cannot come later.
         can_lack = self._federation and not self._config.pools_samples
         may_start = can_lack or self._run.checkpoint.round is not None
         self.registry.wait(self.grid, enough=self._config.quorum if may_start else 0)
+
+    def _sit_out(self, node: int, cause: str) -> None:
+        """Note why a device takes no part."""
+        cause = cause.removeprefix("a node could not start: ")
+        shard = self._fleet.note_refusal(node, cause)
+        self._troubles["a device" if shard is None else f"device {shard}"] = cause
+        if self._federation and shard is not None and LOST_VERSION in cause:
+            with Trail.changing(self._federation.folder, self._config.name) as trail:
+                trail.holds.pop(shard, None)
+
+    def hand_over(self, results: Results, strategy: NamedStrategy) -> None:
+        """Make the model a version, and record the devices' troubles and the last bytes."""
+        if self._federation:
+            made = handover.Handover(self._federation, self.grid, self.registry, self._run)
+            made.make(results, strategy)
+            self._troubles |= {f"device {n}": cause for n, cause in made.failures.items()}
+        size = self._fleet.take_link_bytes()
+        self._run.folder.update_info(troubles=self._troubles, handover_bytes=size)
 
     def _prepare_first_round(self) -> None:
         if self._federation:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from clients.natural import natural_key
 from clients.tasks import TASKS
 from fl_app.config import KEYS, Config
+from fl_app.federation.trail import Trail
 from fl_app.run_folder import INFO, RunFolder, cell
 from fl_app.run_folder.tables import TABLES, TEXT_COLUMNS, Columns, read_columns
 from simulations.analysis.metrics import METRICS, task_of
@@ -166,6 +167,11 @@ class Runs:
         """`errors.csv`: the last autoencoder's error on each test sample."""
         return self._with_settings("errors")
 
+    @cached_property
+    def devices(self) -> pd.DataFrame:
+        """`devices.csv`: each node's scores on its own held-out samples, and what it uses."""
+        return self._with_settings("devices")
+
 
 def load(*paths: str | os.PathLike[str]) -> Runs:
     """Load the runs in these folders and in their subfolders.
@@ -225,6 +231,8 @@ def _within(path: Path) -> Iterator[Path]:
     if (path / INFO).is_file():
         yield path
     elif path.is_dir():
+        for trail in Trail.all_of(path):  # A server's folder stands for its versions' runs.
+            yield from (Path(e.run) for e in trail.finished if Path(e.run, INFO).is_file())
         for child in path.iterdir():
             if not (child.name.startswith(".") or child.is_symlink()) or (child / INFO).is_file():
                 yield from _within(child)

@@ -13,7 +13,7 @@ from typing import Any
 
 import tomli_w
 
-from fl_app.experiment.federated import PACKAGES
+from fl_app.federation.installation import PACKAGES
 
 __all__ = ["COMPONENTS", "PACKAGES", "write_app"]
 COMPONENTS = {"serverapp": "fl_app.server_app:app", "clientapp": "fl_app.client_app:app"}

@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,16 +49,20 @@ def stream_grid(job: dict[str, Any], *_: Any) -> Grid:
     """Return the grid for a run's process."""
     config = load_config(job["run_config"])
     hub = HubClient(server_folder(config.path(config.federation)))
-    return StreamGrid(hub, partial(_code, config, send_code=job["send_code"]))
+    own_code = partial(_written, bundle.add_code) if job["send_code"] else dict
+    return StreamGrid(hub, lambda named: _written(partial(_add_code, config, named)), own_code)
 
 
-def _code(config: Config, named: dict[str, Any], *, send_code: bool) -> dict[str, bytes]:
-    """Return the user's modules that some settings name, and with `send_code` thinwire's own."""
+def _add_code(config: Config, named: dict[str, Any], app: Path) -> None:
+    """Write the user's modules that some settings name."""
+    bundle.add_own_modules(app, named | {"base-dir": config.base_dir})
+    if notation.is_path(model := named.get("model", "")):
+        saved.add_to_bundle(config.path(model), app)
+
+
+def _written(write: Callable[[Path], None]) -> dict[str, bytes]:
+    """Return the modules that a function writes into a folder."""
     with tempfile.TemporaryDirectory() as scratch:
         app = Path(scratch)
-        if send_code:
-            bundle.add_code(app)
-        bundle.add_own_modules(app, named | {"base-dir": config.base_dir})
-        if notation.is_path(named.get("model", "")):
-            saved.add_to_bundle(config.path(config.model), app)
+        write(app)
         return {path.relative_to(app).as_posix(): path.read_bytes() for path in app.rglob("*.py")}

@@ -4,6 +4,7 @@ One that has nothing to show raises `NothingToShow`, with the reason.
 """
 
 from simulations.plots.comparison import accuracy, best_for_bytes, disagreement, privacy, score
+from simulations.plots.fleet import device_scores, versions
 from simulations.plots.last_model import confusion, node_errors, predictions, reconstruction_errors
 from simulations.plots.one_run import class_accuracy, label_counts, participation, topology
 from simulations.plots.style import NothingToShow, save
@@ -14,6 +15,7 @@ __all__ = [
     "best_for_bytes",
     "class_accuracy",
     "confusion",
+    "device_scores",
     "disagreement",
     "label_counts",
     "node_errors",
@@ -24,4 +26,5 @@ __all__ = [
     "save",
     "score",
     "topology",
+    "versions",
 ]

@@ -95,7 +95,7 @@ def _partition(args: argparse.Namespace) -> int:
 def _export(args: argparse.Namespace) -> int:
     from simulations.export import export
 
-    files = export(args.run.expanduser(), args.format, args.out.expanduser())
+    files = export(args.run.expanduser(), args.format, args.out.expanduser(), args.name)
     print(f"Wrote {len(files)} file{'s' * (len(files) != 1)} to {args.out}")
     return 0
 
@@ -140,6 +140,28 @@ def _status(args: argparse.Namespace) -> int:
     from thinwire.server.status import show
 
     print(show(args.folder.expanduser().absolute(), as_json=args.json))
+    return 0
+
+
+def _models(args: argparse.Namespace) -> int:
+    from thinwire.server.models import show
+
+    print(show(args.folder.expanduser().absolute(), as_json=args.json))
+    return 0
+
+
+def _rollback(args: argparse.Namespace) -> int:
+    from thinwire.server.models import rollback
+
+    print(rollback(args.folder.expanduser().absolute(), args.name, args.to))
+    return 0
+
+
+def _predict(args: argparse.Namespace) -> int:
+    from thinwire.cli.predict import write
+
+    paths = args.source.expanduser(), args.data.expanduser(), args.out and args.out.expanduser()
+    write(*paths, name=args.name, last=args.last, node=args.node)
     return 0
 
 
@@ -227,6 +249,9 @@ _COMMANDS = {
         _server,
         _device,
         _status,
+        _models,
+        _rollback,
+        _predict,
         _settings,
     )
 }

@@ -59,9 +59,11 @@ def make_parser() -> argparse.ArgumentParser:
     partition.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
 
     export = commands.add_parser("export", help="write a run's results for other programs")
-    export.add_argument("run", type=Path, metavar="DIR", help="a run folder")
+    export.add_argument("run", type=Path, metavar="DIR", help="a run folder, or a device's")
+    export.add_argument("--name", help="which of a device's models")
     export.add_argument("--format", choices=["mat", "eval-text", "tflite"], required=True)
     export.add_argument("--out", type=Path, metavar="DIR", required=True)
+    _add_predict(commands)
     _add_studies(commands)
     for name in ("run", "sweep"):
         commands.choices[name].add_argument(
@@ -73,6 +75,23 @@ def make_parser() -> argparse.ArgumentParser:
     _add_deployment(commands, common)
     commands.add_parser("settings", help="list every setting")
     return parser
+
+
+def _add_predict(commands: Any) -> None:
+    predict = commands.add_parser("predict", help="write a model's answers for a log, as CSV")
+    predict.add_argument(
+        "source", type=Path, metavar="SOURCE", help="a run, a device's folder or an export"
+    )
+    predict.add_argument("data", type=Path, metavar="DATA", help="a table, or an .npy or .npz file")
+    predict.add_argument("--name", help="which of a device's models")
+    predict.add_argument(
+        "--last",
+        type=lambda text: text if text == "all" else _positive(text),
+        metavar="N",
+        help="answer the newest N rows, or all; the default for a log is 10000",
+    )
+    predict.add_argument("--node", type=int, metavar="N", help="answer as this node of a run")
+    predict.add_argument("--out", type=Path, metavar="FILE", help="default: the standard output")
 
 
 def _add_studies(commands: Any) -> None:
@@ -144,9 +163,19 @@ def _add_deployment(commands: Any, common: argparse.ArgumentParser) -> None:
     server = commands.add_parser("server", help="start a federation's server")
     server.add_argument("folder", type=Path, metavar="DIR", help="the server's folder")
 
-    status = commands.add_parser("status", help="show a federation's devices, and their bytes")
-    status.add_argument("folder", type=Path, metavar="DIR", help="the federation's folder")
-    status.add_argument("--json", action="store_true", help="print a JSON list")
+    status = commands.add_parser(
+        "status", help="show a federation's devices, their models and bytes"
+    )
+    models = commands.add_parser("models", help="list the versions of a federation's models")
+    rollback = commands.add_parser("rollback", help="have the devices use an earlier version")
+    rollback.add_argument("--name", help="which model")
+    rollback.add_argument(
+        "--to", metavar="RUN", help="its run folder or number; default: the one before"
+    )
+    for command in (status, models, rollback):
+        command.add_argument("folder", type=Path, metavar="DIR", help="the federation's folder")
+    for command in (status, models):
+        command.add_argument("--json", action="store_true", help="print a JSON list")
 
     device = commands.add_parser("device", help="check and start one of its devices")
     device.add_argument("folder", type=Path, metavar="DIR", help="the device's folder")

@@ -12,13 +12,18 @@ from pathlib import Path
 from cryptography import x509
 from pydantic import ValidationError
 
+from clients.data import tables
 from clients.privacy import DPSGD
 from clients.privacy.accounting import epsilon
+from fl_app.client import health
 from fl_app.client.privacy_budget import read_ledger
 from fl_app.config import load_config
-from fl_app.experiment.federated import DeviceExperiment
-from fl_app.federation import folders
+from fl_app.experiment.on_device import DeviceExperiment
+from fl_app.federation import folders, installation
+from fl_app.federation.device_report import Health
 from fl_app.federation.folders import DeviceFolder, DeviceSettings
+from fl_app.shelf import TASK, Shelf
+from strategies.text_file import read_json
 from thinwire.device import allowance
 from thinwire.device.connection import Identity
 from thinwire.device.program import Checked
@@ -38,8 +43,32 @@ def check(device: DeviceFolder) -> Checked:
     limit = round(1e6 * (settings.monthly_megabytes or 0))
     if limit and not kernel_counts():
         raise InputError("monthly-megabytes: counting the bytes takes Linux 4.19 or later")
-    found = {"data": _described(device), "privacy": _privacy(device.folder, settings)}
-    return Checked(identity=identity, limit=limit, runs_code=settings.runs_code(), **found)
+    for shelf in Shelf.all_of(device.folder):  # A switch may have been cut short.
+        shelf.obey(shelf.orders())
+    found = health.measure(device)
+    described = trouble = ""
+    try:
+        described = _described(device)
+    except InputError as error:
+        if not (str(error).startswith("data:") and _has_log(device)):
+            raise
+        trouble = str(error)
+        found = Health(trouble=health.UNREADABLE)
+    found.write(device.folder)
+    return Checked(
+        identity=identity,
+        limit=limit,
+        runs_code=settings.runs_code(),
+        data=described,
+        trouble=trouble,
+        privacy=_privacy(device.folder, settings),
+    )
+
+
+def _has_log(device: DeviceFolder) -> bool:
+    """Whether the device's data is a table that exists, and so may well be readable later."""
+    is_table = read_json(device.folder / TASK).get("columns")
+    return bool(is_table) and tables.is_log(Path(device.own_data))
 
 
 def _privacy(folder: Path, settings: DeviceSettings) -> str:
@@ -59,6 +88,7 @@ def identity_of(folder: Path) -> Identity:
         server=settings.server,
         tls=tls_files(folder) if settings.secure else [],
         keep_alive=settings.keep_alive or 0,
+        version=installation.version(),
         valid=_validity(folder) if settings.secure else None,
     )
 

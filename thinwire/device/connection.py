@@ -48,6 +48,7 @@ class Identity(BaseModel, frozen=True):
     server: str
     tls: list[Path] = []
     keep_alive: float = 0
+    version: str = ""
     valid: tuple[float, float] | None = None
     """The first and the last time at which TLS accepts the federation's certificates."""
 
@@ -81,6 +82,9 @@ class Receiver(Protocol):
     def deliver(self, message: StreamMessage, link: "DeviceLink") -> None:
         """Take a message, without blocking."""
 
+    def report(self) -> bytes:
+        """Return what `thinwire status` is to show of the device."""
+
     def restart(self) -> None:
         """Forget all requests: the server has."""
 
@@ -95,16 +99,25 @@ class DeviceLink:
         self._identity, self._allowance, self._receiver = identity, allowance, receiver
         self._keep_alive = identity.keep_alive or handshake.GRACE_SECONDS
         self._has_joined = self._was_up = self._is_welcome = False
-        self._said = ""
+        self._said = self._mismatch = ""
         self._start_session("")
 
     def _start_session(self, name: str) -> None:
         self._session, self._id = Session(self._announced), name
         self._reply: StreamMessage | None = None
         self._declined = False
+        self._reported = b""
+
+    def report(self) -> None:
+        """Send the receiver's report, unless the server has it."""
+        report = self._receiver.report()
+        if self._id and not self._mismatch and report != self._reported:
+            self._reported = report
+            self._session.send(StreamMessage(Kind.REPORT, head=report))
 
     def reply(self, message: StreamMessage) -> None:
         """Send a reply, if the allowance has room for it."""
+        self.report()
         self._announced(len(message.body))
         if not self._declined:
             self._reply = message
@@ -122,6 +135,9 @@ class DeviceLink:
         if message.kind == Kind.END:
             self._declined = False
             self._withdraw_reply()
+        if message.kind == Kind.START and self._mismatch:
+            self._declined = True
+            self._session.send(StreamMessage(Kind.DECLINE, head=self._mismatch.encode()))
         if not (self._declined and message.kind in (Kind.START, Kind.REQUEST)):
             self._receiver.deliver(message, self)
 
@@ -136,8 +152,9 @@ class DeviceLink:
             raise Refused(f"it sits out this month: {self._allowance}", needs_user=False)
         if problem := self._identity.clock_problem():
             raise Refused(problem, needs_user=False)
-        async with self._connected(only_check=True):
-            pass
+        async with self._connected(only_check=True) as (_, welcome, _):
+            if cause := handshake.mismatch(pipe.PROTOCOL, welcome.protocol):
+                raise Refused(cause, needs_user=False)
 
     async def serve(self, stop: asyncio.Event) -> None:
         """Stay connected until `stop` is set. Raise `Refused` if trying again is of no use."""
@@ -180,7 +197,13 @@ class DeviceLink:
             self._receiver.cut_off(welcome.removed)
             self._session.delivery.resume(welcome.received, self._allowance.max_window)
             self._keep_alive, self._has_joined = welcome.keep_alive, True
-            self._say("Connected. Waiting for runs.")
+            self._mismatch = handshake.mismatch(pipe.PROTOCOL, welcome.protocol)
+            self._say(
+                f"Sitting out, since {self._mismatch}."
+                if self._mismatch
+                else "Connected. Waiting for runs."
+            )
+            self.report()
             began, spent = time.monotonic(), asyncio.Event()
 
             def count_and_check() -> None:
@@ -211,6 +234,7 @@ class DeviceLink:
         while not (self._allowance.renew() and self._declined):
             await asyncio.sleep(_TICK_SECONDS)
             count()
+            self.report()
             if session.is_awaiting and session.delivery.silence > handshake.PATIENCE_SECONDS:
                 raise Unreachable(f"the server {self._identity.server} does not answer")
             if not session.is_awaiting and session.delivery.silence >= self._keep_alive:
@@ -238,6 +262,8 @@ class DeviceLink:
             max_window=allowance.max_window,
             used=allowance.used,
             app=self._receiver.app,
+            protocol=pipe.PROTOCOL,
+            version=identity.version,
         )
         allowance.charge(_UNSEEN_BYTES)
         self._is_welcome = False

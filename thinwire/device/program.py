@@ -19,6 +19,7 @@ from thinwire.device.training_process import TrainingProcess
 from thinwire.service import log_to_terminal, sole_user, stop_on_signals, user_error
 from thinwire.stream.session import first_to_end
 
+_DAY = 86_400
 _log = logging.getLogger("thinwire")
 
 
@@ -30,6 +31,8 @@ class Checked(BaseModel):
     data: str = ""
     privacy: str = ""
     runs_code: bool = False
+    trouble: str = ""
+    """Why its log cannot be trained on at the moment."""
     problem: str = ""
 
 
@@ -42,10 +45,10 @@ def start(folder: Path, data: str = "", *, only_check: bool = False) -> None:
     if output.returncode:
         raise user_error(f"{folder} could not be checked", bad_input=False)
     checked = Checked.model_validate_json(output.stdout.splitlines()[-1])
-    if not checked.identity:
-        raise user_error(checked.problem, bad_input=True)
+    if not checked.identity or (only_check and checked.trouble):
+        raise user_error(checked.problem or checked.trouble, bad_input=True)
     with sole_user(folder):
-        _log.info("Data:        %s", checked.data)
+        _log.info("Data:        %s", checked.data or f"none yet; {checked.trouble}")
         if checked.privacy:
             _log.info("Privacy:     %s", checked.privacy)
         if checked.runs_code:
@@ -56,7 +59,7 @@ def start(folder: Path, data: str = "", *, only_check: bool = False) -> None:
         node = {"partition-id": checked.identity.shard, "device": str(folder), "data": data}
         trainer = TrainingProcess(folder / STATE, node, checked.runs_code)
         try:
-            asyncio.run(_serve(checked.identity, usage, trainer, only_check))
+            asyncio.run(_serve(checked.identity, usage, trainer, only_check, command))
         except (Refused, Unreachable) as error:
             raise user_error(str(error), bad_input=getattr(error, "needs_user", False)) from None
         finally:
@@ -64,7 +67,11 @@ def start(folder: Path, data: str = "", *, only_check: bool = False) -> None:
 
 
 async def _serve(
-    identity: Identity, usage: allowance.Allowance, trainer: TrainingProcess, only_check: bool
+    identity: Identity,
+    usage: allowance.Allowance,
+    trainer: TrainingProcess,
+    only_check: bool,
+    checks: list[str],
 ) -> None:
     link = DeviceLink(identity, usage, trainer)
     if only_check:
@@ -74,6 +81,15 @@ async def _serve(
     stop = stop_on_signals()
     working = asyncio.create_task(trainer.serve())
     try:
-        await first_to_end(link.serve(stop), asyncio.shield(working))
+        await first_to_end(link.serve(stop), asyncio.shield(working), _check_daily(checks, trainer))
     finally:
         await trainer.finish()
+
+
+async def _check_daily(command: list[str], trainer: TrainingProcess) -> None:
+    """Look at the log again, for `thinwire status`. A run does so by itself."""
+    while True:
+        await asyncio.sleep(_DAY)
+        if not trainer.is_running:
+            process = await asyncio.create_subprocess_exec(*command, stdout=subprocess.DEVNULL)
+            await process.wait()

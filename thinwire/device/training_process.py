@@ -16,6 +16,8 @@ from typing import Any
 
 from fl_app import atomic
 from fl_app.federation import pipe
+from fl_app.federation.device_report import HEALTH, DeviceReport
+from fl_app.shelf import ORDERS_BY_NAME, Shelf
 from thinwire.device import trainer
 from thinwire.device.connection import DeviceLink
 from thinwire.stream.session import Kind, StreamMessage
@@ -55,11 +57,20 @@ class TrainingProcess:
         self._reader: asyncio.Task[None] | None = None
         self._awaited: tuple[int, int, DeviceLink] | None = None
         self._requests, self._is_orphan = 0, False
+        self._report = b""
+        self._reported_at = -1
+
+    @property
+    def is_running(self) -> bool:
+        """Whether there is a trainer."""
+        return self._running is not None
 
     def deliver(self, message: StreamMessage, link: DeviceLink) -> None:
         """Queue a message for `serve`."""
         if message.kind == Kind.REMOVED:
             return self.cut_off(json.loads(message.head))
+        if message.kind == Kind.ORDERS:
+            return self._obey(message.head)
         if message.kind == Kind.REQUEST:  # Its number may be used again after a `restart`.
             self._requests += 1
             self._awaited = self._requests, message.number, link
@@ -67,6 +78,24 @@ class TrainingProcess:
         else:
             self._awaited, self._is_orphan = None, False
         return self._inbox.put_nowait(message)
+
+    def _obey(self, orders: bytes) -> None:
+        try:
+            for name, own in ORDERS_BY_NAME.validate_json(orders).items():
+                Shelf(self._state.parent, name).obey(own)
+        except (OSError, ValueError) as error:
+            _log.warning("The models in use stay as they were: %s", error)
+        self._reported_at = -1
+
+    def report(self) -> bytes:
+        """Return the `DeviceReport`. It is made anew after orders, and after a look at the log."""
+        health = self._state.parent / HEALTH
+        stamp = health.stat().st_mtime_ns if health.exists() else 0
+        if stamp != self._reported_at:
+            self._reported_at = stamp
+            found = DeviceReport.of(self._state.parent)
+            self._report = found.model_dump_json(exclude_defaults=True).encode()
+        return self._report
 
     def restart(self) -> None:
         """Drop the reply that is under way."""
@@ -173,7 +202,7 @@ class TrainingProcess:
             awaited[2].reply(StreamMessage(kind, awaited[1], head, body))
 
     async def finish(self) -> None:
-        """Have the trainer save its state and its model, and end."""
+        """Have the trainer save its state, and end."""
         self._start, self._is_orphan = {}, False
         if not self._running:
             return

@@ -5,19 +5,15 @@ import shlex
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from clients.data import cache
-from clients.data.dataset import Dataset, prepare
-from clients.data.scaling import full_scale
-from clients.data.sources import locate
-from clients.data.windows import values_of
+from clients.data.dataset import Dataset
 from clients.shards.local_data import LocalData
 from fl_app.config import Config, keys_with
 from fl_app.config.types import Flag
-from fl_app.experiment import Experiment, NeedsCode
+from fl_app.experiment import Experiment, NeedsCode, examples
 from fl_app.federation import demands, folders
 from fl_app.federation.folders import DeviceSettings, ServerSettings, split_address
 from fl_app.federation.parcel import settings_for_devices
@@ -67,7 +63,10 @@ def write(
     """
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder, and nothing is overwritten")
-    experiment = _experiment(config, own_data)
+    if own_data:
+        experiment = examples.experiment_of_example(config)
+    else:
+        experiment = Experiment(config.model_copy(update={"peer_links": "auto"}))
     experiment.check(layout.nodes, deployed=True)
     reason = "you gave --accept-code" if accept_code else _need_of_code(experiment)
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -94,21 +93,6 @@ def _need_of_code(experiment: Experiment) -> str:
 def own_data_file(data: Dataset) -> str:
     """Return the name under which a device looks for its own data."""
     return "data.npz" if data.columns is None else "data.csv"
-
-
-def _experiment(config: Config, own_data: bool) -> Experiment:
-    """Where no device trains on them, all samples of a file without a test part are for testing."""
-    if own_data:  # The example is public.
-        config = config.model_copy(update={"privacy": "none"})
-    experiment = Experiment(config.model_copy(update={"peer_links": "auto"}))
-    if own_data and not config.validates and "test-fraction" not in config.given():
-        source = locate(cache.file_of(config.data_source), options := config.data_options())[0]()
-        if source.x_test is None:
-            whole = replace(source, x_test=source.x_train, y_test=source.y_train)
-            experiment = Experiment(experiment.config, prepare(whole, options))
-    if own_data:  # An example need not be like the devices' data, so it chooses no model.
-        return Experiment(experiment.config, replace(experiment.data, validated=False))
-    return experiment
 
 
 def _settings(config: Config) -> dict[str, Any]:
@@ -170,8 +154,7 @@ def write_device(
 
 def _deal(experiment: Experiment, nodes: int, out: Path, own_data: bool) -> None:
     config, plan = experiment.config, experiment.plan(nodes)
-    data = replace(experiment.data, scaling=experiment.scaling)
-    data = replace(data, full_scale=full_scale(values_of(data.measurable[0])))
+    data = examples.with_fixed_scale(experiment)
     LocalData.cut(data, plan, None, validation=True, whole_test_set=True).write(out / "server")
     extras = {"validation": config.nodes_validate, "whole_test_set": config.own_models}
     for shard in range(nodes):

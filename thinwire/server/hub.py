@@ -12,8 +12,11 @@ from urllib.parse import unquote
 import grpc
 from pydantic import ValidationError
 
+from fl_app.federation import trail
 from fl_app.federation.folders import PUBLIC_KEYS, ServerSettings, node_name
+from fl_app.federation.pipe import PROTOCOL
 from fl_app.grids.hub_client import Result
+from fl_app.shelf import MODELS, ORDERS_BY_NAME
 from thinwire.server import status
 from thinwire.server.member import Activity, Member
 from thinwire.stream import handshake
@@ -43,11 +46,34 @@ class Hub:
         self.members: dict[int, Member] = {}
         self.shut_out: list[int] = []
         self._saved = status.read_activity(folder)
+        self._trail_stamps: list[int] = []
+        self._orders: StreamMessage | None = None
         self.settings = ServerSettings.read(folder)
         self.reload()
 
     def reload(self) -> None:
-        """Follow the folder, if devices have been added or removed."""
+        """Follow the folder, if its devices or its models' versions have changed."""
+        self._reload_members()
+        try:
+            stamps = [
+                path.stat().st_ino + path.stat().st_mtime_ns
+                for path in self.folder.glob(f"{MODELS}/*/{trail.FILE}")
+            ]
+            if stamps != self._trail_stamps:
+                self._trail_stamps = stamps
+                self._give_orders()
+        except (InputError, OSError) as error:
+            _log.warning("The devices' models stay as they were: %s", error)
+
+    def _give_orders(self) -> None:
+        orders = {each.name: each.orders for each in trail.Trail.all_of(self.folder)}
+        head = ORDERS_BY_NAME.dump_json(orders, exclude_defaults=True)
+        if not self._orders or head != self._orders.head:
+            self._orders = StreamMessage(Kind.ORDERS, head=head)
+            for member in self.members.values():
+                member.tell(self._orders)
+
+    def _reload_members(self) -> None:
         try:
             paths = (self.folder / ServerSettings.FILE, self.folder / PUBLIC_KEYS)
             file, keys = (path.stat().st_mtime_ns if path.exists() else 0 for path in paths)
@@ -106,10 +132,12 @@ class Hub:
             await call.abort(*refusal.args)
         keep_alive = hello.keep_alive or self.settings.keep_alive
         if hello.only_check:
-            await call.write(handshake.as_bytes(Welcome(keep_alive=keep_alive)))
+            await call.write(handshake.as_bytes(Welcome(keep_alive=keep_alive, protocol=PROTOCOL)))
             return
         if not (member.session and hello.session == member.name):
-            member.new_session(hello.app)
+            member.new_session(hello)
+            if self._orders:
+                member.tell(self._orders)
             hello = hello.model_copy(update={"received": 0})
             _log.info("Device %d is online.", member.shard)
         elif member.connection:
@@ -179,6 +207,7 @@ class Hub:
             session=member.name,
             received=session.delivery.received,
             removed=self.shut_out,
+            protocol=PROTOCOL,
         )
         try:
             session.delivery.resume(hello.received, hello.max_window)

@@ -29,7 +29,7 @@ class HubService:
         while self._runs:  # The last run's process has ended, and that is about to be noticed.
             await asyncio.sleep(0.01)
         self._runs.append(run := ActiveRun(start))
-        self._run, self._members = run, {n: self._hub.members[n] for n in range(start.nodes)}
+        self._run, self._members = run, {n: self._hub.members[n] for n in range(len(start.apps))}
         for member in self._hub.members.values():
             member.count()
         for member in self._members.values():
@@ -39,7 +39,6 @@ class HubService:
         """Give the devices of this client's run other settings."""
         assert self._run
         self._run.start = dataclasses.replace(self._run.start, settings=settings)
-        self._run.head = self._run.start.head(self._run.app)
         for member in self._members.values():
             member.join(self._run)
 
@@ -90,6 +89,15 @@ class HubService:
         """Note the last round in which these shards have trained."""
         for shard in shards:
             self._members[shard].activity.round = server_round
+
+    async def refused(self, shard: int, cause: str) -> None:
+        """Note why a shard sits out the run."""
+        self._members[shard].activity.note = cause
+
+    async def of_other_versions(self, version: str) -> set[int]:
+        """Return the shards that are not known to have this version of thinwire."""
+        self._hub.reload()
+        return {n for n, member in self._hub.members.items() if member.activity.version != version}
 
     async def status(self) -> tuple[dict[int, dict[str, Any]], list[int]]:
         """Follow the folder, and return each shard's activity, and the connected shards."""

@@ -6,8 +6,10 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
+from fl_app.federation.device_report import DeviceReport
+from fl_app.federation.pipe import PROTOCOL
 from fl_app.grids.hub_client import Answer, Result, RunStart
 from thinwire.device.allowance import this_month
 from thinwire.device.training_process import digest
@@ -26,6 +28,8 @@ class Activity(BaseModel):
     month: str = ""
     bytes: int = 0
     note: str = ""
+    version: str = ""
+    report: DeviceReport = DeviceReport()
 
     def add(self, size: int) -> None:
         """Count bytes, from 0 if a new month has begun."""
@@ -43,10 +47,6 @@ class ActiveRun:
     news: asyncio.Event = field(default_factory=asyncio.Event)
     link_bytes: int = 0
 
-    def __post_init__(self) -> None:
-        self.app = digest(self.start.app)
-        self.head = self.start.head(self.app)
-
 
 @dataclass(eq=False)
 class _Request:
@@ -62,6 +62,8 @@ class Member:
         self.shard, self.activity = shard, activity
         self.session: Session | None = None
         self.name = self.app = ""
+        self.mismatch = ""
+        """Why it takes part in no run, if it has another protocol."""
         self.connection: asyncio.Task[None] | None = None
         self.counter: SocketCounter | None = None
         self.keep_alive = self.disconnected = self._missed = 0.0
@@ -80,13 +82,18 @@ class Member:
     @property
     def is_available(self) -> bool:
         """Whether it takes part, and has been heard since it last missed a deadline."""
-        return bool(self._start and self.session and self.session.delivery.heard > self._missed)
+        is_asked = self._start or self.mismatch  # The run is to hear of a mismatch.
+        return bool(is_asked and self.session and self.session.delivery.heard > self._missed)
 
-    def new_session(self, app: str) -> None:
+    def new_session(self, hello: handshake.Hello) -> None:
         """Begin a session. What the last one left unanswered is lost."""
         self.drop()
-        self.session, self.name, self.app = Session(self._announced), secrets.token_hex(6), app
-        self.has_restarted, self.activity.note = self.is_listed, ""
+        self.session = Session(self._announced)
+        self.name = secrets.token_hex(6)
+        self.app = hello.app
+        self.has_restarted = self.is_listed
+        self.mismatch = self.activity.note = handshake.mismatch(hello.protocol, PROTOCOL)
+        self.activity.version = one_line(hello.version)
         if self._run:
             self.join(self._run)
 
@@ -101,17 +108,25 @@ class Member:
     def join(self, run: ActiveRun) -> None:
         """Make it part of a run, now or when it connects."""
         self._run, self.activity.round = run, self.activity.round if self._run else None
-        if self.session:
-            files = b"" if self.app == run.app else run.start.app
-            self._start = StreamMessage(Kind.START, 0, run.head, files)
+        if self.session and not self.mismatch:
+            files = run.start.apps[self.shard]
+            app = digest(files)
+            head = run.start.head(app)
+            self._start = StreamMessage(Kind.START, 0, head, b"" if self.app == app else files)
             self.session.send(self._start)
-            self.app, self.activity.note = run.app or self.app, ""
+            self.app = app or self.app
+            self.activity.note = ""
+
+    def tell(self, message: StreamMessage) -> None:
+        """Send a message that needs no answer, if the device is there and would understand it."""
+        if self.session and not self.mismatch:
+            self.session.send(message)
 
     def leave(self) -> None:
         """End its part in the run."""
         self._withdraw(Result.LOST, "")
-        if self.session and self._run:
-            self.session.send(StreamMessage(Kind.END))
+        if self._run:
+            self.tell(StreamMessage(Kind.END))
         self._run, self.is_listed, self.has_restarted = None, False, False
 
     def _withdraw(self, result: Result, cause: str) -> None:
@@ -127,7 +142,12 @@ class Member:
         """Queue a request, which is lost if it has no reply within `seconds`."""
         message = StreamMessage(Kind.REQUEST, number, head, body)
         self._waiting.append(_Request(message, time.monotonic() + seconds))
-        self._send_next() if self.takes_part else self._withdraw(Result.LOST, "")
+        if self.takes_part:
+            self._send_next()
+        elif self.session and self.mismatch:
+            self._withdraw(Result.FAILURE, self.mismatch)
+        else:
+            self._withdraw(Result.LOST, "")
 
     def _send_next(self) -> None:
         if self.session and self._waiting and not self._current:
@@ -159,6 +179,11 @@ class Member:
             end = self.drop if message.kind == Kind.LEAVE else self._withdraw
             end(Result.FAILURE if cause else Result.LOST, cause)
             self.app = ""
+        elif message.kind == Kind.REPORT:
+            try:
+                self.activity.report = DeviceReport.model_validate_json(message.head)
+            except ValidationError:
+                raise ProtocolError("its report cannot be read") from None
         else:
             raise ProtocolError(f"it has sent a message of kind {message.kind}")
 

@@ -47,6 +47,9 @@ class Hello(BaseModel, frozen=True, strict=True):
     """Its bytes in this month."""
     app: _Word = ""
     """A hash of the run's files that it holds."""
+    protocol: _Count = 1
+    version: _Word = ""
+    """Of its thinwire."""
 
 
 class Welcome(BaseModel, frozen=True, strict=True):
@@ -56,6 +59,14 @@ class Welcome(BaseModel, frozen=True, strict=True):
     session: _Word = ""
     received: _Count = 0
     removed: list[int] = []
+    protocol: _Count = 1
+
+
+def mismatch(device: int, server: int) -> str:
+    """Return why a device sits out, if it has another protocol than the server."""
+    older = "it" if device < server else "the server"
+    cause = f"it speaks protocol {device}, and the server {server}; upgrade thinwire on {older}"
+    return "" if device == server else cause
 
 
 def as_bytes(message: BaseModel) -> bytes:

@@ -23,7 +23,7 @@ _FLUSH_MARK = b"\x00\x00\xff\xff"
 
 
 class Kind(IntEnum):
-    """What a `StreamMessage` is for. The first four go to a device, and the others come from it."""
+    """What a `StreamMessage` is for. The first four and `ORDERS` go to a device."""
 
     START = 1
     """A run's settings, and as the body its files."""
@@ -38,6 +38,10 @@ class Kind(IntEnum):
     """Why the device takes no further part in this run."""
     LEAVE = 8
     """The device ends its session, and why."""
+    ORDERS = 9
+    """The `Orders` of each model."""
+    REPORT = 10
+    """A `DeviceReport`."""
 
 
 @dataclass(frozen=True, eq=False)

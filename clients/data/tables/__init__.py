@@ -9,6 +9,7 @@
     schema.py     which columns are features and targets, and how they are encoded
     order.py      series, in the order of their time
     sampling.py   the test split, and windows
+    live.py       the newest rows of a device's log, from the end of its files (log_files.py)
 
 Those modules import pandas and pyarrow. This one does so only when a table is read.
 """
@@ -17,15 +18,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
-
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any
 
 from clients.data.listing import listed
-from clients.data.source import DataOptions, Source
-from clients.data.windows import Samples
+from clients.data.source import WHOLE_LOG, DataOptions, History, Source
 from clients.natural import children
 from thinwire_link.common.errors import InputError
+
+if TYPE_CHECKING:
+    from clients.data.tables.sampling import NewSamples
 
 PARQUET = (".parquet", ".pq")
 SUFFIXES = (".csv", ".tsv", *PARQUET)
@@ -80,36 +81,50 @@ def read(path: Path, options: DataOptions, columns: Mapping[str, Any] | None = N
     return replace(source, notes=[*notes, *inferred, *source.notes])
 
 
-def read_like(dataset: str, columns: Mapping[str, Any], *, is_private: bool = False) -> Source:
-    """Read a device's own table with a federation's `columns`. A private one has no test set."""
-    if not is_private:
-        return read(Path(dataset), DataOptions(), columns)
-    from clients.data.tables import sampling
+def is_log(path: Path) -> bool:
+    """Whether a path is that of a table or of a folder, whatever the files hold."""
+    from clients.data.tables import log_files
+
+    return path.is_dir() or (path.parent.is_dir() and bool(log_files.rotations(path)))
+
+
+def read_like(
+    dataset: str,
+    columns: Mapping[str, Any],
+    *,
+    is_private: bool = False,
+    history: History = WHOLE_LOG,
+    trained_until: float | None = None,
+) -> Source:
+    """Read a device's own log with a federation's `columns`. A private one has no test set."""
+    from clients.data.tables import live, sampling
     from clients.data.tables.schema import Schema
 
     schema = Schema.restored(columns)
-    tables = _tables(_required(Path(dataset)), schema.names, schema.missing)
-    tables = [replace(table, is_private=True) for table in tables]
-    return sampling.source(tables, [], schema, files_apart=False)
+    tables = live.read(Path(dataset), schema, history, is_private=is_private)
+    return sampling.source(tables, [], schema, files_apart=False, trained_until=trained_until)
 
 
-def samples(table: Any, columns: Mapping[str, Any]) -> tuple[Samples, NDArray, NDArray]:
-    """Return a new table's samples, the position of each one's last row in it, and its series.
+def samples(table: Any, columns: Mapping[str, Any], history: History | None = None) -> "NewSamples":
+    """Return a sample for every row that ends a whole window, whatever the stride and the horizon.
 
     Args:
         table: A DataFrame, or the path of a file or a folder. It needs only the features' columns.
             Without those of the series, each file is one. Without the time, rows stay in order.
         columns: The `columns` of the data set that the model was trained on.
-
-    There is a sample for every row that ends a whole window, whatever the stride and the horizon.
-    They come series by series, oldest first.
+        history: Read a path as a device reads its log, and only this part of it.
     """
-    from clients.data.tables import sampling
+    from clients.data.tables import live, sampling
     from clients.data.tables.schema import Schema
 
     schema = Schema.restored(columns)
-    given = _required(Path(table)) if isinstance(table, str | PathLike) else [table]
-    return sampling.for_prediction(_tables(given, schema.names, schema.missing), schema)
+    if not isinstance(table, str | PathLike):
+        tables = _tables([table], schema.names, schema.missing)
+    elif history:
+        tables = live.read(Path(table), schema, history)
+    else:
+        tables = _tables(_required(Path(table)), schema.names, schema.missing)
+    return sampling.for_prediction(tables, schema)
 
 
 def _tables(given: Sequence[Any], names: Sequence[str], setting: Sequence[str]) -> list[Any]:

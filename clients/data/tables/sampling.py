@@ -64,9 +64,14 @@ def _unlike_rows(tables: Sequence[Table]) -> NDArray:
     return np.arange(sum(map(len, tables)), dtype=float)[:, None]
 
 
-def _cuts(log: _Log, fraction: float) -> NDArray:
-    """Return the first test row of each series."""
-    return np.asarray(log.stops - np.rint(fraction * (log.stops - log.starts)).astype(np.int64))
+def _cuts(log: _Log, schema: Schema, trained_until: float | None = None) -> NDArray:
+    """Return the first test row of each series: one after `trained_until`, if there are such."""
+    cuts = log.stops - np.rint(schema.test_fraction * (log.stops - log.starts)).astype(np.int64)
+    if trained_until is None or not log.series[0].is_dated:
+        return np.asarray(cuts)
+    later = np.maximum(cuts, log.starts + np.add.reduceat(log.times <= trained_until, log.starts))
+    has_sample = (log.stops - later).max() >= schema.window + schema.horizon
+    return np.asarray(later if has_sample else cuts)
 
 
 def parted(
@@ -76,7 +81,7 @@ def parted(
     held = held_out_by_place(sum(map(len, tables)), schema.test_fraction)
     if schema.ordered:
         log = _log(tables, schema, _unlike_rows(tables), join=not files_apart)
-        cuts = np.repeat(_cuts(log, schema.test_fraction), log.stops - log.starts)
+        cuts = np.repeat(_cuts(log, schema), log.stops - log.starts)
         held[log.positions] = np.arange(len(held)) >= cuts
         if held.all() or not held.any():
             raise InputError("test-fraction: the sequences are too short to hold out a test set")
@@ -99,18 +104,25 @@ class _Part:
 
 
 def source(
-    tables: Sequence[Table], tests: Sequence[Table], schema: Schema, *, files_apart: bool
+    tables: Sequence[Table],
+    tests: Sequence[Table],
+    schema: Schema,
+    *,
+    files_apart: bool,
+    trained_until: float | None = None,
 ) -> Source:
     """Return the samples of the training files, and of the test files or the held-out rows.
 
     With `files_apart`, no series goes on from one file into another, and each must give a sample.
+    Rows up to the time `trained_until` are not held out.
     """
     log = _log(tables, schema, schema.feature_rows(tables), join=not files_apart)
     notes, lengths = _notes_on_rows(tables, log, schema), log.stops - log.starts
     if schema.window + schema.horizon > lengths.max():
         raise _too_short(lengths.max(), "the longest sequence", schema)
     holds_out = schema.ordered and not (tests or tables[0].is_private)
-    cuts = _cuts(log, schema.test_fraction) if holds_out else log.stops
+    cuts = _cuts(log, schema, trained_until) if holds_out else log.stops
+    newest = log.times[cuts[cuts > log.starts] - 1].max(initial=-np.inf)
     train, test = _part("training", tables, log, (log.starts, cuts), schema, notes), None
     if files_apart and (idle := np.setdiff1d(np.arange(len(tables)), train.files)).size:
         raise InputError(
@@ -134,11 +146,26 @@ def source(
         test_files=test.files if test and holds_out else None,
         columns=schema.description(),
         forecast=schema.forecast,
+        trained_until=float(newest) if holds_out and log.series[0].is_dated else None,
     )
 
 
-def for_prediction(tables: Sequence[Table], schema: Schema) -> tuple[Samples, NDArray, NDArray]:
-    """Return a sample for each row that ends a window, that row's position, and its series."""
+@dataclass(frozen=True)
+class NewSamples:
+    """A sample for each row of new tables that ends a window, series by series and oldest first."""
+
+    x: Samples
+    rows: NDArray
+    """The position of each sample's last row, counted through all tables."""
+    series: NDArray
+    labels: pd.DataFrame
+    """What tells the samples apart: the columns that name series, and any `time` in seconds."""
+    step: float
+    """The usual seconds from one row to the next."""
+
+
+def for_prediction(tables: Sequence[Table], schema: Schema) -> NewSamples:
+    """Return the samples of tables that need have no targets."""
     if not any(table.has(name) for table in tables for name in schema.series):
         schema = schema.model_copy(update={"series": []})
     # To an autoencoder, a wild value is what it is asked to find.
@@ -150,7 +177,15 @@ def for_prediction(tables: Sequence[Table], schema: Schema) -> tuple[Samples, ND
     if not len(starts):
         longest = (log.stops - log.starts).max()
         raise InputError(f"a sample needs {schema.window} rows of a sequence, and it has {longest}")
-    return _samples(log, starts, schema), log.positions[starts + schema.window - 1], series
+    ends = starts + schema.window - 1
+    names = pd.DataFrame([dict(zip(schema.series, one.label, strict=False)) for one in log.series])
+    names = names.reindex(range(len(log.series))).fillna("")
+    labels = names.iloc[series].reset_index(drop=True)
+    if log.series[0].is_dated:
+        labels["time"] = log.times[ends]
+    steps = np.diff(log.times)
+    step = float(np.median(steps[steps > 0])) if (steps > 0).any() else np.nan
+    return NewSamples(_samples(log, starts, schema), log.positions[ends], series, labels, step)
 
 
 def _part(

@@ -35,6 +35,13 @@ def short_key(name: str) -> str:
     return key(re.split(r"[,(\[]", name.lstrip("#"))[0])
 
 
+class BadCells(InputError):
+    """The `marked` cells of a `column` cannot be read."""
+
+    column: str
+    marked: NDArray[np.bool_]
+
+
 @dataclass
 class Table:
     """The cells of one file or DataFrame."""
@@ -59,6 +66,8 @@ class Table:
     """What has been made of the text already, by kind and column."""
     is_private: bool = False
     """Whether no row's readings may change how another row is read, or show in a note."""
+    left_out: int = 0
+    """How many damaged rows of a device's log are not in it."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -106,13 +115,16 @@ class Table:
             )
         return cells
 
-    def error(self, name: str, marked: NDArray[np.bool_], problem: str) -> InputError:
+    def error(self, name: str, marked: NDArray[np.bool_], problem: str) -> BadCells:
         """Return an error that names the file, the column, and the first marked row and cell."""
         place = int(np.argmax(marked))
         cell = self.cells(name)[place].as_py()[:40]
-        return InputError(
+        error = BadCells(
             f"{self.origin}, column {name!r}, row {self.rows[place]}: {cell!r} {problem}"
         )
+        error.column = name
+        error.marked = marked
+        return error
 
 
 def check_shape(origin: str, names: Sequence[str], rows: int) -> None:

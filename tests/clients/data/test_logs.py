@@ -143,7 +143,8 @@ def test_each_device_in_a_file_is_a_series(read, layout):
     assert source.y_test.tolist() == expected[:, 84:].ravel().tolist()
     assert source.groups[column.lower()].tolist() == np.repeat([0, 1, 2], 76).tolist()
     assert column not in source.columns["feature_columns"]
-    x, last, series = tables.samples(table, source.columns)
+    found = tables.samples(table, source.columns)
+    x, last, series = found.x, found.rows, found.series
     assert table.y.iloc[last].tolist() == expected[:, 3:].ravel().tolist()
     np.testing.assert_allclose(x[:][:, -1, source.forecast[0][0]], table.y.iloc[last], rtol=1e-6)
     assert series.tolist() == np.repeat([0, 1, 2], 97).tolist()
@@ -180,7 +181,7 @@ def test_states_and_calendars_name_no_series(read):
 
 def test_a_new_table_may_lack_the_time_and_the_series(read):
     columns = read(DEVICES["in turns"], ignore=("time",), **FORECAST).columns
-    assert tables.samples(LOG[["y", "damp"]][:6], columns)[1].tolist() == [3, 4, 5]
+    assert tables.samples(LOG[["y", "damp"]][:6], columns).rows.tolist() == [3, 4, 5]
 
 
 def test_a_restart_of_the_clock_begins_a_series(read):
@@ -196,7 +197,8 @@ def test_rotated_files_are_one_series(read, cuts, tmp_path):
     parts = [LOG[first:stop] for first, stop in cuts]
     clean = read(LOG, **FORECAST)
     assert_same_samples(read(*parts, **FORECAST), clean)
-    _, last, series = tables.samples(tmp_path, clean.columns)
+    found = tables.samples(tmp_path, clean.columns)
+    last, series = found.rows, found.series
     assert len(last) == sum(map(len, parts)) - 3 * len(set(series))
 
 

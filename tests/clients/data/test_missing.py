@@ -37,15 +37,15 @@ def test_no_reading_is_an_empty_cell_wherever_it_is_read(read, tmp_path, values)
     assert_same_samples(tables.read(tmp_path, DataOptions(), source.columns), clean)
     assert_same_samples(tables.read_like(str(tmp_path), clean.columns), clean)
     with pytest.warns(UserWarning, match="counts as no reading"):
-        x = tables.samples(holed(*values), clean.columns)[0]
-    np.testing.assert_array_equal(x[:], tables.samples(holed(None), clean.columns)[0][:])
+        x = tables.samples(holed(*values), clean.columns).x
+    np.testing.assert_array_equal(x[:], tables.samples(holed(None), clean.columns).x[:])
 
 
 @pytest.mark.filterwarnings("ignore:.*no reading")
 def test_a_single_new_row_may_hold_a_code(read):
     columns = read(LOG.drop(columns="time")).columns
     found = [
-        tables.samples(pd.DataFrame({"damp": [v]}), columns)[0].item() for v in (-999, 999, 500)
+        tables.samples(pd.DataFrame({"damp": [v]}), columns).x.item() for v in (-999, 999, 500)
     ]
     np.testing.assert_array_equal(found, [np.nan, np.nan, 500])
 
@@ -100,10 +100,10 @@ def test_a_wild_cell_is_empty_but_to_an_autoencoder(read):
     assert np.flatnonzero(np.isnan(source.x_train[:, -1])).tolist() == [50]
     assert has_note(source, "1048, a value far beyond all others, counts as no reading in 1 cell")
     columns = read(table, task="reconstruction").columns
-    assert tables.samples(table, columns)[0][50, -1] == 1048
+    assert tables.samples(table, columns).x[50, -1] == 1048
 
 
 def test_what_the_training_data_had_or_a_whole_table_has_is_not_wild(read):
     spiky = LOG.assign(damp=LOG.damp.mask(LOG.index % 20 == 0, 2000 + LOG.y))
-    assert tables.samples(spiky[:19], read(spiky).columns)[0][0, -1] > 2000
-    assert not np.isnan(tables.samples(LOG.assign(damp=LOG.damp * 1e5), read(LOG).columns)[0]).any()
+    assert tables.samples(spiky[:19], read(spiky).columns).x[0, -1] > 2000
+    assert not np.isnan(tables.samples(LOG.assign(damp=LOG.damp * 1e5), read(LOG).columns).x).any()

@@ -63,7 +63,7 @@ def test_parquet_and_frames_read_as_the_text_does(read, tmp_path):
     frame.set_index("when").to_parquet(tmp_path / "log.parquet")
     source = locate(str(tmp_path / "log.parquet"), DataOptions(target=("y",)))[0]()
     np.testing.assert_array_equal(every_row(source), every_row(clean))
-    np.testing.assert_array_equal(tables.samples(frame, clean.columns)[0], every_row(clean))
+    np.testing.assert_array_equal(tables.samples(frame, clean.columns).x, every_row(clean))
 
 
 @pytest.mark.parametrize(
@@ -165,9 +165,10 @@ def test_samples_of_a_new_table_reach_its_last_row(read):
     options = {"window": 2, "stride": 3, "horizons": (2,), "sequence": "s", "features": ("x",)}
     columns = read(counting(30, s=1), **options).columns
     new = pd.DataFrame({"x": [1, 2, 3, 4, 5], "s": list("aaabb")}, index=[9, 8, 7, 6, 5])
-    x, last, _ = tables.samples(new, columns)
+    found = tables.samples(new, columns)
+    x, last = found.x, found.rows
     assert (x[:][..., 0].tolist(), last.tolist()) == ([[1, 2], [2, 3], [4, 5]], [1, 2, 4])
-    assert tables.samples(new[["x"]], columns)[1].tolist() == [1, 2, 3, 4]
+    assert tables.samples(new[["x"]], columns).rows.tolist() == [1, 2, 3, 4]
 
 
 def test_too_many_values_are_refused(read, monkeypatch):
@@ -231,7 +232,7 @@ def test_periods_intervals_and_mixed_columns_of_a_frame(tmp_path):
     assert source.y_test.tolist() == [n / 3 for n in range(7, -1, -1)]
     np.testing.assert_array_equal(source.x_test[-2:, -4:], [[0, 1, 1, np.nan], [1, 0, 1, 1.5]])
     with pytest.warns(UserWarning, match="'unavailable' counts as no reading"):
-        np.testing.assert_array_equal(tables.samples(frame, source.columns)[0], every_row(source))
+        np.testing.assert_array_equal(tables.samples(frame, source.columns).x, every_row(source))
 
 
 STORED = {
@@ -253,4 +254,4 @@ def test_columns_that_a_release_stored_give_the_samples_that_they_gave(tmp_path)
     with pytest.raises(InputError, match=r"column 't', row 2: '2024-01-23.*' is earlier"):
         tables.samples(falling, migration.columns(STORED))
     days = table.assign(x=pd.period_range("1970-01-03", periods=24))
-    assert tables.samples(days, migration.columns(STORED))[0][0][:, 0].tolist() == [2, 3]
+    assert tables.samples(days, migration.columns(STORED)).x[0][:, 0].tolist() == [2, 3]

@@ -20,18 +20,27 @@ class Devices(DeviceGrid):
         self.folder, self.late = folder, late
         self.inner = LocalGrid(self.answer, nodes, settings, absent=[nodes - 1] * bool(late))
 
-    def begin(self, key, config, nodes, parcel):
+    def begin(self, key, config, parcels):
         """A device that gets no files takes code, as under Flower's SuperNode."""
-        super().begin(key, config, nodes, parcel)
-        self.parcel, self.files = parcel, self.folder / f"files-{key.hex()}"
-        for name, data in parcel.files().items():
-            (self.files / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.files / name).write_bytes(data)
+        super().begin(key, config, parcels)
+        self.parcels, self.parcel = parcels, parcels[0]
+        self.inner.run_config["model"] = config.start_model or config.model
+        self.inner.run_config["start-model"] = ""
+        for shard, parcel in enumerate(parcels):
+            for name, data in parcel.files().items():
+                (self.files(shard) / name).parent.mkdir(parents=True, exist_ok=True)
+                (self.files(shard) / name).write_bytes(data)
+
+    def files(self, shard):
+        return self.folder / f"files-{self._key.hex()}-{shard}"
+
+    def note_refusal(self, node, cause):
+        return self.inner.contexts[node].node_config["partition-id"]
 
     def answer(self, message, context):
-        if self.files.exists():
-            context.node_config["files"] = str(self.files)
         shard = context.node_config["partition-id"]
+        if self.files(shard).exists():
+            context.node_config["files"] = str(self.files(shard))
         context.node_config["device"] = str(self.folder / f"device{shard}")
         context.node_config[RUN_KEY] = self._key.hex()
         _, content = packing.unpack(*packing.pack("", message.content))
@@ -39,7 +48,7 @@ class Devices(DeviceGrid):
         return packing.unpack_reply(*packing.pack_reply(reply), message)
 
     def change_settings(self, config):
-        self.inner.run_config.update(config.as_run_config())
+        self.inner.run_config["pooled-range"] = config.pooled_range
 
     def note_trained(self, server_round, shards):
         if self.late and server_round == self.late:
