@@ -31,7 +31,7 @@ ALARMS = "alarms.json"
 SHARED = "shared.npz"
 """The shared weights, from which a later run can go on."""
 KEPT_TAKEN = 4
-"""A device keeps so many of the versions that it has taken: the one in use, and earlier ones."""
+"""Besides a new version, a device keeps so many of those that it has taken."""
 KEPT_NEWEST = 2
 _VERSION, _ORDERS = "version.json", "orders.json"
 

@@ -12,15 +12,19 @@ import thinwire
 from fl_app.federation import replay
 from fl_app.federation.device_report import DeviceReport
 from fl_app.federation.trail import Trail
-from fl_app.shelf import KEPT_NEWEST, KEPT_TAKEN, SHARED, Shelf
+from fl_app.run_folder import RunFolder
+from fl_app.shelf import SHARED, Shelf
 from tests.linear import LINEAR
-from tests.support import table
 from thinwire.cli import main
 from thinwire.server import models
 from thinwire_link.common import records
 from thinwire_link.common.errors import InputError
 
 THIN = {"uplink": "budget(ratio=20)", "downlink": "budget(ratio=20)"}
+
+
+def table(folder, name):
+    return RunFolder(folder).rows(name)
 
 
 def info(lab, out):
@@ -46,7 +50,8 @@ def digits(deploy):
 
     def run(out, **settings):
         given = {"model": "latest", "num_server_rounds": 3, "learning_rate": 0.05, "local_steps": 4}
-        return deploy(2, out=out, **given | THIN | settings)
+        deploy(2, out=out, **given | THIN | settings)
+        return table(deploy.parent / out, "nodes")
 
     run("1")
     deploy.run = run
@@ -140,9 +145,7 @@ def test_rollbacks_go_back_and_forth_among_a_bounded_number_of_versions(digits, 
     for out in "234567":
         digits.run(out, learning_rate=0.03)
     taken = [v.number for v in shelf(digits, 0).versions() if v.is_taken]
-    assert (
-        len(taken) == KEPT_TAKEN <= len(shelf(digits, 0).versions()) <= KEPT_TAKEN + KEPT_NEWEST + 1
-    )
+    assert taken == [3, 4, 5, 6, 7]
 
     def rolled_back(*options):
         assert main(["rollback", str(digits.folder), *options]) == 0
@@ -201,7 +204,8 @@ def boxes(deploy):
 
     def run(out, **settings):
         given = {"model": "latest", "num_server_rounds": 3, "local_steps": 10}
-        return deploy(2, out=out, **given | settings)
+        deploy(2, out=out, **given | settings)
+        return table(deploy.parent / out, "nodes")
 
     deploy.run = run
     return deploy

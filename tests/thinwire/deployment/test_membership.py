@@ -9,7 +9,8 @@ import pytest
 from clients.shards.local_data import LocalData
 from fl_app.config import load_config
 from fl_app.experiment import Experiment
-from fl_app.experiment.federated import DeviceExperiment, ServerExperiment
+from fl_app.experiment.federated import ServerExperiment
+from fl_app.experiment.on_device import DeviceExperiment
 from fl_app.federation.folders import DeviceFolder, DeviceSettings, ServerSettings
 from simulations.settings import gather
 from tests.support import ROOT
