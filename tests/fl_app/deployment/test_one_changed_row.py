@@ -35,7 +35,7 @@ TASKS = {
     "alarms": {"task": "reconstruction", "window": 3},
 }
 NEIGHBOURS = {
-    "wild": {"temperature": 1e6, "pressure": -999, "kind": "rare", "room": "cellar"},
+    "wild": {"temperature": -1e6, "pressure": -999, "kind": "rare", "room": "cellar"},
     "empty": {"temperature": None, "pressure": None, "kind": None, "room": None},
     "other": {"temperature": 21.5, "pressure": 900, "kind": "b", "room": "hall"},
 }

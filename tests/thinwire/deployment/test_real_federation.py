@@ -114,7 +114,7 @@ def test_devices_train_as_their_simulation_does_while_the_fleet_changes(
         service.process.wait(30)
         service.until(lambda service=service: not service.survivors())
         assert service.process.returncode == 0
-    assert [(d["online"], d["round"]) for d in status()] == [(False, None)] * 2
+    assert [(d["online"], d["round"]) for d in status()] == [(False, 1)] * 2
 
 
 @pytest.mark.parametrize("library", ["flwr", "numpy"])
