@@ -64,7 +64,7 @@ model = "own:small"
 name = "private"
 active-nodes = 3
 model = "own:small(dropout=0.2)"
-privacy = "dp-sgd(rounds=4)"
+privacy = "dp-sgd(rounds=4, noise=seed)"
 secure-aggregation = true
 "uplink, downlink" = "summable(ratio=4)"
 
