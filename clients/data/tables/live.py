@@ -31,7 +31,7 @@ def read(path: Path, schema: Schema, history: History, *, is_private: bool = Fal
     grows = history.is_bounded and len(logs) == 1 and not schema.series
     size = _FIRST_BYTES if grows else USUAL_BYTES
     while True:
-        found, is_whole = _ends(logs, schema, size)
+        found, is_whole = _ends(logs, schema, size, is_private)
         tables = [_usable(replace(table, is_private=is_private), schema) for table in found]
         times = np.concatenate([_dates(table, schema) for table in tables] or [np.zeros(0)])
         goes_back = (np.diff(times) < 0).sum() > (np.diff(times) > 0).sum()
@@ -60,7 +60,9 @@ def _logs(path: Path) -> list[Path]:
     return sorted({*find(path), *rotated}, key=lambda log: natural_key(log.name))
 
 
-def _ends(logs: list[Path], schema: Schema, size: int) -> tuple[list[Table], bool]:
+def _ends(
+    logs: list[Path], schema: Schema, size: int, is_private: bool
+) -> tuple[list[Table], bool]:
     """Read about `size` bytes, from the last log backwards. Say whether that was all."""
     share = size if len(logs) < 2 else max(size // len(logs), _LEAST_FILE_BYTES)
     tables = []
@@ -72,7 +74,7 @@ def _ends(logs: list[Path], schema: Schema, size: int) -> tuple[list[Table], boo
             tables += files.read_all([log], schema.names)
             size -= log.stat().st_size
         else:
-            table, spare = log_files.read_end(log, schema.names, share)
+            table, spare = log_files.read_end(log, schema.names, share, is_private=is_private)
             tables += [table] if table else []
             is_whole &= spare > 0
             size -= share - spare

@@ -36,10 +36,13 @@ def rotations(path: Path) -> list[Path]:
     return [file for file in files if file.is_file()]
 
 
-def read_end(path: Path, names: Sequence[str], size: int) -> tuple[Table | None, int]:
+def read_end(
+    path: Path, names: Sequence[str], size: int, *, is_private: bool = False
+) -> tuple[Table | None, int]:
     """Return the rows in the last `size` bytes of a log, if it has any, and the bytes not needed.
 
-    A file without a header takes that of another file of the log.
+    A file without a header takes that of another file of the log. In a private log, a damaged line
+    becomes a row without readings.
     """
     files = rotations(path)
     tables = []
@@ -53,7 +56,8 @@ def read_end(path: Path, names: Sequence[str], size: int) -> tuple[Table | None,
         is_unfinished = bool(lines) and not text.endswith((b"\n", b"\r"))
         others = (_head(other, names) for other in [*files[place + 1 :], *files[:place]])
         head = head or next(filter(None, others), [])
-        if table := _parsed(file.name, head, lines[: len(lines) - is_unfinished], names):
+        finished = lines[:-1] if is_unfinished else lines
+        if table := _parsed(file.name, head, finished, names, is_private):
             if is_unfinished:
                 table.notes.append(f"{file.name}: its last line has no line end yet, so it waits")
             tables.append(table)
@@ -93,42 +97,40 @@ def _head(file: Path, names: Sequence[str]) -> list[bytes]:
     return lines[: min(best, key=lambda n: lines[n].startswith(b"#")) + 1]
 
 
-def _parsed(name: str, head: list[bytes], lines: list[bytes], names: Sequence[str]) -> Table | None:
+def _parsed(
+    name: str, head: list[bytes], lines: list[bytes], names: Sequence[str], is_private: bool
+) -> Table | None:
     # A power cut leaves NUL bytes where the last lines should be.
-    lines = [line for line in (line.replace(b"\0", b"") for line in lines) if line.strip()]
-    rows = [line for line in _whole(head, lines) if line not in head]
+    lines = [line.replace(b"\0", b"") for line in lines]
+    lines = [line for line in lines if line.strip() and line not in head[-1:]]
+    some = [line.decode(errors="replace") for line in [*head[-1:], *lines[-_HEAD_LINES:]]]
+    separator = separator_of(some).encode()
+    counts = [_cells(line, separator) for line in lines]
+    [(usual, often)] = Counter(counts or [0]).most_common(1)
+    most = max([usual, *(_cells(line, separator) for line in head[-1:])])
+    least = usual if often >= _USUAL_SHARE * len(lines) else 1
+    are_whole = [
+        least <= n <= most or line.startswith(b"#") for line, n in zip(lines, counts, strict=True)
+    ]
+    if 2 * sum(are_whole) <= len(lines):  # The reader of tables will say what is wrong.
+        are_whole = [True] * len(lines)
+    stand_in = separator.join([b"#N/A"] * usual) if is_private else b""
+    rows = [line if is_whole else stand_in for line, is_whole in zip(lines, are_whole, strict=True)]
     if not rows:
         return None
     with tempfile.TemporaryDirectory() as folder:
         extract = Path(folder, name)
         extract.write_bytes(b"\n".join([*head, *rows, b""]))
         table = read_text(extract, names)
-    table.left_out = len(lines) - len(rows) - sum(line in head for line in lines)
-    return table
+    return replace(table, left_out=rows.count(b""), is_private=is_private)
 
 
-def _whole(head: list[bytes], lines: list[bytes]) -> list[bytes]:
-    """Return the lines that are not garbled, cut short or run together, unless most are."""
-    some = [line.decode(errors="replace") for line in [*head[-1:], *lines[-_HEAD_LINES:]]]
-    separator = separator_of(some).encode().strip() or None
-
-    def cells(line: bytes) -> int:
-        bare = _QUOTED.sub(b"q", line) if b'"' in line else line
-        is_garbled = b'"' in bare or (
-            not line.isascii() and "\ufffd" in line.decode(errors="replace")
-        )
-        return 0 if is_garbled else len(bare.split(separator))
-
-    counts = list(map(cells, lines))
-    [(usual, often)] = Counter(counts or [0]).most_common(1)
-    most = max([usual, *map(cells, head[-1:])])
-    least = usual if often >= _USUAL_SHARE * len(lines) else 1
-    kept = [
-        line
-        for line, n in zip(lines, counts, strict=True)
-        if least <= n <= most or line[:1] == b"#"
-    ]
-    return kept if 2 * len(kept) > len(lines) else lines
+def _cells(line: bytes, separator: bytes) -> int:
+    """Return the number of a line's cells, or 0 if it has a stray quote or is not UTF-8."""
+    bare = _QUOTED.sub(b"q", line) if b'"' in line else line
+    if b'"' in bare or (not line.isascii() and "\ufffd" in line.decode(errors="replace")):
+        return 0
+    return len(bare.split(separator.strip(b" ") or None))
 
 
 def _stacked(tables: Sequence[Table]) -> Table:

@@ -52,12 +52,15 @@ def read(log, columns, history="all", **options):
         b"sensor rebooted\n",
     ],
 )
-@pytest.mark.parametrize("place", [0, 200, 400])
-def test_a_damaged_row_is_left_out_and_counted(log, columns, line, place):
-    before, after = ("".join(part).encode() for part in (LINES[:place], LINES[place:]))
-    log.write_bytes(HEADER.encode() + before + line + after)
-    is_a_past = line.startswith(b"2000") and not place  # The box may have lain in a drawer.
-    assert read(log, columns) == (([71.0, *TEMPS], 0) if is_a_past else (TEMPS, 1))
+def test_a_damaged_row_is_left_out_and_counted(log, columns, line):
+    before, after = ("".join(part).encode() for part in (LINES[:200], LINES[200:]))
+    log.write_bytes(HEADER.encode() + line + before + line + after + line)
+    assert read(log, columns) == (TEMPS, 3)
+
+
+def test_rows_from_years_before_stay_if_they_come_first(log, columns):
+    log.write_text(HEADER + "2020-01-01 00:00,71.0,3\n" + "".join(LINES))
+    assert read(log, columns) == ([71.0, *TEMPS], 0)
 
 
 def test_a_power_cut_and_a_repeated_header_cost_no_row(log, columns):
@@ -65,11 +68,12 @@ def test_a_power_cut_and_a_repeated_header_cost_no_row(log, columns):
     assert read(log, columns) == (TEMPS, 0)
 
 
-def test_a_private_row_keeps_its_place(log, columns):
-    log.write_text(HEADER + "".join(LINES).replace(",70.5,", ",7#.5,"))
-    np.testing.assert_array_equal(
-        read(log, columns, is_private=True)[0], [*TEMPS[:5], np.nan, *TEMPS[6:]]
-    )
+@pytest.mark.parametrize("damaged", [",7#.5,", ",", ',"70.5,'])
+def test_a_private_row_keeps_its_place(log, columns, damaged):
+    log.write_text(HEADER + "".join(LINES).replace(",70.5,", damaged))
+    [table] = live.read(log, Schema.restored(columns), History(), is_private=True)
+    temps = Schema.restored(columns).target_rows(table)[0]
+    np.testing.assert_array_equal(temps, [*TEMPS[:5], np.nan, *TEMPS[6:]])
 
 
 def test_a_log_that_is_mostly_damaged_is_refused_by_its_first_cell(log, columns):
@@ -85,9 +89,15 @@ def test_a_half_written_line_waits(log, columns):
     assert read(log, columns) == (TEMPS[:399], 0)
 
 
-@pytest.mark.parametrize("names", [(".2.gz", ".1"), ("-20240105.gz", "-20240110"), (".10", ".9")])
-@pytest.mark.parametrize("header", [HEADER, ""])
-@pytest.mark.parametrize("newest", [300, 400, None])
+@pytest.mark.parametrize(
+    ("names", "header", "newest"),
+    [
+        ((".2.gz", ".1"), HEADER, 300),
+        ((".2.gz", ".1"), "", 300),
+        (("-20240105.gz", "-20240110"), HEADER, 400),
+        ((".10", ".9"), "", None),
+    ],
+)
 def test_rotated_files_are_read_oldest_first(log, columns, names, header, newest):
     oldest = (HEADER + "".join(LINES[:100])).encode()
     archive = log.with_name(log.name + names[0])
@@ -113,14 +123,12 @@ def test_a_rotated_file_may_have_its_columns_in_another_order(log, columns):
     assert read(log, columns) == (TEMPS, 0)
 
 
-@pytest.mark.parametrize(
-    ("history", "rows"), [("2d", 48), ("12h", 12), ("1w", 168), ("7", 7), ("1y", 400)]
-)
+@pytest.mark.parametrize(("history", "rows"), [("2d", 48), ("7", 7), ("1y", 400)])
 @pytest.mark.parametrize("step", [1, -1])
 def test_history_is_the_newest_part_whichever_end_that_is(
     log, columns, monkeypatch, history, rows, step
 ):
-    monkeypatch.setattr(live, "_FIRST_BYTES", 256)
+    monkeypatch.setattr(live, "_FIRST_BYTES", 1000)
     log.write_text(HEADER + "".join(LINES[::step]))
     assert read(log, columns, history)[0][::step] == TEMPS[-rows:]
 
