@@ -23,8 +23,8 @@ from benchmarks.testbed import SERVER, THINWIRE, Testbed, until
 from benchmarks.turns import take_turns
 from clients.shards.index_files import write_shards
 from fl_app.run_folder import RunFolder
+from fl_app.server import bundle
 from simulations import settings
-from simulations.engines import bundle
 
 NODES = 3
 CODEC = "budget(ratio=2000)"

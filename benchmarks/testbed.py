@@ -23,8 +23,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat,
 from fl_app.federation import folders
 from fl_app.grids.hub_client import SOCKET
 from fl_app.run_folder import RunFolder
-from simulations.engines.environment import service_environment
 from simulations.engines.superlink import name_connection
+from tests.commands import service_environment
 
 SERVER = "server"
 THINWIRE = [sys.executable, "-m", "thinwire"]

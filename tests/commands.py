@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from simulations.engines.environment import QUIET, without_proxy_for_loopback
+
 THINWIRE = Path(sysconfig.get_path("scripts")) / "thinwire"
 PATIENCE = 600
 
@@ -44,6 +46,9 @@ class Command:
             assert time.monotonic() < deadline
             time.sleep(0.1)
 
+    def has_ended(self):
+        return self.process.poll() is not None
+
     def survivors(self):
         alive = []
         for process in self.descendants:
@@ -53,7 +58,7 @@ class Command:
         return alive
 
     def finish(self, code, *, alone=False):
-        self.until(lambda: self.process.poll() is not None)
+        self.until(self.has_ended)
         output = self.process.communicate()[0]
         assert self.process.returncode == code, output
         assert "Traceback" not in output
@@ -84,6 +89,13 @@ def commands_in(folder):
         sys.path[:] = search_path
         for module in ("own", "linear"):
             sys.modules.pop(module, None)
+
+
+def service_environment(folder):
+    """Return the environment of a server or a device, with Flower's files in `folder`."""
+    path = os.pathsep.join([str(THINWIRE.parent), *os.get_exec_path()])
+    private = {"FLWR_HOME": str(folder), "PATH": path, **without_proxy_for_loopback()}
+    return QUIET | {"PYTHONUNBUFFERED": "1"} | dict(os.environ) | private
 
 
 def settings(*pairs):

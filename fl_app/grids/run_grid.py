@@ -24,10 +24,6 @@ from thinwire_link.common.saving import Saved
 _SHORTEST_POLL, _LONGEST_POLL = 0.002, 0.25
 
 
-class WorkerDiedError(FederationError):
-    """A process that simulates nodes has ended, so neither this run nor a later one can go on."""
-
-
 class PollingGrid(Grid):
     """The base of our grids. A subclass lists the nodes, pushes messages and pulls replies."""
 
@@ -190,7 +186,7 @@ class RunGrid(PollingGrid, Saved):
                 # would go on handing a dead worker messages, and fail most nodes of every round.
                 unknown = message.has_error() and message.error.code == ErrorCode.UNKNOWN
                 if unknown and self._simulated:
-                    raise WorkerDiedError(
+                    raise FederationError(
                         "a simulation worker died; "
                         "if memory ran out, use fewer workers or smaller batches"
                     )

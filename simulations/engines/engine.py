@@ -14,7 +14,7 @@ from thinwire_link.common.errors import one_line
 
 @dataclass
 class Engine(ABC):
-    """One start of an engine, for one run. Making it checks that it can be started.
+    """One start of an engine, for one run.
 
     Args:
         workers: The number of worker processes; by default, what the machine allows.
@@ -25,6 +25,9 @@ class Engine(ABC):
     nodes: int
     workers: int | None = None
     send_code: bool = False
+
+    def check(self) -> None:  # noqa: B027
+        """Raise `InputError` if the engine cannot be started. The run has no folder yet."""
 
     @abstractmethod
     def started(self, run_config: dict[str, Any], log: Path) -> AbstractContextManager:

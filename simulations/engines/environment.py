@@ -66,7 +66,8 @@ def private_environment(scratch: Path) -> dict[str, str]:
         "FLWR_HOME": str(scratch / "flwr"),
         "RAY_TMPDIR": str(scratch),
         "THINWIRE_CACHE": str(cache_folder()),
-        "PATH": _search_path(),
+        # Flower starts its programs by name, and the virtual environment may not be active.
+        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]),
     }
     if imports := os.environ.get("PYTHONPATH"):  # The run has another working directory.
         private["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, imports.split(os.pathsep)))
@@ -80,18 +81,6 @@ def joining_cluster(environment: dict[str, str], address: str, app: Path) -> dic
     # The cluster's own settings stand, and `auto` looks for it in the usual folder.
     kept = {k: v for k, v in environment.items() if k == _RAY_USAGE or not k.startswith("RAY_")}
     return kept | {k: v for k, v in os.environ.items() if k.startswith("RAY_")} | ours
-
-
-def service_environment(folder: Path) -> dict[str, str]:
-    """Return the environment of a server or a device, with Flower's files in `folder`."""
-    defaults = {**QUIET, "PYTHONUNBUFFERED": "1"}
-    private = {"FLWR_HOME": str(folder), "PATH": _search_path(), **without_proxy_for_loopback()}
-    return defaults | dict(os.environ) | private
-
-
-def _search_path() -> str:
-    """Flower starts its programs by name, and the virtual environment may not be active."""
-    return os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
 
 
 def _mirrored_home(home: Path, mirror: Path) -> Path:

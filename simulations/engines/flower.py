@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from clients.models import saved
-from simulations.engines import bundle
+from fl_app.server import bundle
 from simulations.engines.engine import Engine
 from simulations.engines.resources import Resources
 from simulations.engines.superlink import private_superlink
@@ -19,9 +19,8 @@ _MOST_ATTEMPTS = 2
 class FlowerEngine(Engine):
     """Submits the app to a SuperLink that is started for the purpose."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._attempts = set[int]()
+    _attempts = frozenset[int]()
+    """The ids of the simulations that Flower has started for this run."""
 
     @contextmanager
     def started(self, run_config: dict[str, Any], log: Path) -> Iterator[None]:

@@ -16,7 +16,6 @@ from fl_app.experiment.federated import experiment_of
 from fl_app.run_folder import RunFolder
 from fl_app.server.stopping import Stop
 from simulations.engines.engine import Engine
-from simulations.engines.federation import FederationEngine
 from simulations.engines.flower import FlowerEngine
 from simulations.engines.followed_run import STOP_SECONDS, FollowedRun, Options, first_model, wait
 from simulations.engines.local import LocalEngine
@@ -28,10 +27,10 @@ _LOG_SECONDS = 8
 
 
 def engine_of(config: Config) -> type[Engine]:
-    """Return a config's engine. `auto` is `local` unless other machines take part."""
+    """Return a config's engine. A federation's server is always a local process."""
     if config.federation:
-        return FederationEngine
-    automatic = "flower" if config.is_remote else "local"
+        return LocalEngine
+    automatic = "flower" if config.ray_address else "local"
     return ENGINES[automatic if config.engine == "auto" else config.engine]
 
 
@@ -77,6 +76,7 @@ def check(
 def launch_checked(config: Config, nodes: int, options: Options) -> RunFolder:
     """Do as `launch` for a run that has passed `check`."""
     engine = engine_of(config)(config, nodes, options.workers, options.send_code)
+    engine.check()
     with ExitStack() as stack:
         run = stack.enter_context(FollowedRun.prepared(config, nodes, options))
         log = run.folder.path / run_folder.LOG

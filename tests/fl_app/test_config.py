@@ -7,7 +7,7 @@ import pytest
 from fl_app.config import CHANGEABLE, INCIDENTAL, KEYS, UNREPORTED, Config, keys_with, load_config
 from fl_app.config.types import Flag, shown
 from fl_app.experiment import Experiment
-from simulations.engines import bundle
+from fl_app.server import bundle
 from tests.support import ROOT
 from thinwire.cli import settings_page
 from thinwire_link.common.errors import InputError
@@ -31,8 +31,8 @@ def test_the_manual_has_every_key_with_its_default():
     rows = re.findall(r"^\| `([a-z-]+)` \| (?:`(.*?)` )?\|", page, re.MULTILINE)
     assert sorted(key for key, _ in rows) == sorted(set(KEYS) - INTERNAL)
     assert load_config(dict(rows)) == load_config({})
-    assert "| asynchronous=true | |\n" in page
-    assert "| The most rounds to run. | | yes |" in page
+    assert "| `num-server-rounds` | `30` | The most rounds to run. |\n" in page
+    assert "may change when a run is resumed: `num-server-rounds`, `round-timeout`," in page
 
 
 def test_the_lists_of_keys_follow_from_the_declarations():

@@ -1,4 +1,4 @@
-"""The two engines, side by side. A sweep makes the runs, so that Ray starts only once."""
+"""The two engines, side by side. A sweep makes the runs on each."""
 
 import socket
 from types import SimpleNamespace
@@ -101,8 +101,11 @@ def test_flower_on_two_workers_and_local_on_one_agree_bit_for_bit(thinwire, tmp_
         command = thinwire("sweep", "modes.toml", *options, http_proxy=proxy, HTTPS_PROXY=proxy)
         monkeypatch.chdir(tmp_path)
         sweep.run(Sweep.read(tmp_path / "local.toml"), local, workers=1)
+        for variant in Sweep.read(tmp_path / "modes.toml").variants:  # Each starts Ray anew.
+            claimed = flower / f"{variant['name']}-seed0"
+            command.until(lambda claimed=claimed: claimed.exists() or command.has_ended())
         endless = RunFolder(flower / "endless-seed0")
-        command.until(lambda: len(endless.rows("rounds")) > 1 or command.process.poll() is not None)
+        command.until(lambda: len(endless.rows("rounds")) > 1 or command.has_ended())
         next(p for p in command.survivors() if "ClientAppActor" in p.cmdline()[0]).kill()
         output = command.finish(1)
     assert "endless-seed0: failed: a simulation worker died" in output

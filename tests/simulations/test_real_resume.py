@@ -11,9 +11,8 @@ import pytest
 from clients import data
 from fl_app.run_folder import RunFolder
 from simulations.engines import supervisor
-from simulations.engines.environment import service_environment
 from simulations.engines.superlink import free_ports
-from tests.commands import settings
+from tests.commands import service_environment, settings
 from tests.support import run_app, same_results
 from thinwire.cli import main
 
@@ -71,7 +70,7 @@ def test_a_killed_run_leaves_no_process_and_is_resumed_on_a_cluster(
     pairs = settings(*(f"{key}={value}" for key, value in given.items()))
     command = thinwire("run", "--nodes", 2, "--workers", 1, "--out", "cut", *pairs)
     folder = RunFolder(tmp_path / "cut")
-    command.until(lambda: len(folder.rows("rounds")) > 3 or command.process.poll() is not None)
+    command.until(lambda: len(folder.rows("rounds")) > 3 or command.has_ended())
     command.descendants |= set(command.process.children(recursive=True))
     assert len(command.survivors()) == 3
     command.process.kill()

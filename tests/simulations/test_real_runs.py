@@ -16,7 +16,7 @@ from flwr.cli.build import build_fab_from_disk
 from hatchling.builders.wheel import WheelBuilder
 
 from fl_app.run_folder import RunFolder
-from simulations.engines import bundle
+from fl_app.server import bundle
 from simulations.engines.superlink import private_superlink
 from tests.commands import PATIENCE, settings
 from tests.linear import LINEAR
@@ -49,11 +49,11 @@ def test_ctrl_c_saves_the_model_and_leaves_no_process(thinwire, tmp_path, capsys
     pairs = settings("num-server-rounds=9999", "model=own:small")
     command = thinwire("run", "--nodes", 1, "--out", "out", *pairs)
     folder = RunFolder(tmp_path / "out")
-    command.until(lambda: len(folder.rows("rounds")) > 3 or command.process.poll() is not None)
+    command.until(lambda: len(folder.rows("rounds")) > 3 or command.has_ended())
     assert main(["run", "--resume", str(folder.path)]) == 2
     assert "is still going" in capsys.readouterr().err
     done = len(folder.rows("rounds"))
-    command.until(lambda: len(folder.rows("rounds")) > done or command.process.poll() is not None)
+    command.until(lambda: len(folder.rows("rounds")) > done or command.has_ended())
     os.killpg(command.process.pid, signal.SIGINT)
     assert "Interrupted after" in command.finish(130)
     assert folder.info()["status"] == "interrupted"

@@ -14,7 +14,7 @@ from pydantic.fields import FieldInfo
 
 from fl_app.config import CHANGEABLE, PUBLIC_KEYS, Config
 from fl_app.config.definitions import Section
-from fl_app.config.types import Applies, UsedWith, shown
+from fl_app.config.types import shown
 
 _INTRODUCTION = """\
 # Settings
@@ -28,47 +28,39 @@ thinwire run my-run.toml -c seed=1 -c 'uplink=uniform(bits=8)'   # -c wins over 
 flwr run . --stream -c "seed=1 uplink='uniform(bits=8)'"
 ```
 
-A file holds `key = value` lines, and may also give `nodes`.
-`simulations/experiments/` has examples.
-Relative paths, in a file too, start in the working directory.
+A file holds `key = value` lines, and may also give `nodes`. Relative paths start in the working
+directory. `simulations/experiments/` has examples.
 
 Codecs, partitions, schedules and optimizers are written `name` or `name(key=value, …)`. The text
-is parsed and never evaluated. `module:name(…)` names a codec, partition, schedule or model of your
-own, in a module that is installed or lies in the working directory. Built-in names and choices are
-read in any case.
+is parsed and never evaluated. `module:name(…)` names one of your own, in a module that is installed
+or lies in the working directory.
 
-The column "needs" says when a setting applies. A new run that would ignore a setting is refused,
-or, where the column says "noted", gets a note. A stored run or federation that has such a setting
-still runs, with a note. In a sweep, a setting of `[base]` is left out of the runs that it does not
-apply to, and refused only if it applies to none.
+A setting that the run would ignore is refused, with what it needs. A codec or a topology that the
+strategy does not use only gets a note, so that strategies are easy to swap.
 
-The column "resume" marks the settings that may change when a run is resumed.
+These may change when a run is resumed: {changeable}.
 """
 
 
 def _row(field: FieldInfo) -> str:
     default = shown(field.default)
-    rules = [rule for rule in field.metadata if isinstance(rule, Applies)]
-    cells = [
-        f"`{field.alias}`",
-        default and f"`{default}`",
-        " ".join(str(field.description).split()),
-        "; ".join(rule.text + " (noted)" * isinstance(rule, UsedWith) for rule in rules),
-        "yes" if field.alias in CHANGEABLE else "",
-    ]
-    return "|" + "".join(f" {cell} |" if cell else " |" for cell in cells)
+    default_cell = f" `{default}` " if default else " "
+    meaning = " ".join(str(field.description).split())
+    return f"| `{field.alias}` |{default_cell}| {meaning} |"
 
 
 def _section(section: type[Section]) -> str:
     title, _, prose = inspect.cleandoc(section.__doc__ or "").partition("\n\n")
-    rows = ["| key | default | meaning | needs | resume |", "| --- | --- | --- | --- | --- |"]
+    rows = ["| key | default | meaning |", "| --- | --- | --- |"]
     rows += [_row(field) for field in section.model_fields.values() if field.alias in PUBLIC_KEYS]
     return "\n\n".join(filter(None, [f"## {title.rstrip('.')}", prose, "\n".join(rows)])) + "\n"
 
 
 def page() -> str:
     """Return the page as Markdown."""
-    return "\n".join([_INTRODUCTION, *map(_section, reversed(Config.__bases__))])
+    changeable = ", ".join(f"`{key}`" for key in CHANGEABLE if key in PUBLIC_KEYS)
+    introduction = _INTRODUCTION.format(changeable=changeable)
+    return "\n".join([introduction, *map(_section, reversed(Config.__bases__))])
 
 
 def with_defaults(pyproject: str) -> str:

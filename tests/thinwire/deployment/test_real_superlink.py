@@ -4,11 +4,10 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 
 from fl_app.run_folder import RunFolder
-from simulations.engines import bundle
-from simulations.engines.environment import service_environment
+from fl_app.server import bundle
 from simulations.engines.superlink import free_ports, name_connection
 from simulations.settings import gather
-from tests.commands import THINWIRE
+from tests.commands import THINWIRE, service_environment
 from tests.support import run_app, same_weights
 from thinwire.cli import main
 
