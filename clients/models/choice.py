@@ -30,9 +30,9 @@ SMALLEST_SIDE: dict[str, int | None] = {
 """For each built-in model, the smallest side of an image; None takes samples of any shape."""
 FOR_IMAGES = [name for name, side in SMALLEST_SIDE.items() if side]
 FOR_SEQUENCES = ["sequence-cnn"]
-_WALK_FOR_CLASSES = 0.075
-_WALK_FOR_NUMBERS = 0.04
-_HIGHEST_PRIVATE_RATE = 0.7
+_WALK_FOR_CLASSES = 0.18
+_WALK_FOR_NUMBERS = 0.08
+_HIGHEST_PRIVATE_RATE = 1.0
 
 
 def check_name(model: str) -> str:
@@ -106,18 +106,20 @@ def optimizer_for(model: str, data: "Dataset") -> tuple[str, float | None]:
     return "sgd", None
 
 
-def private_rate(data: "Dataset", noise: float, steps: float) -> float:
+def private_rate(data: "Dataset", noise: float, steps: float, progress: float) -> float:
     """Return SGD's learning rate for gradients that are clipped to a norm of 1.
 
     The noise of all steps adds up to a random walk of each weight. The rate holds its length where
-    it does little harm, as long as a single step is not too long.
+    it does little harm, as long as a single step is not too long. It falls linearly to 0, so that
+    little of the last steps' noise stays uncorrected.
 
     Args:
         noise: The deviation of the noise in one step's gradient, in the mean over the nodes.
         steps: The steps of the whole run.
+        progress: The share of them that has been taken.
     """
     walk = _WALK_FOR_NUMBERS if data.task.lower_is_better else _WALK_FOR_CLASSES
-    return min(walk / (noise * math.sqrt(steps)), _HIGHEST_PRIVATE_RATE)
+    return min(walk / (noise * math.sqrt(steps)), _HIGHEST_PRIVATE_RATE) * (1 - progress)
 
 
 def choose(model: str, sample_shape: tuple[int, ...]) -> str:

@@ -178,5 +178,7 @@ class PrivacyBudget:
         rounds = self._privacy.rounds or config.synchronous_rounds(active)
         noise = steps.noise / (steps.rate * self._examples) / math.sqrt(averaged)
         momentum = getattr(self._train_config.optimizer, "momentum", 0.0)
-        rate = private_rate(self._worker.experiment.data, noise, rounds * steps.count)
+        taken = sum(each.count for each in self._taken) / steps.count  # With this round.
+        progress = (taken - 0.5) / max(self._rounds, taken)
+        rate = private_rate(self._worker.experiment.data, noise, rounds * steps.count, progress)
         return rate * (1 - momentum) / self._privacy.clip
