@@ -37,7 +37,7 @@ class KerasLearner(Learner):
     @property
     def network(self) -> keras.Model:
         """The network as its function or file gave it, without what is wrapped around it."""
-        set_weights(self.model, list(self.initial.values()))
+        self.model.set_weights(list(self.initial.values()))
         [inner] = (layer for layer in self.model.layers if isinstance(layer, keras.Model))
         return inner.layers[-1] if self._spec.input_shapes else inner
 

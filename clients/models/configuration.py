@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from clients.backend import keras
+from clients.models.opaque import Opaque
 from thinwire_link.common.errors import InputError
 
 _FORBIDDEN = (
@@ -47,6 +48,8 @@ class Configuration:
     @classmethod
     def of(cls, network: keras.Model) -> "Configuration":
         """Describe a network, or raise `InputError` with the part of it that is code."""
+        if isinstance(network, Opaque):
+            raise InputError("Keras cannot build it from a configuration")
         _pin_seeds(network)
         config = keras.saving.serialize_keras_object(network)
         loss = keras.saving.serialize_keras_object(keras.tree.flatten(network.loss)[0])
@@ -73,6 +76,9 @@ class Configuration:
             values = np.frombuffer(self.weights, weight.dtype, np.prod(weight.shape, 0, int), start)
             weight.assign(values.reshape(weight.shape))
             start += values.nbytes
+        for layer in network._flatten_layers():
+            if isinstance(layer, keras.layers.Normalization):
+                layer.finalize_state()  # It computes with a copy of its weights.
         return network
 
 

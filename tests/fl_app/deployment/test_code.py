@@ -46,6 +46,13 @@ def test_a_network_is_rebuilt_with_its_loss_and_only_its_own_weights_are_sent():
     assert (np.array_equal(copy(x), network(x)), copy.loss.get_config()["delta"]) == (True, 2.0)
 
 
+def test_a_network_keeps_what_a_layer_was_adapted_to():
+    x = np.arange(6.0).reshape(3, 2)
+    (normalization := L.Normalization()).adapt(x)
+    network = keras.Sequential([keras.Input((2,)), normalization, L.Dense(1)])
+    assert np.array_equal(Configuration.of(network).load()(x), network(x))
+
+
 def of_class(module, name, **config):
     return {"module": module, "class_name": name, "config": config, "registered_name": None}
 
