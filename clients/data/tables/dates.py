@@ -15,6 +15,7 @@ from strategies.sheet import as_numbers, matches
 
 DAY = 86_400.0
 DateOrder = Literal["", "day first", "month first"]
+Form = Literal["", "with a zone", "without a zone"]
 ORDERS: tuple[DateOrder, ...] = ("day first", "month first")
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 DATE = (
@@ -98,6 +99,14 @@ def seconds(table: Table, name: str, order: str = "", *, exact: bool = True) -> 
         problem = "may have the day or the month first; save dates as 2024-12-31"
         raise table.error(name, two, problem)
     return np.where(empty, np.nan, days + clock)
+
+
+def form(table: Table, name: str) -> Form:
+    """Return whether a column's first time names its zone. UTC and numbers give an empty text."""
+    first = table.cells(name).filter(~cells.empty(table, name))[:1]
+    if matches(first, r".*:\d\d.*[-+](?:0[1-9]|1\d)(?::?\d\d)?").any():
+        return "with a zone"
+    return "without a zone" if matches(first, r"[^:]*:[\d:.,]+(?:\pZ?[ap]m)?").any() else ""
 
 
 def since_1970(moments: Any) -> NDArray[np.float64]:

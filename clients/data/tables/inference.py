@@ -209,7 +209,7 @@ def _date_column(survey: Survey, name: str, time: list[str], is_ordered: bool) -
         found = cycles.learnable(times, repeats)
     else:
         found = cycles.learnable(times, repeats=0.5)
-    fields = {"cycles": found, "date_order": date_order}
+    fields = {"cycles": found, "date_order": date_order, "form": dates.form(survey.tables[0], name)}
     return Column.model_validate({"name": name, "kind": "date", **fields})
 
 

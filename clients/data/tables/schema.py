@@ -28,6 +28,7 @@ class Column(BaseModel, frozen=True):
     categories: list[str] = []
     cycles: list[Literal["day", "week", "year"]] = []
     date_order: DateOrder = ""
+    form: dates.Form = ""
     codes: list[float] = []
     """Numbers that mean "no reading"."""
     span: Annotated[list[float], Field(max_length=2)] = []
@@ -41,6 +42,18 @@ class Column(BaseModel, frozen=True):
         if self.kind == "date":
             return [f"{self.name}:{wave}({c})" for c in self.cycles for wave in ("sin", "cos")]
         return [self.name]
+
+    def check_form(self, table: Table) -> None:
+        """Refuse times that have lost the training data's zone, and so would shift by hours."""
+        if not self.form or "day" not in self.cycles:
+            return
+        found = dates.form(table, self.name)
+        if found in ("", self.form):
+            return
+        problem = f"{table.origin}, column {self.name!r}: its times are {found}"
+        if found == "without a zone":
+            raise InputError(f"{problem}, unlike the training data's; add theirs, such as +01:00")
+        table.notes.append(f"{problem}, so the training data's are taken to be in UTC")
 
     def readings(self, table: Table, *, keep_wild: bool = False) -> NDArray[np.float64]:
         """Return a column of numbers or truth values, with NaN where there is no reading."""
@@ -172,6 +185,7 @@ class Schema(BaseModel, frozen=True):
 
     def _encoded(self, column: Column, table: Table, keep_wild: bool) -> NDArray:
         if column.kind == "date":
+            column.check_form(table)
             exact = column.cycles != ["day"]
             times = dates.seconds(table, column.name, column.date_order, exact=exact)
             return cycles.phases(times, column.cycles)

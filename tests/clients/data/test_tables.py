@@ -63,7 +63,12 @@ def test_parquet_and_frames_read_as_the_text_does(read, tmp_path):
     frame.set_index("when").to_parquet(tmp_path / "log.parquet")
     source = locate(str(tmp_path / "log.parquet"), DataOptions(target=("y",)))[0]()
     np.testing.assert_array_equal(every_row(source), every_row(clean))
-    np.testing.assert_array_equal(tables.samples(frame, clean.columns)[0], every_row(clean))
+    with pytest.warns(UserWarning, match="the training data's are taken to be in UTC"):
+        np.testing.assert_array_equal(tables.samples(frame, clean.columns)[0], every_row(clean))
+    in_utc = frame.assign(when=frame.when.dt.tz_convert("UTC"))
+    np.testing.assert_array_equal(tables.samples(in_utc, source.columns)[0], every_row(clean))
+    with pytest.raises(InputError, match="'when': its times are without a zone"):
+        tables.samples(frame.assign(when=frame.when.dt.tz_localize(None)), source.columns)
 
 
 @pytest.mark.parametrize(
