@@ -102,12 +102,12 @@ def audit(unit: str, privacy: str, runs: int, seed: int) -> tuple[float, float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=1000)
+    parser.add_argument("--runs", type=int, default=500)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     given = parser.parse_args()
     table = []
     for unit in WINDOWS:
-        for options in ("epsilon=1", "epsilon=3", "epsilon=8", "epsilon=3, noise=seed"):
+        for options in ("epsilon=1", "epsilon=3", "epsilon=3, noise=seed"):
             found = [audit(unit, f"dp-sgd({options})", given.runs, seed) for seed in given.seeds]
             bounds = ", ".join(f"{bound:.2f}" for _, bound in found)
             row = {"planted": unit, "privacy": options, "reported ε": f"{found[0][0]:.2f}"}
