@@ -194,11 +194,10 @@ class Reconstruction(Regression):
 
     def predictions(self, x: NDArray, outputs: NDArray) -> NDArray:
         """Return each sample's sums of absolute and squared errors, its values, and its `error`."""
-        errors, axes = (
-            np.where(np.isnan(x), 0, outputs.astype(np.float64) - x),
-            tuple(range(1, x.ndim)),
-        )
-        count, scaled = (~np.isnan(x)).sum(axes), np.square(errors / self.deviation).sum(axes)
+        errors = np.where(np.isnan(x), 0, outputs.astype(np.float64) - x)
+        axes = tuple(range(1, x.ndim))
+        count = (~np.isnan(x)).sum(axes)
+        scaled = np.square(errors / self.deviation).sum(axes)
         sums = np.abs(errors).sum(axes), np.square(errors).sum(axes)
         return np.column_stack([*sums, count, scaled / np.maximum(count, 1)])
 

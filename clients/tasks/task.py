@@ -182,6 +182,6 @@ def target_matrices(source: "Source", task: str) -> tuple[list[NDArray], list[st
             f"training samples have {width} targets, test ones {matrices[-1].shape[1]}"
         )
     names = list(source.target_names or source.class_names or ())
-    return matrices, names if len(names) == width else [
-        f"y{n}" if width > 1 else "y" for n in range(width)
-    ]
+    if len(names) != width:
+        names = [f"y{n}" if width > 1 else "y" for n in range(width)]
+    return matrices, names

@@ -8,7 +8,6 @@ from typing import Any
 from clients.models import saved
 from fl_app.server import bundle
 from simulations.engines.engine import Engine
-from simulations.engines.resources import Resources
 from simulations.engines.superlink import private_superlink
 from thinwire_link.common import notation
 from thinwire_link.common.errors import FederationError
@@ -38,7 +37,8 @@ class FlowerEngine(Engine):
 
     def _federation_config(self) -> str:
         if self.config.ray_address:
-            return Resources.of_cluster(self.nodes, self.config.threads)
+            cpus = self.config.threads or 1
+            return f"num-supernodes={self.nodes} client-resources-num-cpus={cpus}"
         return self.resources.federation_config(self.nodes)
 
     def is_running(self) -> bool:

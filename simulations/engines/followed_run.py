@@ -59,7 +59,10 @@ def first_model(config: Config) -> Path | None:
 
 @dataclass
 class FollowedRun:
-    """A `protected` run has results: none of its files changes until the ServerApp accepts it."""
+    """A run that has been handed to an engine.
+
+    A `protected` run has results: none of its files changes until the ServerApp accepts it.
+    """
 
     config: Config
     folder: RunFolder
@@ -87,28 +90,23 @@ class FollowedRun:
                 folder = RunFolder.claim(config.output_dir, config.base_dir, by=run_folder.LOG)
             stack.enter_context(locked(folder.path, folder))
             places = {"output_dir": str(folder.path), "launcher_dir": str(scratch)}
-            config, checkpoint, listener = (
-                config.model_copy(update=places),
-                Checkpoint(folder),
-                None,
-            )
+            config = config.model_copy(update=places)
+            checkpoint = Checkpoint(folder)
             if not config.resume:
                 recorded = resumption.recorded(config.as_run_config())
                 checkpoint.update_start(config=recorded, nodes=nodes)
-            if not (protected := resumption.has_results(folder)) and model and model.saved:
+            protected = resumption.has_results(folder)
+            if model and model.saved and not protected:
                 (checkpoint.path / FIRST_MODEL).write_bytes(model.saved)
             (folder.path / run_folder.STOP).unlink(missing_ok=True)
             if model:
                 model.write(scratch)
+            listener = None
             if options.on_round:
                 address = str(scratch / control.ON_ROUND)
                 listener = stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
             channel = control.LauncherChannel(str(scratch))
             yield cls(config, folder, options, channel, listener, protected, folder.info())
-
-    @property
-    def run_config(self) -> dict[str, Any]:
-        return self.config.as_run_config()
 
     @property
     def status(self) -> str | None:
@@ -125,7 +123,8 @@ class FollowedRun:
 
     def follow(self, engine: Engine) -> None:
         """Return once the run has ended or was refused, or the engine has stopped."""
-        next_look, handles = 0.0, [*engine.handles, *filter(None, [self.listener])]
+        next_look = 0.0
+        handles = [*engine.handles, *filter(None, [self.listener])]
         while engine.is_running():
             if time.monotonic() >= next_look:
                 if self.refusal or self._look(engine) in _ENDED:
@@ -191,7 +190,7 @@ class FollowedRun:
         # Nobody else uses this SuperLink, so Flower stops a run on it only by ending itself.
         if self.status not in _ENDED or info.get("stopped_by") == run_folder.BY_FLOWER:
             error = {"error": cause} if status == "failed" else {}
-            config = info.get("config", resumption.recorded(self.run_config))
+            config = info.get("config", resumption.recorded(self.config.as_run_config()))
             self.folder.update_info(status=status, config=config, **error)
         self.options.watch(self.folder)
         return self.folder

@@ -98,7 +98,7 @@ def _followed(engine: Engine, run: FollowedRun, log: Path) -> str:
     logged = log.stat().st_size if log.exists() else 0
     interruption = None
     try:
-        with engine.started(run.run_config, log):
+        with engine.started(run.config.as_run_config(), log):
             try:
                 run.follow(engine)
             except BaseException as error:

@@ -126,11 +126,10 @@ class LocalGrid(PollingGrid):
     def _work(self, pipe: Connection) -> None:
         """Answer messages until the server's end of the pipe closes."""
         while True:
-            message, saved = pipe.recv(), pipe.recv_bytes()
-            node, state = (
-                message.metadata.dst_node_id,
-                pickle.loads(saved) if saved else RecordDict(),
-            )
+            message = pipe.recv()
+            saved = pipe.recv_bytes()
+            node = message.metadata.dst_node_id
+            state = pickle.loads(saved) if saved else RecordDict()
             place = {"partition-id": node - FIRST_NODE_ID, "num-partitions": self._nodes}
             context = Context(self._run_id, node, {**place}, state, self._run_config)
             pipe.send(self._app(message, context))

@@ -28,11 +28,6 @@ class Resources:
             workers = max(1, min(cores // (threads or cores), by_memory, busy_nodes))
         return cls(workers, count_gpus())
 
-    @staticmethod
-    def of_cluster(nodes: int, threads: int) -> str:
-        """Return the `federation_config` with a worker for each `threads` CPUs of a cluster."""
-        return f"num-supernodes={nodes} client-resources-num-cpus={threads or 1}"
-
     def federation_config(self, nodes: int) -> str:
         """Return the value of `flwr run --federation-config`."""
         settings = {

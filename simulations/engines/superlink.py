@@ -56,8 +56,7 @@ class SuperLink:
         self, app: Path, federation_config: str, log: Path
     ) -> Iterator[subprocess.Popen[bytes]]:
         """Start `flwr run` on `app`. The process ends with the run, and streams to `log`."""
-        command = ["flwr", "run", str(app), "--stream"]
-        command += ["--federation-config", federation_config] if federation_config else []
+        command = ["flwr", "run", str(app), "--stream", "--federation-config", federation_config]
         with log.open("ab") as output:
             process = subprocess.Popen(
                 command,

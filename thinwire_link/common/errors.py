@@ -18,9 +18,15 @@ class FederationError(ThinwireError):
 
 
 def describe(error: BaseException) -> str:
-    """Return the cause of `error`, with its type where the message was not written for users."""
+    """Return the cause of `error`, with its type where the message was not written for users.
+
+    >>> describe(KeyError("w")), describe(MemoryError())
+    ("KeyError: 'w'", 'MemoryError: the memory ran out; try a smaller window, batch or model')
+    """
     if isinstance(error, ThinwireError):
         return str(error)
+    if isinstance(error, MemoryError) and not str(error):
+        return "MemoryError: the memory ran out; try a smaller window, batch or model"
     return f"{type(error).__name__}: {error}".strip()
 
 
