@@ -79,7 +79,9 @@ class Fleet:
     def grow(self, month: int) -> None:
         """Append a month to each log."""
         for shard in self.shards:
-            self.month(shard, month).to_csv(self.log(shard), mode="a", header=month == 1, index=False)
+            self.month(shard, month).to_csv(
+                self.log(shard), mode="a", header=month == 1, index=False
+            )
 
     def launch(self, *words: str) -> psutil.Popen:
         """Start a command, whose output goes to `commands.log`."""
@@ -180,7 +182,9 @@ def year(fleet: Fleet, names: list[str]) -> None:
                     later = [fleet.errors(model, shard, each) for each in range(2, 13)]
                     errors["once", shard] = later
     means = {key: pd.concat(parts).mean() for key, parts in errors.items()}
-    rows = [{"forecast": "last value"} | {n: f"{means['once', n]['last']:.3f}" for n in fleet.shards}]
+    rows = [
+        {"forecast": "last value"} | {n: f"{means['once', n]['last']:.3f}" for n in fleet.shards}
+    ]
     for name in dict.fromkeys(name for name, _ in means):
         rows.append({"forecast": name} | {n: f"{means[name, n].model:.3f}" for n in fleet.shards})
     print_table(rows)
@@ -209,7 +213,9 @@ def _predict_costs(fleet: Fleet) -> None:
                 assert not code
                 costs.append(np.array([usage.ru_utime + usage.ru_stime, usage.ru_maxrss]))
             seconds, memory = costs[1] / costs[0]
-            print(f"predict {Path(source).name} {' '.join(options)}: ten years take {seconds:.2f} times the processor time and {memory:.2f} times the memory of one")
+            print(
+                f"predict {Path(source).name} {' '.join(options)}: ten years take {seconds:.2f} times the processor time and {memory:.2f} times the memory of one"
+            )
 
 
 def faults(fleet: Fleet) -> None:
@@ -254,10 +260,18 @@ def faults(fleet: Fleet) -> None:
         "a ruinous run": ruinous_run,
         "a bad cell": bad_cell,
         "a rotation": rotation,
-        "the run is killed while devices judge": killed(lambda n: shelf.folder(n).exists(), device=False),
-        "a device is killed while it writes the version": killed(lambda n: shelf.folder(n).with_name(".draft").exists(), device=True),
-        "a device is killed before the release": killed(lambda n: shelf.folder(n).exists(), device=True),
-        "a device is killed as it switches": killed(lambda n: shelf.orders().newest == n, device=True),
+        "the run is killed while devices judge": killed(
+            lambda n: shelf.folder(n).exists(), device=False
+        ),
+        "a device is killed while it writes the version": killed(
+            lambda n: shelf.folder(n).with_name(".draft").exists(), device=True
+        ),
+        "a device is killed before the release": killed(
+            lambda n: shelf.folder(n).exists(), device=True
+        ),
+        "a device is killed as it switches": killed(
+            lambda n: shelf.orders().newest == n, device=True
+        ),
     }
     rows = []
     for month, (name, fault) in enumerate(cases.items(), 2):
@@ -287,12 +301,17 @@ def _predicting(fleet: Fleet, models: list[Any]) -> Iterator[list[float]]:
     """Give the distance of each forecast from the last reading, or NaN for one that failed."""
     distances: list[float] = []
     done = threading.Event()
-    readings = [pd.read_csv(fleet.log(shard), usecols=[1], header=None).iloc[-1, 0] for shard in fleet.shards]
+    readings = [
+        pd.read_csv(fleet.log(shard), usecols=[1], header=None).iloc[-1, 0]
+        for shard in fleet.shards
+    ]
 
     def predict() -> None:
         for shard, model in enumerate(models):
             try:
-                distances.append(abs(model.predict(fleet.log(shard), last=1).temp[0] - float(readings[shard])))
+                distances.append(
+                    abs(model.predict(fleet.log(shard), last=1).temp[0] - float(readings[shard]))
+                )
             except thinwire.ThinwireError:
                 distances.append(np.nan)
 

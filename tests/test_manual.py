@@ -124,7 +124,7 @@ def test_the_examples_run(page, desk, tmp_path):
         for line in commands(text) if language == "sh" else ():
             words = shlex.split(line, comments=True)[1:]
             arguments = make_parser().parse_args(words)
-            if page.name == "benchmarks.md" or NEEDS_MACHINES.match(line):
+            if page.name in ("benchmarks.md", "fleet.md") or NEEDS_MACHINES.match(line):
                 file = getattr(arguments, "file", None)
                 assert file is None or file.is_file(), line
                 continue

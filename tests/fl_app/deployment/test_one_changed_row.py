@@ -151,7 +151,8 @@ def test_nothing_differs_but_the_clipped_update(task, where, tmp_path, deploy, m
         if where == "simulation":
             grid = run_app(out, 1, dataset=str(path), **settings)
         else:
-            shutil.rmtree(deploy.folder / "device0/state", ignore_errors=True)
+            for stored in ("device0/state", "device0/models", "server/models"):
+                shutil.rmtree(deploy.folder / stored, ignore_errors=True)
             deploy(1, **SETTINGS | {"model": "auto"})
             grid = deploy.grid
         shown.append(all_that_shows(grid, out))

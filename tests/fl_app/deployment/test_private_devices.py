@@ -24,7 +24,7 @@ from thinwire_link.common import records
 from thinwire_link.common.errors import FederationError, InputError
 
 PRIVATE = {"privacy": "dp-sgd(epsilon=3)", "model": "table-mlp", "num_server_rounds": 2}
-ON_JOINING = {"shard", "nodes", "examples", "digest", "work", "code"}
+ON_JOINING = {"shard", "nodes", "examples", "digest", "work"}
 IN_A_ROUND = {"num-examples", "epsilon", "noise", "train-s", "finished", "spent"}
 
 
@@ -49,7 +49,12 @@ def test_the_fields_that_leave(deploy, tmp_path):
         "metrics": IN_A_ROUND | {"load-s"},
         "link": {"f", "s"},
         "evaluation": {"loss", "seconds", "shared-loss", "shared-accuracy"},
+        "version": {"version"},
     }
+    kept = [
+        reply.content["version"] for _, _, reply in deploy.grid.log if "version" in reply.content
+    ]
+    assert kept == [{"version": '{"exact":[1]}'}] * 2
     assert table(tmp_path / "run", "nodes").loss.isna().all()
     assert table(tmp_path / "run", "shards").examples.isna().all()
     assert RunFolder(tmp_path / "run").info()["data"]["train"] > 1400
@@ -209,16 +214,18 @@ def test_an_owner_demands_secure_sums_over_enough_nodes(deploy):
     demand(deploy, "secure-aggregation = true")
     secure = {"secure_aggregation": True, "num_server_rounds": 2}
     with pytest.raises(FederationError, match="secure-aggregation: device 0 demands it"):
-        deploy(3, out="plain")
-    with pytest.raises(FederationError, match="demands a sum over 3 nodes, but a round has 2"):
-        deploy(3, out="few", active_nodes=2, **secure)
+        deploy(3, out="plain", quorum=3)
+    nodes = deploy(3, out="few", active_nodes=2, **secure)
+    assert set(nodes[nodes.node == 0].status) == {"offline"}
+    troubles = RunFolder(deploy.parent / "few").info()["troubles"]
+    assert "demands a sum over 3 nodes, but a round has 2" in troubles["device 0"]
 
     def lose(shard, message, reply):
         is_second = message.metadata.message_type == "train" and len(deploy.grid.log) > 3 + 4 * 3
         return records.no_reply(message) if shard == 2 and is_second else reply
 
     with pytest.raises(FederationError, match="sends no own scores"):
-        deploy(3, out="scores", node_evaluation="self", **secure)
+        deploy(3, out="scores", node_evaluation="self", quorum=3, **secure)
     statuses = deploy(3, tamper=lose, node_evaluation="all", **secure).status.tolist()
     sent = set().union(*fields(deploy.grid).values())
     assert not sent & {"labels", "self-loss", "correct"}
@@ -246,4 +253,4 @@ def test_secure_devices_equal_their_simulation_and_save_no_secret(deploy, tmp_pa
     assert same_weights(tmp_path / "run", deploy.folder / "device2")
     demand(deploy, 'uplink = "qsgd"')
     with pytest.raises(FederationError, match="a secure sum needs one codec"):
-        deploy(3, out="again", **settings)
+        deploy(3, out="again", quorum=3, **settings)

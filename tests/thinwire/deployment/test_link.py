@@ -16,17 +16,22 @@ import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 
 from fl_app.config import load_config
+from fl_app.federation.parcel import Parcel
+from fl_app.federation.trail import Entry, Trail
 from fl_app.grids import packing
 from fl_app.grids.hub_client import SOCKET, HubClient
 from fl_app.grids.stream_grid import StreamGrid
+from fl_app.shelf import Shelf
 from simulations.engines.superlink import free_ports
+from tests.fl_app.test_shelf import switch
 from thinwire.cli import main
 from thinwire.device import connection
 from thinwire.device.allowance import Allowance
 from thinwire.device.checks import identity_of
 from thinwire.device.connection import DeviceLink, Refused, Unreachable
+from thinwire.device.training_process import TrainingProcess
 from thinwire.federate import membership
-from thinwire.server import hub, status
+from thinwire.server import hub, models, status
 from thinwire.server.program import run_hub
 from thinwire.stream import handshake
 from thinwire.stream.session import Kind, StreamMessage
@@ -36,8 +41,14 @@ from thinwire_link.common import records
 class Echo:
     def __init__(self):
         self.app, self.requests, self.removed, self.extra, self.silent = "", [], [], b"", False
+        self.files = []
+
+    def report(self):
+        return b"{}"
 
     def deliver(self, message, link):
+        if message.kind == Kind.START:
+            self.files.append(message.body)
         if message.kind == Kind.REMOVED:
             self.removed = message.head
         if message.kind == Kind.REQUEST:
@@ -100,10 +111,10 @@ class Bed:
         await until(lambda: member.connection and member.name != before)
         return echo
 
-    async def run(self, **settings):
+    async def run(self, own_code=dict, **settings):
         self.client = HubClient(self.folder / "server")
-        self.grid = StreamGrid(self.client)
-        await asyncio.to_thread(self.grid.begin, bytes(8), load_config(settings), 2)
+        self.grid = StreamGrid(self.client, own_code=own_code)
+        await asyncio.to_thread(self.grid.begin, bytes(8), load_config(settings), [Parcel()] * 2)
 
     async def ask(self, payload, *shards):
         messages = [Message(content(payload), 1000 + shard, "train") for shard in shards]
@@ -343,3 +354,58 @@ def test_the_command_finds_its_server_by_the_systems_resolver(made, thinwire, tm
         listener.settimeout(60)
         with listener.accept()[0] as attempt:
             assert attempt.recv(1) == b"\x16"  # TLS begins.
+
+
+def test_only_a_device_of_another_version_is_sent_the_servers_code(within):
+    @within
+    async def _(bed):
+        same, older = await bed.device(0), await bed.device(1, version="0.0.9+00000000")
+        await bed.run(own_code=lambda: {"fl_app/__init__.py": b"code"})
+        assert await bed.ask(b"x", 0, 1) == [b"x", b"x"]
+        assert (same.files, b"fl_app/__init__.py" in older.files[0]) == ([b""], True)
+        rows, _ = await asyncio.to_thread(status.devices, bed.folder)
+        assert rows[1]["version"] == "0.0.9+00000000"
+
+
+def test_a_device_of_another_protocol_stays_connected_sits_out_and_is_named(within, monkeypatch):
+    @within
+    async def _(bed):
+        await bed.device(0)
+        with monkeypatch.context() as patch:
+            patch.setattr(connection.pipe, "PROTOCOL", 1)
+            older = await bed.device(1)
+        await bed.run()
+        assert await bed.nodes() == [0, 1]
+        answer, error = await bed.ask(b"x", 0, 1)
+        cause = "it speaks protocol 1, and the server 2; upgrade thinwire on it"
+        assert (answer, error.reason, older.files) == (b"x", cause, [])
+        rows, _ = await asyncio.to_thread(status.devices, bed.folder)
+        assert (rows[1]["online"], rows[1]["note"]) == (True, cause)
+
+
+def test_a_rollback_takes_few_bytes_and_reaches_an_offline_device_when_it_returns(within):
+    @within
+    async def _(bed):
+        shelves = [Shelf(bed.folder / f"device{shard}") for shard in (0, 1)]
+        with Trail.changing(bed.folder / "server", "default") as trail:
+            for number in (1, 2):
+                known = {"run": "", "key": "", "made": "", "first_checksum": 0, "settings": {}}
+                trail.versions.append(Entry(number=number, status="released", base=0, **known))
+                for shelf in shelves:
+                    switch(shelf, number)
+
+        def connect(shard):
+            device = bed.link(shard)
+            device.link._receiver = TrainingProcess(shelves[shard].device / "state", {})
+            bed.tasks.append(asyncio.create_task(device.link.serve(device.stop)))
+
+        connect(0)
+        await until(lambda: bed.hub.members[0].activity.report.models)
+        before = bed.carried
+        said = await asyncio.to_thread(models.rollback, bed.folder, None, None)
+        assert said == "default is rolled back to version 1."
+        assert 0 < bed.carried - before < 600
+        assert [shelf.in_use().number for shelf in shelves] == [1, 2]
+        connect(1)
+        await until(lambda: shelves[1].in_use().number == 1)
+        assert (shelves[1].device / "model.keras").read_text() == "1"

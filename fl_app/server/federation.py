@@ -1,4 +1,4 @@
-"""The engine of a federation: the ServerApp in a process of this machine, with a `StreamGrid`."""
+"""How a run reaches the devices of a federation: through its `thinwire server`."""
 
 import tempfile
 import time
@@ -10,12 +10,11 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from clients.models import saved
-from fl_app.config import Config, load_config
+from fl_app.config import Config
 from fl_app.federation.folders import server_folder
 from fl_app.grids.hub_client import HubClient
 from fl_app.grids.stream_grid import StreamGrid
-from simulations.engines import bundle
-from simulations.engines.local import LocalEngine
+from fl_app.server import bundle
 from thinwire_link.common import notation
 from thinwire_link.common.errors import FederationError, InputError
 
@@ -23,33 +22,25 @@ _START_SECONDS = 10
 """The time for a server that was started just before the run."""
 
 
-class FederationEngine(LocalEngine):
-    """Runs on the devices of a running `thinwire server`."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        folder = server_folder(self.config.path(self.config.federation))
-        deadline = time.monotonic() + _START_SECONDS
-        while True:
-            try:
-                HubClient(folder).close()
-                return
-            except FederationError:
-                if time.monotonic() > deadline:
-                    cause = f"its server is not running here; start thinwire server {folder}"
-                    raise InputError(f"federation: {cause}") from None
-            time.sleep(0.1)
-
-    def grid_options(self) -> dict[str, Any]:
-        """Name `stream_grid`."""
-        return {"maker": [__name__, stream_grid.__name__], "send_code": self.send_code}
+def wait_for_server(config: Config) -> None:
+    """Return once the federation's `thinwire server` answers, or raise `InputError`."""
+    folder = server_folder(config.path(config.federation))
+    deadline = time.monotonic() + _START_SECONDS
+    while True:
+        try:
+            HubClient(folder).close()
+            return
+        except FederationError:
+            if time.monotonic() > deadline:
+                cause = f"its server is not running here; start thinwire server {folder}"
+                raise InputError(f"federation: {cause}") from None
+        time.sleep(0.1)
 
 
-def stream_grid(job: dict[str, Any], *_: Any) -> Grid:
-    """Return the grid for a run's process."""
-    config = load_config(job["run_config"])
+def stream_grid(config: Config, *, send_code: bool) -> Grid:
+    """Return the grid to the federation's devices."""
     hub = HubClient(server_folder(config.path(config.federation)))
-    own_code = partial(_written, bundle.add_code) if job["send_code"] else dict
+    own_code = partial(_written, bundle.add_code) if send_code else dict
     return StreamGrid(hub, lambda named: _written(partial(_add_code, config, named)), own_code)
 
 
