@@ -1,6 +1,6 @@
 """A year of `weather` on three real devices, with a retraining each month.
 
-    python -m benchmarks.fleet year WEATHER --out runs/year [--names default detector local personal]
+    python -m benchmarks.fleet year WEATHER --out runs/year
     python -m benchmarks.fleet faults WEATHER --out runs/faults
 
 The server and the devices are processes on this machine, with mutual TLS over loopback.
@@ -213,9 +213,8 @@ def _predict_costs(fleet: Fleet) -> None:
                 assert not code
                 costs.append(np.array([usage.ru_utime + usage.ru_stime, usage.ru_maxrss]))
             seconds, memory = costs[1] / costs[0]
-            print(
-                f"predict {Path(source).name} {' '.join(options)}: ten years take {seconds:.2f} times the processor time and {memory:.2f} times the memory of one"
-            )
+            case = " ".join(["predict", Path(source).name, *options])
+            print(f"{case}: ten years over one: processor time {seconds:.2f}, memory {memory:.2f}")
 
 
 def faults(fleet: Fleet) -> None:

@@ -80,7 +80,7 @@ def test_a_log_that_is_mostly_damaged_is_refused_by_its_first_cell(log, columns)
     log.write_text(
         HEADER + "".join(line.replace(",7", ",x7").replace(",8", ",x8") for line in LINES[:150])
     )
-    with pytest.raises(InputError, match="log.csv, column 'temp', row 2: 'x70.0' is not a number"):
+    with pytest.raises(InputError, match=r"log.csv, column 'temp', row 2: 'x70.0' is not a number"):
         read(log, columns)
 
 
@@ -140,7 +140,7 @@ def test_only_the_end_of_a_long_log_is_read(log, columns, monkeypatch):
     monkeypatch.setattr(live, "USUAL_BYTES", sum(map(len, LINES[-100:])))
     assert read(log, columns, "5")[0] == TEMPS[-5:]
     assert read(log, columns)[0] == TEMPS[-100:]
-    with pytest.raises(InputError, match="log.csv.1.gz is a damaged archive"):
+    with pytest.raises(InputError, match=r"log.csv.1.gz is a damaged archive"):
         log_files.read_end(log, ["temp"], 1 << 20)
 
 

@@ -61,13 +61,15 @@ class Fleet:
         self.wait_for([0, 1])
 
     def accept_code(self):
-        """Start device 1 again with `accept-code`, unless it has that."""
+        """Start device 1 again with `accept-code` and as another version, unless that is done."""
         if self.device_file.read_text() != self.with_code:
             self.devices[1].process.terminate()
             self.wait_for([0])
             self.devices[1].process.wait(30)
             self.device_file.write_text(self.with_code)
-            self.devices[1] = self.start("device", "ours/device1")
+            (older := self.folder / "older/thinwire-0.0.1.dist-info").mkdir(parents=True)
+            (older / "METADATA").write_text("Name: thinwire\nVersion: 0.0.1\n")
+            self.devices[1] = self.start("device", "ours/device1", PYTHONPATH=str(older.parent))
             self.wait_for([0, 1])
 
     def command(self, *arguments, code=0):
@@ -179,16 +181,19 @@ def test_a_consensus_over_direct_links_equals_a_relayed_one(fleet):
     assert (direct.message_bytes[2:] < direct.bytes_peer[2:] + 50).all()
 
 
-def test_a_saved_model_is_tuned_privately(fleet):
+def test_a_saved_model_is_tuned_privately_and_an_older_device_runs_the_servers_code(fleet):
     fleet.accept_code()
     fleet.simulate("first", KERAS)
     private = {"privacy": "dp-sgd(epsilon=2)", "secure-aggregation": "true"}
     codecs = dict.fromkeys(("uplink", "downlink"), "summable(ratio=4)")
-    summary = fleet.run("tuned", *flags(private | codecs), "-c", "model=first/")
+    summary = fleet.run("tuned", "--send-code", *flags(private | codecs), "-c", "model=first/")
     assert "ε=2 at δ=1e-05 for each sample of the worst node\n" in summary
     tuned = fleet.table("tuned")
     assert tuned.nodes_trained.tolist() == [0, 2, 2, 2]
     assert tuned.accuracy[0] == fleet.table("first").accuracy[3]
+    assert tuned.link_bytes.sum() > 300_000 > 5 * tuned.link_bytes[1:].sum()  # The code.
+    has_code = [(fleet.folder / f"ours/device{n}/state/app/fl_app").exists() for n in (0, 1)]
+    assert has_code == [False, True]
     assert fleet.holds("tuned")
 
 
