@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from clients.natural import natural_key
+from clients.data.source import DataOptions
 from clients.tasks import TASKS
 from fl_app.config import KEYS, Config
 from fl_app.run_folder import INFO, RunFolder, cell
@@ -191,7 +192,23 @@ def load(*paths: str | os.PathLike[str]) -> Runs:
     names = {f: f.name if repeated[f.name] == 1 else str(found[f]) for f in order}
     runs = pd.DataFrame([_row(names[f], f, infos[f], len(rounds[f]) - 1) for f in order])
     frames = {(names[folder], "rounds"): rounds[folder] for folder in order}
-    return Runs(named(runs), {names[folder]: infos[folder] for folder in order}, frames)
+    runs = named(runs.assign(data_hash=_hashes_without_privacy(runs)))
+    return Runs(runs, {names[folder]: infos[folder] for folder in order}, frames)
+
+
+def _hashes_without_privacy(runs: pd.DataFrame) -> pd.Series:
+    """Give a private run the hash of the plain runs that read the same file in the same way.
+
+    Its own hash is of its test samples alone, and would put it in another group.
+    """
+    keys = ["dataset", *(option.name for option in fields(DataOptions) if option.name in runs)]
+    hashes = runs.data_hash.copy()
+    begun = runs[runs.data_hash != ""]
+    for _, alike in begun.groupby([begun[key].map(str) for key in keys]):
+        is_plain = alike.privacy == "none"
+        if alike.data_hash[is_plain].nunique() == alike.data_hash[~is_plain].nunique() == 1:
+            hashes[alike.index] = alike.data_hash[is_plain].iloc[0]
+    return hashes
 
 
 def _rounds(folder: Path, info: dict[str, Any]) -> pd.DataFrame:

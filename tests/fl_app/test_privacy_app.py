@@ -110,6 +110,14 @@ def test_a_simulation_has_secret_noise_and_shows_no_round_that_a_resume_would_fo
     assert 5.9 < table(tmp_path / "killed", "rounds").epsilon.iloc[-1] <= 6
 
 
+def test_a_private_run_is_compared_with_the_plain_one_on_its_data(tmp_path):
+    for name in ("none", "dp-sgd"):
+        run_app(tmp_path / name, 1, **PRIVATE | {"privacy": name, "num_server_rounds": 1})
+    runs = load(tmp_path)
+    assert len({info["data"]["hash"] for info in runs.infos.values()}) == 2
+    assert list(runs.groups) == ["digits"]
+
+
 def test_a_private_run_is_not_resumed_on_other_samples_though_its_folder_cannot_tell(tmp_path):
     x, y = np.eye(12), np.arange(12) % 2
     settings = {"privacy": "dp-sgd(noise=seed)", "dataset": str(tmp_path / "data.npz"), **BASE}
