@@ -205,7 +205,7 @@ class Shelf:
         orders = self.orders()
         taken = [v for v in versions if v.is_taken and orders.allow(v.number)]
         kept = [*taken[-KEPT_TAKEN:], *versions[-KEPT_NEWEST:], self.in_use()]
-        for version in versions:
-            if version not in kept and version.number != needed:
-                (self.folder(version.number) / _VERSION).unlink()
-                shutil.rmtree(self.folder(version.number))
+        numbers = {needed, *(version.number for version in kept if version)}
+        for folder in set(self._path.glob("[0-9]*")) - set(map(self.folder, numbers)):
+            (folder / _VERSION).unlink(missing_ok=True)
+            shutil.rmtree(folder)

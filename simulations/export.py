@@ -13,7 +13,7 @@ from scipy.io import savemat
 
 from fl_app.federation.folders import DeviceSettings
 from fl_app.run_folder import RunFolder
-from fl_app.shelf import Shelf
+from fl_app.shelf import MODEL, Shelf
 from simulations import tflite
 from simulations.analysis.metrics import has_classes, task_of
 from strategies import STRATEGIES
@@ -119,6 +119,8 @@ def _source(path: Path, file_format: str, name: str | None) -> RunFolder:
         shelf = Shelf.named(path, name)
         if not (files := shelf.folder_in_use()):
             raise InputError(f"{path} has no model {shelf.name!r}; {shelf.other_names()}")
+        if not (files / MODEL).exists():
+            raise InputError(f"{path} answers with the baseline, as no model has beaten that yet")
         return RunFolder(files)
     folder = RunFolder(path)
     if not path.is_dir() or not folder.info():

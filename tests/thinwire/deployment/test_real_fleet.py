@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pandas as pd
 
 from simulations.engines.superlink import free_ports
@@ -21,8 +22,9 @@ print(thinwire.load("lite").predict("log.csv", last=1).temp[0], "tensorflow" in 
 
 def test_the_page_on_a_fleet_runs(thinwire, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    weather(9, 300).to_csv("example.csv", index=False)
     year = weather(0, 900)
+    year["temp"] = 10 + 5 * np.sin(year.index / 9)  # No day is like the one before.
+    year[:300].to_csv("example.csv", index=False)
     year[:400].to_csv("log.csv", index=False)
     page = (ROOT / "docs/fleet.md").read_text()
     page = page.replace("laptop.local --nodes 3", f"127.0.0.1:{free_ports(1)[0]} --nodes 1")
@@ -56,4 +58,4 @@ def test_the_page_on_a_fleet_runs(thinwire, tmp_path, monkeypatch):
         ("latest", [0]),
     ]
     answer = subprocess.check_output([sys.executable, "-c", WITHOUT_TENSORFLOW], text=True).split()
-    assert (abs(float(answer[0]) - year.temp[899 - 18]) < 1, answer[1]) == (True, "False")
+    assert (abs(float(answer[0]) - 10 - 5 * np.sin(905 / 9)) < 1, answer[1]) == (True, "False")
