@@ -14,7 +14,7 @@ from thinwire_link.common.errors import InputError
 
 REGENERATE = "run: python -m thinwire.cli.settings_page"
 
-INTERNAL = {"launcher-dir", "pooled-range"}
+INTERNAL = {"example", "start-model", "start-version", "launcher-dir", "pooled-range"}
 
 
 def test_pyproject_has_every_default_and_the_same_components():

@@ -57,7 +57,7 @@ def put_model(run, shape, *hidden):
 
 def check_export(run, x, atol=1e-5):
     out, x = run / "out", x.astype(np.float32)
-    assert export(run, "tflite", out) == [out / "model.tflite"]
+    assert export(run, "tflite", out) == [out / "model.tflite", out / "task.json"]
     predict = Interpreter(str(out / "model.tflite")).get_signature_runner()
     expected = np.asarray(keras.saving.load_model(run / "model.keras", {"Doubled": Doubled})(x))
     for count in (len(x), 1, 3):

@@ -93,8 +93,10 @@ def test_a_users_function_trains_on_devices_that_never_import_it(deploy, tmp_pat
     deploy(1, model=model, num_server_rounds=2)
     assert same_weights(tmp_path / "run", tmp_path / "simulated")
     assert (len(deploy.devices.parcel.network) < 4000, deploy.devices.parcel.weights) == (True, b"")
-    deploy(1, model=str(tmp_path / "run"), out="further", num_server_rounds=1)
+    deploy(1, model=str(tmp_path / "simulated"), out="further", num_server_rounds=1)
     assert len(deploy.devices.parcel.weights) == 4 * (64 * 10 + 10)
+    deploy(1, model=str(tmp_path / "further"), out="held", num_server_rounds=1)
+    assert (deploy.devices.parcel.weights, deploy.devices.parcel.steps) == (b"", b"")
 
 
 @pytest.mark.parametrize(
