@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from clients.natural import natural_key
 from clients.data.source import DataOptions
+from clients.natural import natural_key
 from clients.tasks import TASKS
 from fl_app.config import KEYS, Config
 from fl_app.federation.trail import Trail

@@ -57,5 +57,7 @@ def test_the_page_on_a_fleet_runs(thinwire, tmp_path, monkeypatch):
         ("rolled back", []),
         ("latest", [0]),
     ]
-    answer = subprocess.check_output([sys.executable, "-c", WITHOUT_TENSORFLOW], text=True).split()
+    answer = subprocess.check_output(
+        [sys.executable, "-P", "-c", WITHOUT_TENSORFLOW], text=True
+    ).split()
     assert (abs(float(answer[0]) - 10 - 5 * np.sin(905 / 9)) < 1, answer[1]) == (True, "False")
