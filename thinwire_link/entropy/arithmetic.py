@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire_link.common.errors import PayloadError
-from thinwire_link.entropy.compiler import compiled, inlined
+from thinwire_link.entropy.compiler import inlined
 
 Coder = NDArray[np.int64]
 """The coder's state: an array of the five fields below."""
@@ -64,7 +64,7 @@ def exhausted(coder: Coder, buffer: NDArray[np.uint8]) -> bool:
     return bool(coder[_PLACE] >= buffer.size)
 
 
-@compiled
+@inlined
 def code_weighted(coder: Coder, buffer: NDArray[np.uint8], zeros: int, ones: int, bit: int) -> int:
     """Code a bit whose odds of 0 to 1 are `zeros` to `ones`: both above 0, and below 2²³ in sum."""
     low, high, value, place = coder[_LOW], coder[_HIGH], coder[_VALUE], coder[_PLACE]

@@ -35,9 +35,9 @@ class _Cache(FunctionCache):  # type: ignore[misc]
             return None
 
 
-def compiled(function: _Function, inline: str = "never", *, fastmath: bool = False) -> _Function:
-    """Compile a function of `codecs/` or `entropy/` at its first call."""
-    jit = numba.njit(nogil=True, error_model="numpy", inline=inline, fastmath=fastmath)
+def compiled(function: _Function, **options: bool) -> _Function:
+    """Compile a function of `codecs/` or `entropy/` at its first call, with Numba's `options`."""
+    jit = numba.njit(nogil=True, error_model="numpy", **options)
     try:
         copy = _cached_copy(Path(function.__code__.co_filename))
         function.__code__ = function.__code__.replace(co_filename=str(copy))
@@ -49,8 +49,8 @@ def compiled(function: _Function, inline: str = "never", *, fastmath: bool = Fal
 
 
 def inlined(function: _Function) -> _Function:
-    """Compile a small function into its callers, as a call counts references to each array."""
-    return compiled(function, "always")
+    """Compile a function that makes no array into its callers, without counting references."""
+    return compiled(function, forceinline=True, _nrt=False)
 
 
 def reordered(function: _Function) -> _Function:

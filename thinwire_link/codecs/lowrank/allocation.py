@@ -1,33 +1,33 @@
 """Bit allocation: shares a budget of bits among the blocks, for the least squared error.
 
 At the best allocation a bit removes the same error wherever it is spent, so all blocks use one
-step. The search is for that step. What then does not fit is left out or coarsened, the least useful
-first.
+step. The search is for that step. Its trials are cheap: a term is fitted only once, and a large
+block's correction is judged by a sample of its rows.
 """
 
-import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import compress, count
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from thinwire_link.codecs.lowrank.approximation import Approximation
-from thinwire_link.codecs.lowrank.fitting import Fitter, Refinement
+from thinwire_link.codecs.lowrank.fitting import Fitter
 from thinwire_link.codecs.lowrank.quantizers import LAMBDA, MIN_STEP, Quantizer, nearest_log_step
 
 Allocation = list[Approximation]
 """An approximation for each block."""
-_MAX_TRIALS = 7
-_FULL_SHARE = 0.96
-_NEAR = 1.2
-"""A trial will do if what it had to leave out is not worth its bits at a step this much coarser."""
-_MAX_OVER = 1.06
-"""A trial of mostly corrections that is further over the budget is not worth trimming."""
-_FIRST_GUESS = 0.68
+_MAX_TRIALS = 10
+_FIRST_GUESS = 0.8
 """Real factors take fewer bits than Gaussian ones, so the step can be this much finer."""
-_UNUSED_SHARE, _MAX_UNUSED_SHARE = 0.02, 0.06
+_MAX_GUESSES = 3
+_NEAR = 1.25
+"""Terms are fitted anew if most of the bits are in terms whose step was this far off."""
+_PRECISION = 0.02
+"""The search ends when the step, or the bits, are known to within this share."""
+_MAX_UNUSED_SHARE = 0.06
 _CANDIDATES = 3
 _MAX_REFITS = 4
 _MIN_USEFUL_BITS = 24
@@ -43,136 +43,141 @@ def _gain(allocation: Allocation) -> float:
 
 def allocate(fitters: list[Fitter], budget: float) -> Allocation:
     """Return an approximation for each block, of at most `budget` bits together."""
-    empty = [fitter.blank for fitter in fitters]
-    best, step = empty, max(_FIRST_GUESS * math.exp(_gaussian_step(fitters, budget)), MIN_STEP)
-    tried: list[tuple[float, float]] = []
-    start = [blank._replace(base_log_step=nearest_log_step(step)) for blank in empty]
-    for _ in range(_MAX_TRIALS):
-        refinements, complete = _refine_greedily(fitters, start, step, budget)
-        bits = sum(refinement.bits for own in refinements for refinement in own)
-        dense = _mostly_corrections(refinements, budget)
-        if dense and bits > _MAX_OVER * budget and len(tried) < _MAX_TRIALS - 1:
-            cut = None
-        else:
-            allocation, cut = _trim(fitters, start, refinements, step, budget)
-            best = max(best, allocation, key=_gain)
-            full = bits >= _FULL_SHARE * budget or step <= MIN_STEP
-            if cut <= _NEAR * step if cut else full:
-                return best
-        tried.append((math.log(step), bits if complete or not cut else bits * (cut / step) ** 0.5))
-        aim = (1.025 if dense else 1.1) * budget
-        step = _next_step(
-            fitters, tried, aim, None if complete or not cut else math.sqrt(cut * step)
-        )
-    return _fill_up(fitters, best, budget)
+    model = _GaussianModel(fitters)
+    guess = _begin(fitters, model, budget)
+    step = _search(fitters, model, guess, budget)
+    allocation = [fitter.with_terms(step) for fitter in fitters]
+    wanted = [f.correction_bits(a, step) for f, a in zip(fitters, allocation, strict=True)]
+    slack = _PRECISION * budget
+    spare = budget - _bits(allocation) - sum(wanted)
+    if spare > max(slack, _MIN_USEFUL_BITS) and sum(wanted) < budget / 2:
+        place = int(np.argmax([fitter.next_worth(step) for fitter in fitters]))
+        add_term = partial(fitters[place].with_next_term, allocation[place])
+        allocation[place] = _coarsened(add_term, allocation[place], min(step, guess), spare, slack)
+    order = [place for place in np.argsort(wanted) if wanted[place]]
+    for place in order:
+        spare = budget - _bits(allocation)
+        bits = spare if place == order[-1] else min(spare, 1.5 * wanted[place])
+        fitter = fitters[place]
+        before = allocation[place]
+        own_step = _filling_step(fitter, before, step, bits) if place == order[-1] else step
+        correct = partial(fitter.with_correction, before)
+        allocation[place] = _coarsened(correct, before, own_step, bits, slack)
+    return _fill_up(fitters, allocation, budget)
 
 
-def _mostly_corrections(refinements: list[list[Refinement]], budget: float) -> bool:
-    """Whether corrections take half the budget. Their bits cannot be cut a few at a time."""
-    last = [own[-1] for own in refinements if own]
-    return sum(refinement.bits for refinement in last if refinement.direction is None) > budget / 2
-
-
-def _refine_greedily(
-    fitters: list[Fitter], start: Allocation, step: float, budget: float
-) -> tuple[list[list[Refinement]], bool]:
-    """Return each block's refinements, the most useful first, and whether that is all of them."""
-    pending = {n: fitter.refinements(start[n], step) for n, fitter in enumerate(fitters)}
-    refinements: list[list[Refinement]] = [[] for _ in fitters]
-    queue, taken = [(-math.inf, place, 0.0) for place in pending], 0.0
-    while queue:
-        _, place, bits = heapq.heappop(queue)
-        if (taken := taken + bits) > budget and not _mostly_corrections(refinements, budget):
-            return refinements, False
-        if refinement := next(pending[place], None):
-            refinements[place].append(refinement)
-            heapq.heappush(queue, (-refinement.break_even_step, place, refinement.bits))
-    return refinements, True
-
-
-def _gaussian_step(fitters: list[Fitter], bits: float) -> float:
-    """Return ln of the step at which Gaussian values would take `bits`: reverse water-filling."""
-    counts: list[ArrayLike] = []
-    energies: list[ArrayLike] = []
+def _demand(fitters: list[Fitter], step: float, budget: float) -> float:
+    """Return the bits of all that is worth them at `step`."""
+    bits = 0.0
     for fitter in fitters:
-        rest = max(fitter.energy - fitter.spectrum.sum(), 0)
-        counts += [np.repeat(fitter.shape, fitter.rank), [fitter.size]]
-        energies.append(fitter.weight * np.array([*fitter.spectrum, *fitter.spectrum, rest]))
-    count, energy = np.concatenate(counts), np.concatenate(energies)
-    low, high = math.log(MIN_STEP), math.log(2 * math.sqrt(energy.max()) + 1)
-    for _ in range(16):
-        middle = (low + high) / 2
-        excess = np.maximum(energy / (count * LAMBDA * math.exp(2 * middle)), 1)
-        low, high = (middle, high) if count @ np.log2(excess) / 2 > bits else (low, middle)
-    return low
+        fitter.fit_terms(step, 2 * budget)
+        terms = fitter.with_terms(step)
+        bits += terms.bits + fitter.correction_bits(terms, step)
+    return max(bits, budget / 16)
 
 
-def _next_step(
-    fitters: list[Fitter], tried: list[tuple[float, float]], aim: float, hint: float | None
-) -> float:
-    """Guess the step that takes `aim` bits, from each trial's ln of its step, and its bits."""
-    over = [(x, math.log(bits / aim)) for x, bits in tried if bits > aim]
-    under = [(x, math.log(max(bits, aim / 8) / aim)) for x, bits in tried if bits <= aim]
-    if over and under:
-        (low, above), (high, below) = max(over), min(under)
-        guess = low + (high - low) * min(max(above / (above - below), 0.15), 0.85)
-    elif hint:
-        return hint
-    else:
-        x, bits = tried[-1]
-        move = _gaussian_step(fitters, aim) - _gaussian_step(fitters, bits)
-        guess = x + math.copysign(max(abs(move), 0.01 * 2 ** len(tried)), bits - aim)
-    return max(math.exp(guess), MIN_STEP)
-
-
-def _trim(
-    fitters: list[Fitter],
-    start: Allocation,
-    refinements: list[list[Refinement]],
-    step: float,
-    budget: float,
-) -> tuple[Allocation, float | None]:
-    """Undo the least useful refinements until the rest fit, and refit the last one more coarsely.
-
-    Also return the break-even step of that last one, if any was undone.
-    """
-    kept = [list(own) for own in refinements]
-    allocation = [own[-1].after if own else blank for own, blank in zip(kept, start, strict=True)]
-    dropped = None
-    while _bits(allocation) > budget:
-        _, place = min((own[-1].break_even_step, n) for n, own in enumerate(kept) if own)
-        dropped = kept[place].pop()
-        allocation[place] = dropped.before
-    if dropped is None:
-        return allocation, None
-    spare = budget - _bits(allocation)
-    if spare >= _MIN_USEFUL_BITS:
-        allocation[place] = _refit(fitters[place], dropped, step, spare, _UNUSED_SHARE * budget)
-    return _fill_up(fitters, allocation, budget), dropped.break_even_step
-
-
-def _refit(
-    fitter: Fitter, dropped: Refinement, step: float, spare: float, slack: float
-) -> Approximation:
-    """Return the best coarser form of a refinement that takes `spare` bits, less up to `slack`."""
-    best, too_fine, too_coarse = dropped.before, (step, dropped.bits), None
-    for _ in range(_MAX_REFITS):
-        step, bits = too_fine
-        if too_coarse:
-            share = math.log(bits / (spare - slack / 2)) / math.log(bits / too_coarse[1])
-            step *= (too_coarse[0] / step) ** share
-        else:
-            step *= 1.02 * (bits / spare) ** 0.3
-        after = fitter.refit(dropped, step) or dropped.before
-        if (bits := after.bits - dropped.before.bits) > spare:
-            too_fine = step, bits
-            continue
-        best, too_coarse = (
-            max(best, after, key=lambda option: option.gain),
-            (step, max(bits, spare / 16)),
-        )
-        if spare - bits <= slack:
+def _begin(fitters: list[Fitter], model: "_GaussianModel", budget: float) -> float:
+    """Fit the first terms, with a step that is near the right one, and return that step."""
+    better = max(_FIRST_GUESS * model.step(budget), MIN_STEP)
+    for _ in range(_MAX_GUESSES):
+        guess = better
+        for fitter in fitters:
+            fitter.begin(nearest_log_step(guess))
+        bits = _demand(fitters, guess, budget)
+        better = max(guess * model.step(budget) / model.step(bits), MIN_STEP)
+        is_off = [not 1 / _NEAR < f.term_step(better) / f.term_step(guess) < _NEAR for f in fitters]
+        if _bits([fitter.with_terms(guess) for fitter in compress(fitters, is_off)]) < bits / 2:
             break
+    return guess
+
+
+def _search(fitters: list[Fitter], model: "_GaussianModel", step: float, budget: float) -> float:
+    """Return about the finest step at which all that is worth its bits fits into the budget."""
+    over: tuple[float, float] | None = None
+    under: tuple[float, float] | None = None
+    for trial in count(1):
+        bits = _demand(fitters, step, budget)
+        if bits > budget:
+            over = step, bits
+        elif bits > (1 - _PRECISION) * budget or step <= MIN_STEP:
+            return step
+        else:
+            under = step, bits
+        if over and under:
+            if under[0] < (1 + _PRECISION) * over[0] or trial >= _MAX_TRIALS:
+                break
+            step = _between(over, under, (1 - _PRECISION / 2) * budget)
+        else:
+            move = math.log(model.step(budget) / model.step(bits))
+            move = math.copysign(max(abs(move), 0.01 * 2**trial), bits - budget)
+            step = max(step * math.exp(move), MIN_STEP)
+    assert under
+    return under[0]
+
+
+def _between(over: tuple[float, float], under: tuple[float, float], aim: float) -> float:
+    """Guess the step that takes `aim` bits, from two steps and their bits."""
+    share = math.log(over[1] / aim) / math.log(over[1] / under[1])
+    return float(over[0] * (under[0] / over[0]) ** min(max(share, 0.1), 0.9))
+
+
+class _GaussianModel:
+    """The bits that the blocks would take if their values were Gaussian: reverse water-filling."""
+
+    def __init__(self, fitters: list[Fitter]) -> None:
+        counts: list[ArrayLike] = []
+        energies: list[ArrayLike] = []
+        for fitter in fitters:
+            rest = max(fitter.energy - fitter.spectrum.sum(), 0)
+            counts += [np.repeat(fitter.shape, fitter.rank), [fitter.size]]
+            energies.append(fitter.weight * np.array([*fitter.spectrum, *fitter.spectrum, rest]))
+        sizes = np.concatenate(counts)
+        levels = np.log2(np.maximum(np.concatenate(energies) / (sizes * LAMBDA), MIN_STEP**2)) / 2
+        order = np.argsort(-levels)
+        self._counts = np.cumsum(sizes[order])
+        self._sums = np.cumsum((sizes * levels)[order])
+
+    def step(self, bits: float) -> float:
+        """Return the step at which they take so many bits."""
+        return float(2 ** np.max((self._sums - bits) / self._counts))
+
+
+def _filling_step(fitter: Fitter, before: Approximation, step: float, bits: float) -> float:
+    """Return the step, near `step`, at which a block's correction should take just under `bits`."""
+    aim = (1 - _PRECISION) * bits
+    found = fitter.correction_bits(before, step)
+    finer = fitter.correction_bits(before, step / 1.04)
+    if not (aim > 0 and 0 < found < finer):
+        return step
+    change = math.log(aim / found) / math.log(finer / found)
+    return float(step / 1.04 ** min(max(change, -8), 4))
+
+
+def _coarsened(
+    refine: Callable[[float], Approximation],
+    before: Approximation,
+    step: float,
+    spare: float,
+    slack: float,
+) -> Approximation:
+    """Return the refinement at `step`, or else a coarser one that takes just under `spare` bits."""
+    best = before
+    over: tuple[float, float] | None = None
+    under: tuple[float, float] | None = None
+    for trial in range(_MAX_REFITS + 1 if spare > 0 else 0):
+        after = refine(step)
+        bits = after.bits - before.bits
+        if bits > spare:
+            over = step, bits
+        else:
+            best = max(best, after, key=lambda option: option.gain)
+            under = step, max(bits, spare / 16)
+        if not over or 0 <= spare - bits <= 2 * slack:
+            break
+        if under:
+            step = _between(over, under, max(spare - slack, spare / 2))
+        else:
+            step *= 1.01 ** (1 + trial) * (bits / spare) ** (0.3 * 2**trial)
     return best
 
 
@@ -201,9 +206,9 @@ def _refine_sparsely(fitter: Fitter, before: Approximation, bits: float) -> Iter
     if before.count < fitter.rank:
         ways.append(partial(fitter.add_rank_one_term, before, before.count))
     for way in ways:
-        count = max(1, int(min(bits / 8, fitter.size)))
-        while count and (after := way(Quantizer(penalty=1e-3, largest=count))):
+        values = max(1, int(min(bits / 8, fitter.size)))
+        while values and (after := way(Quantizer(penalty=1e-3, largest=values))):
             if (wanted := after.bits - before.bits) <= bits:
                 yield after
                 break
-            count = max(int(0.95 * count * bits / wanted), int(count > 1))
+            values = max(int(0.95 * values * bits / wanted), int(values > 1))

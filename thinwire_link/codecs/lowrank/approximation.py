@@ -74,8 +74,9 @@ class Approximation(NamedTuple):
     @property
     def correction_prior(self) -> NDArray:
         """The expected magnitudes along a row."""
-        terms = self.terms
-        right = (terms if terms.count == self.count else terms.first(self.count, self.count)).right
+        right = self.terms.right
+        if self.terms.count != self.count:
+            right = right.first(self.terms.spaces[1], self.count, self.count)
         return right.prior[len(right.basis) :]
 
     @property

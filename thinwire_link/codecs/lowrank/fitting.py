@@ -1,7 +1,7 @@
 """How the sender fits quantized rank-one terms, and a correction, to one block's matrix."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,29 +17,23 @@ _POWER_ITERATIONS = 2
 _ABOVE_NOISE = 4
 _MIN_TERM_BITS = 24
 _PATIENCE = 2
-"""No more terms are tried after this many in a row that were not worth their bits."""
+"""No more terms are tried after this many directions in a row that gave none."""
+_SAMPLE_VALUES = 4096
+_SAMPLE_ROWS = 24
+"""A sample of a matrix has at least so many values and rows."""
+_MIN_SAMPLE_BITS = 64
+"""A sample that takes fewer bits says little, and a pass over its matrix would gain little."""
 
 
-def _correction_quantizer(step: float) -> Quantizer:
-    """A finer step at the same cost of a bit: no second factor makes up for this one's scale."""
-    return Quantizer(step / math.sqrt(2), 2 * LAMBDA)
+class _Term(NamedTuple):
+    """An approximation that ends with the term of a singular `direction`.
 
+    Its `worth` is the coarsest step at which that term's gain is worth its bits.
+    """
 
-class Refinement(NamedTuple):
-    """An approximation before and after one more term, or its correction if `direction` is None."""
-
-    before: Approximation
     after: Approximation
-    direction: int | None
-
-    @property
-    def bits(self) -> float:
-        return self.after.bits - self.before.bits
-
-    @property
-    def break_even_step(self) -> float:
-        """The coarsest step at which its gain is worth its bits."""
-        return math.sqrt(max(self.after.gain - self.before.gain, 0) / (LAMBDA * self.bits))
+    direction: int
+    worth: float
 
 
 def singular_directions(
@@ -71,8 +65,21 @@ def singular_directions(
     return short * norms, long / np.maximum(norms, np.float32(1e-30))
 
 
+def _sampled_rows(energies: NDArray, width: int) -> NDArray:
+    """Return some rows whose energies are spread as those of all rows."""
+    count = max(_SAMPLE_VALUES // width, _SAMPLE_ROWS)
+    if len(energies) < 2 * count:
+        return np.arange(len(energies))
+    places = (np.arange(count) + 0.5) * len(energies) / count
+    return np.sort(np.argsort(energies, kind="stable")[places.astype(int)])
+
+
 def _orthonormal(rows: NDArray) -> NDArray:
-    return np.ascontiguousarray(np.linalg.qr(rows.T)[0].T)
+    """Orthonormalize by Cholesky's factor, with a ridge for rows that depend on the others."""
+    wide = rows.astype(np.float64)
+    gram = wide @ wide.T
+    factor = np.linalg.cholesky(gram + (1e-13 * gram.trace() + 1e-300) * np.eye(len(gram)))
+    return np.asarray(np.linalg.inv(factor) @ wide, np.float32)
 
 
 class Fitter:
@@ -91,10 +98,17 @@ class Fitter:
         weight: float,
         seed: list[int],
     ) -> None:
-        self.blank, self._fetch, self.weight, matrix = blank, fetch, weight, fetch()
-        self.shape, self.size = matrix.shape, matrix.size
+        self.blank = blank
+        self.weight = weight
+        self._fetch = fetch
+        matrix = fetch()
+        self.shape = matrix.shape
+        self.size = matrix.size
         self.peak = max(float(matrix.max()), -float(matrix.min()))
-        self.energy = float(np.einsum("ij,ij->i", matrix, matrix).sum(dtype=np.float64))
+        energies = np.einsum("ij,ij->i", matrix, matrix)
+        self.energy = float(energies.sum(dtype=np.float64))
+        self._rows = _sampled_rows(energies, matrix.shape[1])
+        self._sample = matrix[self._rows]
         self.rank = min(rank, *self.shape) if self.energy and min(self.shape) > 1 else 0
         self.spectrum = np.zeros(0)
         """The squared singular values."""
@@ -102,9 +116,12 @@ class Fitter:
             left, right = (space.basis for space in blank.terms.spaces)
             self._svd = singular_directions(matrix, self.rank, (left, right), seed)
             self.spectrum = np.square(self._svd[0], dtype=np.float64).sum(axis=1)
+        self._terms: list[_Term] = []
+        self._estimates: dict[tuple[int, float], float] = {}
         self._too_coarse = 2 * self.peak * math.sqrt(weight)
         """From this step on, no correction is worth its bits."""
-        self._last_terms: dict[tuple[float, int], list[Refinement]] = {}
+        self._rest = -1, self._sample, np.ones(1)
+        """A number of terms, what they leave of the sample, and the prior for its correction."""
 
     @cached_property
     def _noise_floor(self) -> float:
@@ -114,14 +131,14 @@ class Fitter:
         return float(rests[np.argmin([*standing_out, False])])
 
     def add_rank_one_term(
-        self, before: Approximation, direction: int, quantizer: Quantizer, price: float = 0.0
+        self, before: Approximation, direction: int, quantizer: Quantizer
     ) -> Approximation | None:
-        """Fit a term to what `before` leaves. It must remove over `price` of error for each bit."""
+        """Fit a term to what `before` leaves, starting from a singular `direction`."""
         terms, count = before.terms, before.count
         if not self.spectrum[direction] > 1e-30:
             return None
         if terms.count != count or count == terms.log_steps.size:
-            terms = terms.first(count, min(max(4 * count, 16), self.rank))
+            terms = terms.first(count, min(max(4 * count, 32), self.rank))
         bits, gain = quantizers.fit_term(
             (terms.left, terms.right),
             terms.log_steps,
@@ -130,7 +147,6 @@ class Fitter:
             direction,
             quantizer,
             before.last_log_step,
-            price / self.weight,
         )
         if not bits:
             return None
@@ -156,37 +172,87 @@ class Fitter:
         bits += before.bits + before.correction_bits(correction)
         return before._replace(correction=correction, bits=bits, gain=gain)
 
-    def refinements(self, before: Approximation, step: float) -> Iterator[Refinement]:
-        """Yield all that is worth its bits at `step`: terms, then a correction."""
-        # Where a correction will follow, a term only saves it bits, so it may be coarser.
-        coarse = max(step, math.sqrt(self.weight * self._noise_floor * 2 * math.log(2) / LAMBDA))
-        finer, key = math.sqrt(self.weight), (coarse, before.base_log_step)
-        found = []
-        for refinement in self._last_terms.get(key) or self._terms(before, coarse):
-            found.append(refinement)
-            yield refinement
-        self._last_terms, before = {key: found}, found[-1].after if found else before
-        if step >= self._too_coarse:
-            return
-        after = self.add_correction(before, _correction_quantizer(step / finer))
-        if after and (last := Refinement(before, after, None)).break_even_step > step:
-            yield last
-        else:
-            self._too_coarse = step
+    def begin(self, base_log_step: int) -> None:
+        """Forget all terms, and set the step from which the first one's is counted."""
+        self.blank = self.blank._replace(base_log_step=base_log_step)
+        self._terms = []
+        self._estimates = {}
+        self._rest = -1, *self._rest[1:]
 
-    def _terms(self, before: Approximation, step: float) -> Iterator[Refinement]:
-        misses, price = 0, LAMBDA * step**2
+    def term_step(self, step: float) -> float:
+        """Return the step of terms: coarser where they only save the correction some bits."""
+        return max(step, math.sqrt(self.weight * self._noise_floor * 2 * math.log(2) / LAMBDA))
+
+    def fit_terms(self, step: float, most_bits: float) -> None:
+        """Fit further terms at `step`, until one is not worth its bits."""
+        step = self.term_step(step)
         quantizer = Quantizer(step / math.sqrt(self.weight))
-        for direction, energy in enumerate(self.spectrum):
-            if self.weight * energy < price * _MIN_TERM_BITS or misses == _PATIENCE:
+        least_energy = LAMBDA * step**2 * _MIN_TERM_BITS / self.weight
+        last = self._terms[-1] if self._terms else _Term(self.blank, -1, math.inf)
+        for direction in range(last.direction + 1, self.rank):
+            is_done = last.worth < step or last.after.bits > most_bits
+            has_failed = direction > last.direction + _PATIENCE
+            if is_done or has_failed or self.spectrum[direction] < least_energy:
                 return
-            if after := self.add_rank_one_term(before, direction, quantizer, price):
-                yield Refinement(before, after, direction)
-            before, misses = after or before, 0 if after else misses + 1
+            after = self.add_rank_one_term(last.after, direction, quantizer)
+            if after:
+                price = (after.gain - last.after.gain) / (after.bits - last.after.bits)
+                last = _Term(after, direction, math.sqrt(max(price, 0) / LAMBDA))
+                self._terms.append(last)
 
-    def refit(self, refinement: Refinement, step: float) -> Approximation | None:
-        """Make the same refinement again at another step."""
-        step /= math.sqrt(self.weight)
-        if refinement.direction is None:
-            return self.add_correction(refinement.before, _correction_quantizer(step))
-        return self.add_rank_one_term(refinement.before, refinement.direction, Quantizer(step))
+    def _count(self, step: float) -> int:
+        step = self.term_step(step)
+        return next(
+            (n for n, term in enumerate(self._terms) if term.worth < step), len(self._terms)
+        )
+
+    def with_terms(self, step: float) -> Approximation:
+        """Return the approximation with the fitted terms that are worth their bits at `step`."""
+        count = self._count(step)
+        return self._terms[count - 1].after if count else self.blank
+
+    def next_worth(self, step: float) -> float:
+        """Return the worth of the first term that `with_terms` leaves out."""
+        return max((term.worth for term in self._terms[self._count(step) :][:1]), default=0.0)
+
+    def with_next_term(self, before: Approximation, step: float) -> Approximation:
+        """Return a result of `with_terms` with the term that it left out, fitted anew at `step`."""
+        if before.count == len(self._terms):
+            return before
+        quantizer = Quantizer(self.term_step(step) / math.sqrt(self.weight))
+        direction = self._terms[before.count].direction
+        return self.add_rank_one_term(before, direction, quantizer) or before
+
+    def with_correction(self, before: Approximation, step: float) -> Approximation:
+        """Return `before` with its correction at `step`, if that holds anything."""
+        return self.add_correction(before, self._correction_quantizer(step)) or before
+
+    def correction_bits(self, before: Approximation, step: float) -> float:
+        """Estimate what `with_correction` adds, or return 0 if that is not worth its bits."""
+        key = before.count, step
+        if key not in self._estimates and step < self._too_coarse:
+            self._estimates[key] = self._estimate(before, step)
+        return self._estimates.get(key, 0.0)
+
+    def _estimate(self, before: Approximation, step: float) -> float:
+        if self._rest[0] != before.count:
+            rest = self._sample
+            if before.count:
+                left, right = before.terms.scaled(before.count)
+                rest = (rest - left[:, self._rows].T @ right).astype(np.float32)
+            self._rest = before.count, rest.ravel("C"), before.correction_prior
+        _, values, prior = self._rest
+        symbols = np.empty(values.size, np.int32)
+        quantizer = self._correction_quantizer(step)
+        log_step, log_norm, bits, gain = quantizers.apply(quantizer, values, prior, symbols)
+        scale = self.size / values.size
+        if not log_norm or (scale > 1 and bits < _MIN_SAMPLE_BITS):
+            self._too_coarse = step
+            return 0.0
+        bits = scale * bits + before.correction_bits(Correction(log_step, log_norm, symbols))
+        gain *= scale * self.weight * power_of_two(log_step) ** 2
+        return bits if gain > LAMBDA * step**2 * bits else 0.0
+
+    def _correction_quantizer(self, step: float) -> Quantizer:
+        """A finer step at the same cost of a bit: no second factor makes up for its scale."""
+        return Quantizer(step / math.sqrt(2 * self.weight), 2 * LAMBDA)

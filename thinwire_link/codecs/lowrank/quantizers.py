@@ -20,8 +20,8 @@ from thinwire_link.entropy.compiler import compiled, reordered
 LAMBDA = 0.1
 """The Lagrange multiplier: the squared error, in squared steps, that a bit must remove."""
 MIN_STEP = 2.0**-24
-_FITS = 4
-"""Each factor is fitted to the other one twice, in turn."""
+_FITS = 3
+"""The two factors are fitted to each other in turn: the shorter, the longer, the shorter."""
 
 
 class Quantizer(NamedTuple):
@@ -126,14 +126,13 @@ def fit_term(
     direction: int,
     quantizer: Quantizer,
     last_log_step: int,
-    price: float,
 ) -> tuple[float, float]:
     """Fit term `row` to what the earlier ones leave of `whole[0]`ᵀ·`whole[1]`.
 
     This is alternating least squares, from one singular `direction`. Return the term's bits and
-    the squared error that it removes, or zeros if that is not over `price` for each bit.
+    the squared error that it removes, or zeros if it removes none.
     """
-    axis = int(whole[0].shape[1] < whole[1].shape[1])  # The shorter factor comes last.
+    axis = int(whole[0].shape[1] >= whole[1].shape[1])
     vector, bits = whole[1 - axis][direction].astype(np.float64), np.zeros(2)
     vector /= math.sqrt(_inner(vector, vector))
     wanted = vector
@@ -158,7 +157,7 @@ def fit_term(
     scale = power_of_two(log_step) * norm
     gain = scale * (2 * best - scale)
     spent = 1 + bits[0] + bits[1] + number_bits(log_step - last_log_step, STEP_CHANGE)
-    if gain <= price * spent:
+    if gain <= 0:
         return 0.0, 0.0
     adapt_prior(sides[0], row)
     adapt_prior(sides[1], row)

@@ -55,6 +55,14 @@ class Factors(NamedTuple):
         rows = np.empty((capacity, 2), np.int64), np.empty((capacity, size)), np.empty(capacity)
         return cls(space.basis, space.weight or 1.0, space.energy.copy(), prior, symbols, *rows)
 
+    def first(self, space: FactorSpace, count: int, capacity: int) -> "Factors":
+        """Return a copy of the first `count` factors, with room for `capacity`."""
+        copy = Factors.empty(space, capacity)
+        copy.symbols[:count] = self.symbols[:count]
+        copy.log_norms[:count] = self.log_norms[:count]
+        _replay(copy, count)
+        return copy
+
 
 class Terms:
     """Up to `capacity` terms. They are only added to, so the first ones of them never change."""
@@ -67,10 +75,10 @@ class Terms:
     def first(self, count: int, capacity: int) -> "Terms":
         """Return a copy of the first `count` terms, with room for `capacity`."""
         copy = Terms(self.spaces, capacity)
-        copy.count, copy.log_steps[:count] = count, self.log_steps[:count]
-        for new, old in ((copy.left, self.left), (copy.right, self.right)):
-            new.symbols[:count], new.log_norms[:count] = old.symbols[:count], old.log_norms[:count]
-            _replay(new, count)
+        copy.count = count
+        copy.log_steps[:count] = self.log_steps[:count]
+        copy.left = self.left.first(self.spaces[0], count, capacity)
+        copy.right = self.right.first(self.spaces[1], count, capacity)
         return copy
 
     def shrink(self) -> None:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from thinwire_link.codecs.lowrank.portable import power_of_two
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.entropy.arithmetic import Coder, code_weighted, exhausted, is_reading
-from thinwire_link.entropy.compiler import compiled, reordered, variable
+from thinwire_link.entropy.compiler import compiled, inlined, reordered, variable
 
 _MAX_MAGNITUDE = 1 << 26
 _MAX_LOG_NORM = 128
@@ -24,10 +24,10 @@ _ESCAPE_BITS = 27
 _TAIL, _TAIL_FLOOR = 0.55, 0.03
 _NEAR_DECAY, _NEAR_PRIOR = 0.8, 3.0
 _FAR_DECAY, _FAR_PRIOR = 0.99, 6.0
-_HUGE, _NEGLIGIBLE = 100_000, 1e-4
-"""A longer vector is not scanned if its rare symbols would gain under so many bits a value."""
-_LONG = 4096
-"""The model of a longer vector adapts to a `log_norm` that is a little off, at next to no cost."""
+_LONG = 3000
+"""The model of a longer vector adapts to a `log_norm` that is off, at next to no cost."""
+_NEGLIGIBLE = 1e-4
+"""A long vector is not scanned if its rare symbols would gain under so many bits a value."""
 
 
 @compiled
@@ -41,7 +41,7 @@ def quantize(
     if it is shorter than the vector.
     """
     total = _likely_total(values, step, penalty)
-    if values.size > max(_HUGE, 200 * total) and total:
+    if values.size > max(_LONG, 50 * total) and total:
         price = penalty * (math.log2(values.size / total) + 2)
         total *= _surplus(values, 1 / step, price) > penalty * values.size * _NEGLIGIBLE
     log_norm = _log_norm(total)
@@ -53,9 +53,9 @@ def quantize(
         bits, gain, total = _scan(
             coder, buffer, mode, symbols, prior, mean, values, 1 / step, penalty
         )
-        if values.size > _HUGE and gain <= penalty * bits:
+        if values.size > _LONG and gain <= penalty * bits:
             break
-        slack = total < 32 or values.size > _LONG
+        slack = 3 if values.size > _LONG else 1
         if total and (trial == 3 or abs(_log_norm(total) - log_norm) <= slack):
             if gain > penalty * bits:
                 return log_norm, bits, gain
@@ -153,7 +153,7 @@ def _rounded_total(values: NDArray, scale: float, offset: float) -> int:
     return total
 
 
-@compiled
+@inlined
 def _odds(mean: float) -> tuple[int, int, int]:
     """Return how many low bits go raw; for the rest, the weights of not 0, and of one more."""
     shift = 0
@@ -164,7 +164,7 @@ def _odds(mean: float) -> tuple[int, int, int]:
     return shift, 1 + int(some * (_TOTAL_WEIGHT - 2)), 1 + int(more * (_TOTAL_WEIGHT - 2))
 
 
-@compiled
+@inlined
 def _code_magnitude(coder: Coder, buffer: NDArray[np.uint8], magnitude: int, mean: float) -> int:
     shift, weight, more = _odds(mean)
     wanted, found = magnitude >> shift, 0
@@ -187,7 +187,7 @@ def _code_magnitude(coder: Coder, buffer: NDArray[np.uint8], magnitude: int, mea
     return min(found, _MAX_MAGNITUDE)
 
 
-@compiled
+@inlined
 def _chance(magnitude: int, shift: int, some: int, more: int) -> float:
     """Return the probability that `_code_magnitude` gives a magnitude, under these `_odds`."""
     high, chance = magnitude >> shift, some / _TOTAL_WEIGHT
@@ -202,7 +202,7 @@ def _chance(magnitude: int, shift: int, some: int, more: int) -> float:
     return chance / (1 << shift) if shift else chance
 
 
-@compiled
+@inlined
 def _best_magnitude(y: float, mean: float, sign: float, penalty: float) -> tuple[int, float]:
     """Return the best of 0 and the magnitudes on either side of y, and its probability."""
     shift, some, more = _odds(mean)
@@ -214,7 +214,7 @@ def _best_magnitude(y: float, mean: float, sign: float, penalty: float) -> tuple
     return best, chance
 
 
-@compiled
+@inlined
 def _scan(
     coder: Coder,
     buffer: NDArray[np.uint8],
