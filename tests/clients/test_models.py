@@ -2,6 +2,7 @@ import os
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -71,11 +72,13 @@ def test_another_threads_draw_does_not_change_the_weights(monkeypatch):
     expected, calls, mlp = get_weights(build("mlp"))["0"], [], ARCHITECTURES["mlp"]
 
     def disturbed(shape, classes):
-        calls.append(random.random() if len(calls) == 1 else None)
+        calls.append(random.random() if not calls else None)
         return mlp(shape, classes)
 
     monkeypatch.setitem(ARCHITECTURES, "mlp", disturbed)
-    assert np.array_equal(get_weights(build("mlp"))["0"], expected)
+    with ThreadPoolExecutor() as pool:
+        assert np.array_equal(get_weights(pool.submit(build, "mlp").result())["0"], expected)
+    assert len(calls) == 3
 
 
 def test_a_users_logits_become_probabilities_of_scaled_input():
@@ -108,13 +111,15 @@ def test_an_unusable_model_is_named(monkeypatch, function, message):
         build("mlp")
 
 
-@pytest.mark.parametrize("app", ["fl_app.server_app", "fl_app.client_app"])
-def test_no_process_claims_a_whole_gpu(app):
+def test_no_process_claims_a_whole_gpu():
     """Memory growth is on before anything, Flower included, can have imported TensorFlow."""
-    script = f"""
-import os, sys, {app}
-print(os.environ["TF_FORCE_GPU_ALLOW_GROWTH"], "tensorflow" in sys.modules)
+    script = """
+import os, sys
+for app in ("fl_app.server_app", "fl_app.client_app"):
+    assert app not in sys.modules
+    __import__(app)
+    print(os.environ.pop("TF_FORCE_GPU_ALLOW_GROWTH"), "tensorflow" in sys.modules)
 """
     environment = {k: v for k, v in os.environ.items() if not k.startswith("TF_")}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert output.split() == ["true", "False"]
+    assert output.split() == ["true", "False"] * 2
