@@ -28,15 +28,16 @@ class Compressed(Wrapper, Strategy):
     Args:
         strategy: A strategy of either of Flower's APIs. The wrapper is one of the same API.
         link: A `Link`, or as a text the codec of both directions. With a text, batch-norm
-            statistics are looked for in the model.
+            statistics are looked for in the model. The default, `auto`, steers by the norms of
+            what each message sends and leaves unsent, so it needs no scores from the app.
         timeout: The seconds to wait for a node that has to be asked again. By default, `start`'s.
         evaluation: Whether messages for evaluation are compressed too. By default, with a text.
-        first_model: With `budget` as a text, the large matrices of the first model that nodes lack
+        first_model: Under `auto` or `budget`, the first model's large matrices that nodes lack
             are `rounded` to 3 to 9 bits a value before the run starts, or sent `exact`.
         replies: What the nodes reply with, if not trained `models`: see `Link`.
 
     >>> from flwr.serverapp.strategy import FedAvg
-    >>> strategy = Compressed(FedAvg(), "budget(ratio=500)")  # Then `start` it as any other.
+    >>> strategy = Compressed(FedAvg())  # Then `start` it as any other.
     >>> strategy.bytes_up, strategy.bytes_down, strategy.fraction_train
     (0, 0, 1.0)
     """
@@ -59,7 +60,7 @@ class Compressed(Wrapper, Strategy):
         if self.bytes_down == before:
             _log.warning("Compressed: nothing was compressed, as configure_train made no message.")
         _log.info(link.report())
-        link.warn_of_residual()
+        link.warn_if_held_back()
         return result
 
     @contextmanager

@@ -10,6 +10,7 @@ from strategies.asynchronous.arrivals import VirtualOrder
 from strategies.registry import NodeRegistry
 from thinwire_link.common import records
 from thinwire_link.common.records import Weights
+from thinwire_link.common.reports import Outcome, Status
 from thinwire_link.common.saving import Saved, savable
 from thinwire_link.protocol.frames import frame_size
 from thinwire_link.protocol.whole import whole_size
@@ -25,6 +26,8 @@ class Assignment:
     node: int
     number: int
     version: int
+    formats: str = ""
+    """The link's `formats` at that time, which a resumed run may have changed."""
 
 
 class Dispatcher(Saved):
@@ -60,7 +63,7 @@ class Dispatcher(Saved):
         number = max(schedule_round, before.number + 1 if before else 1)
         if before and before.node != node:
             self.link.replicas.drop(before.node)
-        self.assignments[shard] = Assignment(node, number, version)
+        self.assignments[shard] = Assignment(node, number, version, self.link.settings.formats)
         config = ConfigRecord({**config, records.SERVER_ROUND: number})
         self._push(grid, shard, self._request(shard, model, config, lossless=lossless))
 
@@ -93,6 +96,9 @@ class Dispatcher(Saved):
         """
         while True:
             shard, message, reply = self.in_flight.next(grid)
+            asked = self.assignments[shard]
+            if asked.formats not in ("", self.link.settings.formats):
+                return Update([Outcome(shard, Status.UNUSED, node_id=asked.node)]), asked.version
             again = self.link.second_try(message, reply)
             again = again or self._follow_up(shard, message, reply, model, version)
             if again is None:

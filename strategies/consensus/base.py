@@ -33,7 +33,9 @@ class PeerStrategy(NamedStrategy):
         """Return a round's metrics, from the shards' reports and the outcomes of those without."""
         outcomes = {**faults, **{n: self._outcome(n, report) for n, report in reports.items()}}
         for shard, report in reports.items():
-            traffic.setdefault(self._node_id(shard), Traffic()).coding_seconds = report.seconds
+            own = traffic.setdefault(self._node_id(shard), Traffic())
+            own.coding_seconds = report.seconds
+            own.add_budget(report.budget, report.needed)
             if report.finished:
                 self.finished.add(shard)
             for sender, why in zip(report.refused, report.reasons, strict=False):

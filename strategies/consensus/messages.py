@@ -84,6 +84,9 @@ class Report(Record):
     """Why its own training was unusable."""
     seconds: float = 0.0
     """The time that it took, without that of training."""
+    budget: int = 0
+    needed: int = 0
+    """As `Traffic.budget_bytes` and `Traffic.needed_bytes`, for the step that it has published."""
 
     carried: list[int] = []
     uncompressed: list[int] = []
@@ -122,6 +125,8 @@ class Report(Record):
         self.finished |= stage.finished
         self.problem = self.problem or stage.problem
         self.seconds += stage.seconds
+        self.budget = max(self.budget, stage.budget)
+        self.needed = max(self.needed, stage.needed)
 
 
 Item = tuple[Sequence[int], bytes]

@@ -12,11 +12,12 @@ from thinwire_link.apps import first_model
 from thinwire_link.apps.bookkeeping import Bookkeeper
 from thinwire_link.apps.replies import Replies, clipping_bound
 from thinwire_link.codecs.catalog import parse
-from thinwire_link.codecs.context import Budgeted
+from thinwire_link.codecs.lowrank.budget import Filling
 from thinwire_link.common import records
 from thinwire_link.common.errors import InputError, PayloadError
 from thinwire_link.common.flower_internals import make_message
 from thinwire_link.common.records import Weights
+from thinwire_link.common.reports import needed_bytes, round_budget
 from thinwire_link.protocol import app_arrays, frames, statistics
 from thinwire_link.protocol.damping import dot
 from thinwire_link.protocol.layout import ModelLayout
@@ -25,7 +26,6 @@ from thinwire_link.server.link import ServerLink
 from thinwire_link.server.rounds import Round
 
 FirstModel = Literal["rounded", "exact"]
-_LARGE_RESIDUAL = 0.5
 _NOT_MODELS = (
     "the nodes' replies hold next to nothing of the model that they were sent, and the strategy "
     'does not average them. Tell Compressed what they are: replies="changes" for the trained model '
@@ -75,7 +75,7 @@ class AppLink:
         """The model that the caller was last given, or None while no model is on the link."""
         self._known: Weights = {}
         """The model of which the caller's next one is a change."""
-        self._first: Weights = {}
+        self._needed: list[int] = []
 
     def report(self) -> str:
         """Return a line on the bytes that have been sent."""
@@ -87,24 +87,21 @@ class AppLink:
             text += f", of which {plain} in plain arrays"
         return text + f": {(self._uncompressed + plain) / max(up + down, 1):.1f} times fewer."
 
-    def warn_of_residual(self) -> None:
-        """Log a warning if the downlink has not sent much of what the strategy has changed."""
-        residual = self.server.feedback.residual
-        if residual:
-            change = self.server.settings.layout.differences(self.server.target, self._first)
-            share = min(dot(residual, residual) / (dot(change, change) or 1), 1) ** 0.5
-            if share > _LARGE_RESIDUAL:
-                logging.getLogger("flwr").warning(
-                    "Compressed: the downlink has yet to send %.0f%% of what the strategy changed, "
-                    "by its norm. If the accuracy is lower than without compression, lower the "
-                    "ratio or run more rounds.",
-                    100 * share,
-                )
+    def warn_if_held_back(self) -> None:
+        """Log a warning if a fixed budget or a cap has been too small in the last rounds."""
+        needed = needed_bytes(self._needed)
+        if needed:
+            logging.getLogger("flwr").warning(
+                "Compressed: the limit on bytes holds learning back: messages needed about %d "
+                "bytes. Raise the limit, run more rounds, or give Compressed no codec.",
+                needed,
+            )
 
     def begin_run(self, arrays: ArrayRecord | None, rounds: int) -> None:
         """Note the length of a run, and forget the last one unless this one goes on from it."""
         settings = self.server.settings
         self.server.settings = replace(settings, rounds=settings.rounds or rounds)
+        self._needed = []
         if arrays is not None and not self._is_published(arrays):
             self._published = None
 
@@ -160,11 +157,11 @@ class AppLink:
         server.settings.check_fits(model)
         server.start(model)
         self._published = arrays.copy()
-        if self._from_text and isinstance(server.settings.downlink, Budgeted):
+        if self._from_text and isinstance(server.settings.downlink, Filling):
             first_model.introduce(server, grid, self._timeout, rounding=self._rounds_first_model)
-        self._first = self._known = server.shared.model
-        if not records.are_equal(self._first, model):
-            rounded = app_arrays.for_app(self._first, self._dtypes)
+        self._known = server.shared.model
+        if not records.are_equal(self._known, model):
+            rounded = app_arrays.for_app(self._known, self._dtypes)
             first_model.replace_copies(self._strategy, arrays, rounded)
 
     @property
@@ -208,7 +205,7 @@ class AppLink:
         if not self._round:
             return replies
         replies = [self._unpacked(self._round, *pair) for pair in self._round.repaired(replies)]
-        self.server.take_traffic()
+        self._needed.append(round_budget(self.server.take_traffic().values())[1])
         self._books.check(server_round, replies)
         return [reply for reply in replies if not records.stands_for_silence(reply)]
 

@@ -12,7 +12,7 @@ class Wrapper:
     strategy: Any
     _link: AppLink
 
-    def __init__(self, strategy: Any, link: Link | str, **options: Any) -> None:
+    def __init__(self, strategy: Any, link: Link | str = "auto", **options: Any) -> None:
         vars(self).update(strategy=strategy, _link=AppLink(strategy, link, **options))
 
     @property

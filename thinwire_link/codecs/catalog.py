@@ -6,7 +6,7 @@ from collections.abc import Callable
 from thinwire_link.codecs.codec import Codec
 from thinwire_link.codecs.dithering import QSGD, Dithered, Nested
 from thinwire_link.codecs.floats import Float16, Uncompressed
-from thinwire_link.codecs.lowrank.budget import Budget, LowRank
+from thinwire_link.codecs.lowrank.budget import Auto, Budget, LowRank
 from thinwire_link.codecs.qcs import QCS
 from thinwire_link.codecs.scalefit import SGQ, LossAware, OneBit, ScaleFit, Sign
 from thinwire_link.codecs.sparse import Ternary, TopK
@@ -32,6 +32,7 @@ CODECS: dict[str, Callable[..., Codec]] = {
     "ternary": Ternary,
     "lowrank": LowRank,
     "budget": Budget,
+    "auto": Auto,
     "summable": Summable,
 }
 

@@ -22,6 +22,13 @@ class CodecContext:
     """The sender: this round, from 1."""
     rounds: int = 0
     """The sender: the rounds of the run, or 0 if the link was not told."""
+    patience: int = 0
+    """The sender: the rounds without a better score that end the run, or 0."""
+    memory_down: bool = False
+    budget: int = 0
+    """The sender, under `auto`: the bytes that the codec is to fill, beside the overhead."""
+    allowance: int = 0
+    """The sender, under `auto`: the longest frame that the devices can afford, or 0 for any."""
     overhead: int = 0
     """The sender: the bytes of the frame that are not the codec's."""
     model_bytes: int = 0
@@ -62,20 +69,6 @@ class Bounded(Protocol):
 
     def check_fits(self, like: Sequence[NDArray]) -> None:
         """Raise `InputError`, with the setting that would work, if no payload can be made."""
-
-
-@runtime_checkable
-class Budgeted(Protocol):
-    """A codec that fills a number of bytes, which a link may share out or enlarge.
-
-    What it decodes does not depend on that number, or on the seed.
-    """
-
-    def spare_bytes(self, like: Sequence[NDArray]) -> int:
-        """Return by how much its budget exceeds the least that it needs."""
-
-    def enlarged(self, factor: float) -> Self:
-        """Return the codec with `factor` times the bytes."""
 
 
 @runtime_checkable

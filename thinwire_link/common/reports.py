@@ -1,8 +1,9 @@
 """Each node's outcome and traffic in a round, which a strategy returns with its metrics."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from statistics import median_high, median_low
 from typing import Any
 
 from flwr.app import Error, MetricRecord
@@ -10,6 +11,8 @@ from flwr.app import Error, MetricRecord
 from thinwire_link.common.errors import one_line
 from thinwire_link.common.records import DROPPED, FINISHED, REJECTED, UNANSWERED, UNUSED
 from thinwire_link.common.saving import savable
+
+_MOST_BYTES = 2**48
 
 
 @savable("Status")
@@ -83,6 +86,31 @@ class Traffic:
     """What it sent to its neighbours, once for each of them."""
     further_trips: int = 0
     """The round trips of secure aggregation."""
+    budget_bytes: int = 0
+    """Under `budget` or `auto`: the largest budget of a message from it or to it."""
+    needed_bytes: int = 0
+    """If a limit has held such a message back: about the bytes that it needed."""
+
+    def add_budget(self, budget: int, needed: int) -> None:
+        """Note one message's budget, and what its untrusted sender says that it needed."""
+        self.budget_bytes = max(self.budget_bytes, min(budget, _MOST_BYTES))
+        self.needed_bytes = max(self.needed_bytes, min(needed, _MOST_BYTES))
+
+
+def round_budget(traffic: Iterable[Traffic]) -> tuple[int, int]:
+    """Return the largest budget of a round, and what a node's messages needed in the median."""
+    nodes = [node for node in traffic if node.budget_bytes] or [Traffic()]
+    needed = median_high(node.needed_bytes for node in nodes)
+    return max(node.budget_bytes for node in nodes), needed
+
+
+def needed_bytes(rounds: Sequence[int]) -> int:
+    """Return what messages needed in the last third of these rounds, if most were held back.
+
+    >>> needed_bytes([900, 0, 0]), needed_bytes([0] * 6 + [700, 0, 800])
+    (0, 700)
+    """
+    return median_low(rounds[2 * len(rounds) // 3 :] or [0])
 
 
 class RoundMetrics(MetricRecord):

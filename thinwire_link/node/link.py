@@ -11,7 +11,7 @@ from thinwire_link.common.errors import PayloadError
 from thinwire_link.common.records import Weights
 from thinwire_link.protocol import app_arrays, first_model, frames
 from thinwire_link.protocol.damping import dot
-from thinwire_link.protocol.feedback import ErrorFeedback, send
+from thinwire_link.protocol.feedback import ErrorFeedback, send_steered
 from thinwire_link.protocol.frames import DownFrame, UpFrame
 from thinwire_link.protocol.link import Link
 from thinwire_link.protocol.replica import Replica
@@ -121,12 +121,13 @@ class NodeLink:
             model = {name: np.asarray(array + model[name]) for name, array in base.items()}
         is_model = link.replies == "models" or up.is_identity
         unlike = is_model and self._app_dtypes is not None and self._is_nearer_zero(model, base)
+        feedback = self.store.feedback()
+        up = up.given(budget=feedback.steering.budget)
         outgoing = up.outgoing(model if lossless else model | statistics, base)
         del model, base  # Coding needs their memory.
         seed = link.up_seed(frame.server_round, self.shard)
-        feedback = self.store.feedback()
         mode = link.error_feedback
-        sent = send(up, outgoing, seed, feedback, mode, measure=link.record_rates, bound=bound)
+        sent = send_steered(up, outgoing, seed, feedback, mode, measure=link.record_rates, bound=bound)
         del outgoing, feedback
         self.store.put_feedback(sent.feedback)
         self.store.put(
@@ -135,6 +136,7 @@ class NodeLink:
             update=head + sent.payload if frame.keep else b"",
         )
         packed = frames.with_frame(content, head + sent.payload, key=key)
+        frames.add_note(packed, frames.NEEDED, sent.feedback.steering.needed or None)
         frames.add_note(packed, frames.DISTORTION, sent.distortion)
         frames.add_note(packed, frames.REPLY_KEY, None if key == self.key else key)
         frames.add_note(packed, frames.UNLIKE, unlike or None)

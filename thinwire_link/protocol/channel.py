@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinwire_link.codecs.codec import COARSE_STATISTICS, Codec, FloatCodec, check_size
-from thinwire_link.codecs.context import Bounded, Budgeted, CodecContext, ContextAware, Remembering
+from thinwire_link.codecs.context import Bounded, CodecContext, ContextAware, Remembering
+from thinwire_link.codecs.lowrank.budget import Filling
 from thinwire_link.common.errors import PayloadError, describe
 from thinwire_link.common.records import Weights, check_finite, check_layout
 from thinwire_link.entropy.rates import Rates
@@ -62,6 +63,21 @@ class Channel:
     def uses_curvature(self) -> bool:
         """Whether the codec weighs each value's error by `CodecContext.curvature`."""
         return bool(getattr(self.codec, "uses_curvature", False))
+
+    @property
+    def has_budget(self) -> bool:
+        """Whether the codec fills a number of bytes."""
+        return isinstance(self.codec, Filling)
+
+    def budget_of(self, size: int, model: Weights) -> int:
+        """Return the budget of a frame of `size` bytes, or 0 if the codec has none."""
+        if not self.has_budget:
+            return 0
+        return int(self._codec_after(b"", raw_size(model, self.layout.frozen)).budget_of(size))
+
+    def is_limited(self, outgoing: Outgoing) -> bool:
+        """Whether a fixed budget or a cap, and not the context's `budget`, sets a payload's size."""
+        return bool(self._codec_after(outgoing.head, outgoing.model_bytes).is_limited)
 
     def given(self, **fields: Any) -> "Channel":
         """Return the channel with some fields of its `CodecContext` changed."""
@@ -167,7 +183,7 @@ class Channel:
         start = np.packbits(flags, bitorder="little").tobytes()
         values = encode_whole(changed) if changed else b""
         pairs = self.layout.statistics
-        if changed and pairs and isinstance(self.codec, Budgeted):
+        if changed and pairs and self.has_budget:
             least = statistics.encode(changed, base, pairs, 0)
             longest_head = start + sized(least) + bytes(2)  # The length may take two more bytes.
             codec = self._codec_after(longest_head, raw_size(base, self.layout.frozen))

@@ -2,17 +2,21 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from thinwire_link.common.saving import savable
+from thinwire_link.protocol import steering
 from thinwire_link.protocol.channel import Channel, Outgoing
 from thinwire_link.protocol.damping import Damper, dot
+from thinwire_link.protocol.steering import Steering
 
 FeedbackMode = Literal["auto", "on", "off"] | float
 _CURVATURE_DECAY = 0.9
+_FIRST_TRIES = 3
+_NEAR = 1.4
 
 
 @savable("ErrorFeedback")
@@ -34,6 +38,7 @@ class ErrorFeedback:
     curvature: list[NDArray] = field(default_factory=list)
     """For a codec that `uses_curvature`: √v, where v is a running mean of the squared changes."""
     damper: Damper = field(default_factory=Damper)
+    steering: Steering = field(default_factory=Steering)
 
     def compensate(
         self, wanted: list[NDArray], mode: FeedbackMode, bound: float | None = None
@@ -97,6 +102,8 @@ class Sent:
     distortion: float | None = None
     unassisted: bytes = b""
     """Under `nested`: the payload to send if the receiver cannot decode the first."""
+    lag: float | None = None
+    """Under a codec with a budget: ‖z − ẑ‖/‖ẑ‖, unless z is 0."""
 
 
 def send(
@@ -135,8 +142,42 @@ def send(
         body = plain[len(outgoing.head) :]
         sent, memory = channel.decode_body(body, outgoing.differences, seed, remember=remember)
     error = distortion(compensated.total, sent) if measure else None
+    lag = steering.lag(compensated.total, sent) if sent and channel.has_budget else None
     feedback = replace(compensated.after(sent), curvature=curvature)
-    return Sent(payload, feedback, sent, memory, error, b"" if payload is plain else plain)
+    return Sent(payload, feedback, sent, memory, error, b"" if payload is plain else plain, lag)
+
+
+def send_steered(
+    channel: Channel,
+    outgoing: Outgoing,
+    seed: int,
+    feedback: ErrorFeedback,
+    mode: FeedbackMode,
+    **options: Any,
+) -> Sent:
+    """Do as `send` with the budget of the feedback's `Steering`, which learns from the result.
+
+    Only `auto` follows that budget. Its first message is made again if the guess was far off.
+    """
+    if not channel.has_budget:
+        return send(channel, outgoing, seed, feedback, mode, **options)
+    known = feedback.steering.before_sending(channel.context, outgoing.model_bytes)
+    for _ in range(1 if feedback.steering.budget else _FIRST_TRIES):
+        steered = channel.given(budget=known.budget)
+        sent = send(steered, outgoing, seed, feedback, mode, **options)
+        if sent.lag is None:
+            return sent
+        excess = known.excess(sent.lag, channel.context)
+        is_limited = steered.is_limited(outgoing)
+        used = len(sent.payload) - len(outgoing.head)
+        known = known.after_sending(used, excess)
+        if is_limited or 1 / 2 < excess < _NEAR:
+            break
+    if not feedback.steering.budget:  # The first message had no residual to carry.
+        known = replace(known, budget=max(known.budget, used))
+    size = channel.context.overhead + len(sent.payload)
+    known = replace(known, needed=steering.needed(size, excess) if is_limited else 0)
+    return replace(sent, feedback=replace(sent.feedback, steering=known))
 
 
 def clipped(arrays: list[NDArray], bound: float | None) -> list[NDArray]:

@@ -7,16 +7,17 @@ from typing import Literal
 
 from numpy.typing import NDArray
 
+from thinwire_link.codecs.catalog import spell
 from thinwire_link.codecs.codec import Codec
 from thinwire_link.codecs.context import CodecContext
 from thinwire_link.codecs.floats import Uncompressed
+from thinwire_link.codecs.lowrank.budget import Auto, Filling
 from thinwire_link.codecs.summable import Summable
 from thinwire_link.common.errors import InputError
 from thinwire_link.common.randomness import derive_seed
 from thinwire_link.common.records import Weights
 from thinwire_link.entropy.wire import Reader, sized
 from thinwire_link.protocol.channel import Channel
-from thinwire_link.protocol.damping import dot
 from thinwire_link.protocol.feedback import FeedbackMode
 from thinwire_link.protocol.frames import MAX_HEADER
 from thinwire_link.protocol.layout import ModelLayout, Pairs
@@ -36,7 +37,9 @@ class Link:
         seed: The seed from which the codecs' rounding noise derives.
         frozen: The names of arrays that training leaves alone. They travel only to a node that
             lacks them, and count neither as uncompressed bytes nor in a budget's `ratio`.
-        rounds: The length of the run, for codecs with a schedule.
+        rounds: The length of the run, for `auto` and for codecs with a schedule.
+        patience: The rounds without a better score that end the run, for `auto`.
+        allowance: The longest frame that `auto` may make, because of a device's allowance.
         record_rates: Whether each update's ideal rates and distortion are reported.
         statistics: The names of each batch-norm layer's mean and variance. They bypass the codecs,
             but `budget` quantizes them where they would take over a fifth of its bytes.
@@ -61,6 +64,8 @@ class Link:
     seed: int = 0
     frozen: frozenset[str] = frozenset()
     rounds: int = 0
+    patience: int = 0
+    allowance: int = 0
     record_rates: bool = False
     statistics: Pairs = ()
     replies: ReplyKind = "models"
@@ -85,17 +90,25 @@ class Link:
     @cached_property
     def up(self) -> Channel:
         """The channel from a node to the server."""
-        return Channel(self.uplink, self.layout, CodecContext(rounds=self.rounds))
+        context = CodecContext(rounds=self.rounds, patience=self.patience, allowance=self.allowance)
+        return Channel(self.uplink, self.layout, context)
 
     @cached_property
     def down(self) -> Channel:
         """The channel from the server to the nodes."""
-        return replace(self.up, codec=self.downlink)
+        return replace(self.up, codec=self.downlink).given(memory_down=True)
 
     @property
     def is_lossless(self) -> bool:
         """Whether neither direction is compressed."""
         return self.up.is_identity and self.down.is_identity
+
+    @property
+    def formats(self) -> str:
+        """A text that links share if each can read the other's payloads."""
+        codecs = (self.uplink, self.downlink)
+        texts = ("budget" if isinstance(c, Filling) else spell(c) for c in codecs)
+        return " ".join(text or type(c).__name__ for text, c in zip(texts, codecs, strict=True))
 
     @property
     def summable(self) -> Summable | None:
@@ -111,6 +124,7 @@ class Link:
         if self.uplink == self.summable:
             return self.up.given(memory=of_summable)
         same_kind = type(self.uplink) is type(self.downlink)
+        same_kind |= self.up.has_budget and self.down.has_budget
         return self.up.given(memory=of_downlink) if same_kind else self.up
 
     def down_for(self, memory: bytes) -> Channel:
@@ -146,13 +160,9 @@ class Link:
         """Return the model that a node trains: `shared`, plus a share of the node's residual.
 
         With this *lookahead*, a node does not learn again what it has not yet been able to send.
-        The share is the codec's attribute `lookahead`. There is none in two further cases:
-
-        - Training gathers statistics, which would not fit the shared model. So a model with batch
-          norm gets the lookahead only if they are `measured` on the shared model.
-        - The residual's norm is over the codec's `lookahead_radius` times the model's. It is then
-          mostly the node's own drift, which training from there would amplify. With batch norm, the
-          model's norm says nothing of its function, so no radius applies.
+        Its residual then stays bounded however little is sent. The share is the codec's attribute
+        `lookahead`. Statistics that training gathers would not fit the shared model, so a model
+        with batch norm gets the lookahead only if they are `measured` on the shared model.
         """
         layout = self.layout
         share = getattr(self.uplink, "lookahead", 0)
@@ -161,16 +171,13 @@ class Link:
             return shared
         if gathered or self.private or self.replies == "gradients":
             return shared
-        radius = getattr(self.uplink, "lookahead_radius", None)
-        if radius and not layout.statistics:
-            weights = list(layout.coded(shared).values())
-            if dot(residual, residual) > radius**2 * dot(weights, weights):
-                return shared
         return layout.moved(shared, (share * array for array in residual))
 
     def check_fits(self, model: Weights, header: int = MAX_HEADER) -> None:
         """Raise `InputError` if either direction cannot carry changes of this model."""
         for name, channel in (("uplink", self.up), ("downlink", self.down)):
+            if isinstance(channel.codec, Auto) and self.error_feedback in ("off", 0):
+                raise InputError(f"{name}: auto steers by the residual, so it needs error feedback")
             try:
                 channel.given(overhead=header).check_fits(model)
             except InputError as error:

@@ -1,7 +1,7 @@
 """A copy of a model that the sender and its receivers hold bit for bit."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,9 +14,10 @@ from thinwire_link.common.saving import savable
 from thinwire_link.entropy.wire import Reader, varint
 from thinwire_link.protocol.channel import Channel
 from thinwire_link.protocol.damping import dot
-from thinwire_link.protocol.feedback import ErrorFeedback, FeedbackMode, Sent, send
+from thinwire_link.protocol.feedback import ErrorFeedback, FeedbackMode, Sent, send_steered
 from thinwire_link.protocol.frames import DownFrame
 from thinwire_link.protocol.link import Link
+from thinwire_link.protocol.steering import Steering
 from thinwire_link.protocol.whole import checksum, decode_whole, encode_whole, whole_size
 
 ANY_VERSION = -1
@@ -39,6 +40,7 @@ class Replica:
         version: How often the model has been moved.
         memory: What the codec has kept of the steps so far.
         steps: At the sender, the latest steps' payloads, for receivers that have missed some.
+        steering: At the sender, the budget of the next step under `auto`.
 
     >>> import numpy as np
     >>> from thinwire_link import parse
@@ -54,6 +56,7 @@ class Replica:
     version: int = 0
     memory: bytes = b""
     steps: tuple[bytes, ...] = ()
+    steering: Steering = field(default_factory=Steering)
 
     @cached_property
     def checksum(self) -> int:
@@ -69,7 +72,7 @@ class Replica:
         """Move to `model` exactly, or raise `PayloadError`. Every receiver will get it whole."""
         for name, array in model.items():
             check_finite(name, array)
-        return Replica(model, self.version + 1, self.memory)
+        return replace(self, model=model, version=self.version + 1, steps=())
 
     def advance(
         self, link: Link, target: Weights, server_round: int, feedback: ErrorFeedback
@@ -133,8 +136,9 @@ class Replica:
         feedback: ErrorFeedback,
         mode: FeedbackMode,
     ) -> Sent:
-        outgoing = channel.outgoing(target, self.model)
-        sent = send(channel, outgoing, seed, feedback, mode, remember=True)
+        outgoing = channel.given(budget=self.steering.budget).outgoing(target, self.model)
+        feedback = replace(feedback, steering=self.steering)
+        sent = send_steered(channel, outgoing, seed, feedback, mode, remember=True)
         check_size(sent.payload, self.model.values())
         return sent
 
@@ -147,7 +151,7 @@ class Replica:
         excess = sum(map(len, steps)) - whole_size(self.model, link.frozen)
         while excess >= 0:
             excess -= len(steps.pop(0))
-        return Replica(model, self.version + 1, memory, tuple(steps))
+        return Replica(model, self.version + 1, memory, tuple(steps), sent.feedback.steering)
 
     def frame(
         self,

@@ -9,8 +9,10 @@ from thinwire_link.common.records import Weights
 from thinwire_link.protocol.damping import Damper
 from thinwire_link.protocol.feedback import ErrorFeedback
 from thinwire_link.protocol.replica import Replica
+from thinwire_link.protocol.steering import Steering
 
 _NOTES = ".notes"
+_STEERING = "steering."
 _FEEDBACK_ARRAYS = ("residual", "curvature", "last-sent")
 
 
@@ -53,19 +55,29 @@ class NodeStore:
         notes = self.notes(name)
         model = self.arrays(name) or initial
         steps = tuple(notes.get("steps", ()))
-        return Replica(model, notes.get("version", 0), notes.get("memory", b""), steps)
+        steering = self._steering(name)
+        return Replica(model, notes.get("version", 0), notes.get("memory", b""), steps, steering)
 
     def put_replica(self, name: str, new: Replica, **notes: Any) -> None:
         """Replace a replica, and some of its other notes."""
         notes |= {"version": new.version, "memory": new.memory, "steps": list(new.steps)}
         self.put(name, new.model, **notes)
+        self._put_steering(name, new.steering)
+
+    def _steering(self, name: str) -> Steering:
+        return Steering(**self.notes(_STEERING + name))
+
+    def _put_steering(self, name: str, new: Steering) -> None:
+        if new != self._steering(name):
+            self.put(_STEERING + name, **vars(new))
 
     def feedback(self) -> ErrorFeedback:
         """Return the node's error feedback."""
         residual, curvature, last = (list(self.arrays(name).values()) for name in _FEEDBACK_ARRAYS)
         notes = self.notes("feedback")
         weight = notes.pop("weight", 1.0)
-        return ErrorFeedback(residual, weight, curvature, Damper(**notes, last=last))
+        damper = Damper(**notes, last=last)
+        return ErrorFeedback(residual, weight, curvature, damper, self._steering("feedback"))
 
     def put_feedback(self, new: ErrorFeedback) -> None:
         """Replace the node's error feedback."""
@@ -75,3 +87,4 @@ class NodeStore:
             self.drop(name)
             self.put(name, {str(place): array for place, array in enumerate(arrays)})
         self.put("feedback", **notes)
+        self._put_steering("feedback", new.steering)

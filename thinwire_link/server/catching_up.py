@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from thinwire_link.codecs.context import Budgeted
+from thinwire_link.codecs.lowrank.budget import Filling
 from thinwire_link.common.records import Weights
 from thinwire_link.common.saving import Saved
 from thinwire_link.protocol.link import Link
@@ -19,7 +19,7 @@ class CatchUp(Saved):
 
     The steps of k rounds mostly refine the same directions, so one step of √k times the budget
     comes about as near the server's model S. What it drops is still in the next difference. This
-    needs a `Budgeted` downlink. The node cannot tell such a step from a shared one. Nodes get the
+    needs a `Filling` downlink. The node cannot tell such a step from a shared one. Nodes get the
     steps that they have missed once the `replicas` have no memory left, and under secure
     aggregation, which needs all to hold the same model.
     """
@@ -37,7 +37,7 @@ class CatchUp(Saved):
 
     def retire(self, link: Link, old: Replica, held: Mapping[int, int]) -> None:
         """Keep the versions that nodes hold, now that the shared model has left `old`."""
-        if isinstance(link.downlink, Budgeted) and not link.secure:
+        if isinstance(link.downlink, Filling) and not link.secure:
             wanted = {0, *(version for node, version in held.items() if node not in self.follows)}
             self.old_versions = {v: each for v, each in self.old_versions.items() if v in wanted}
             if old.version in wanted and self._has_room(old):
@@ -60,7 +60,7 @@ class CatchUp(Saved):
             if is_near or is_doubtful or own is None or not self._has_room(shared):
                 return
         behind = shared.version - self.follows.get(node, held)
-        if behind and isinstance(link.downlink, Budgeted):
+        if behind and isinstance(link.downlink, Filling):
             wider = replace(link, downlink=link.downlink.enlarged(behind**0.5))
             own = own if is_doubtful else replace(own, steps=())
             self._replicas.put(node, own.approach(wider, target, server_round - 1))

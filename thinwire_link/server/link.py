@@ -217,6 +217,9 @@ class ServerLink(Saved):
                 flags["handshake"] = handshake.to_bytes()
             known[kind] = replace(frame, **flags).to_bytes()
         self.traffic[node].bytes_down += len(known[kind])
+        if replica.steps and held != replica.version:
+            budget = self.settings.down.budget_of(len(replica.steps[-1]), replica.model)
+            self.traffic[node].add_budget(budget, replica.steering.needed)
         content = frames.with_frame(message.content, known[kind], key=key)
         return Message(
             content, node, metadata.message_type, ttl=metadata.ttl, group_id=metadata.group_id
@@ -294,6 +297,8 @@ class ServerLink(Saved):
         traffic.coding_seconds += time.perf_counter() - start
         traffic.coding_seconds += frames.note(content, frames.SECONDS, float) or 0.0
         traffic.distortion = frames.note(content, frames.DISTORTION, float)
+        needed = frames.note(content, frames.NEEDED, int) or 0
+        traffic.add_budget(up.budget_of(frames.frame_size(content), held.model), needed)
         if link.record_rates and (rates := up.ideal_rates(frame.payload, held.model, seed)):
             traffic.ideal_raw_bits = (traffic.ideal_raw_bits or 0) + rates.raw_bits
             traffic.ideal_entropy_bits = (traffic.ideal_entropy_bits or 0) + rates.entropy_bits

@@ -1,6 +1,7 @@
 """Holds a server's replicas of its nodes' models: in memory up to a limit, then on disk."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -25,8 +26,8 @@ class ReplicaStore(Saved):
         self._parent = parent
         self._folder: tempfile.TemporaryDirectory | None = None
         self._in_memory: dict[Key, Replica] = {}
-        self._on_disk: dict[Key, tuple[list[str], int]] = {}
-        """The names of each one's arrays, and its version."""
+        self._on_disk: dict[Key, tuple[list[str], Replica]] = {}
+        """The names of each one's arrays, and the rest of it that is small."""
 
     def _path(self, key: Key) -> Path:
         self._folder = self._folder or tempfile.TemporaryDirectory("", ".mirrors-", self._parent)
@@ -36,11 +37,12 @@ class ReplicaStore(Saved):
         """Return a replica, if there is one."""
         if key not in self._on_disk:
             return self._in_memory.get(key)
-        names, version = self._on_disk[key]
+        names, small = self._on_disk[key]
         with np.load(self._path(key)) as file:
             arrays = list(file.values())
         memory, *steps = (array.tobytes() for array in arrays[len(names) :])
-        return Replica(dict(zip(names, arrays, strict=False)), version, memory, tuple(steps))
+        model = dict(zip(names, arrays, strict=False))
+        return replace(small, model=model, memory=memory, steps=tuple(steps))
 
     def put(self, key: Key, replica: Replica) -> None:
         """Add or replace a replica."""
@@ -51,7 +53,7 @@ class ReplicaStore(Saved):
         else:
             rest = (np.frombuffer(data, np.uint8) for data in (replica.memory, *replica.steps))
             np.savez(self._path(key), *replica.model.values(), *rest)
-            self._on_disk[key] = list(replica.model), replica.version
+            self._on_disk[key] = list(replica.model), replace(replica, model={}, memory=b"", steps=())
 
     def drop(self, key: Key) -> None:
         """Forget a replica."""

@@ -117,7 +117,14 @@ class StageRunner:
         return StageOutput(self._models())
 
     def _models(self) -> ModelPackets | None:
-        return self.device.model_packets(self.request.round) if self.request.receivers else None
+        if not self.request.receivers:
+            return None
+        packets = self.device.model_packets(self.request.round)
+        public = packets.replica
+        if public.steps:
+            self.report.budget = self.device.rules.link.up.budget_of(len(public.steps[-1]), public.model)
+            self.report.needed = public.steering.needed
+        return packets
 
     def _gradients(self, max_age: int) -> list[OutgoingPacket]:
         number = self.request.round

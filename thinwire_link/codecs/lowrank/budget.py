@@ -1,4 +1,4 @@
-"""The two low-rank codecs: `lowrank` has a fixed rank, and `budget` a fixed number of bytes."""
+"""The low-rank codecs: `lowrank` has a fixed rank, and `budget` and `auto` a number of bytes."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -32,6 +32,8 @@ _HEADER_BYTES = 3
 _ONE_VALUE_BITS = 24
 """What a single value costs beside its position."""
 _SPARE_DIRECTIONS = 24
+_RATIO_ALONE = 10
+"""The ratio of `auto` where no link steers it."""
 _BYTES_A_ROW = 8
 """A payload lists at most one row of a table for so many of its bytes."""
 
@@ -44,8 +46,6 @@ class _LowRankCodec(FloatCodec):
     lookahead: ClassVar[float] = 0.6
     """A node trains from the shared model plus this share of its residual. Above ½, the residual
     cannot grow to twice the distance to the node's optimum."""
-    lookahead_radius: ClassVar[float] = 0.1
-    """There is no lookahead while the residual's norm is over this share of the model's."""
 
     @abstractmethod
     def _rank(self, shape: tuple[int, int]) -> int:
@@ -152,40 +152,37 @@ class LowRank(_LowRankCodec):
         return _payload(allocation, exponent, capacity) or b""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Budget(_LowRankCodec):
-    """`budget(bytes=N)` or `budget(ratio=R)`: sends the closest update that fits a size.
-
-    Each layer becomes Σ aᵢbᵢᵀ + C: quantized rank-one terms, and a correction of single values.
-    The ranks and steps minimize the squared error within the budget. That is `bytes`, or the raw
-    model's size over `ratio`. It holds for the payload, and on a link for the whole frame.
-    A link's frozen arrays are no part of the model's size. A `ratio` always leaves room for one
-    value, and `bytes` that do not are refused.
-
-    >>> arrays = [np.outer(np.arange(300), np.cos(np.arange(200))).astype(np.float32)]
-    >>> payload = Budget(ratio=1000).encode(arrays, 0)
-    >>> error = Budget(ratio=1000).decode(payload, arrays, 0)[0] - arrays[0]
-    >>> len(payload) <= 240, bool(np.linalg.norm(error) < 0.2 * np.linalg.norm(arrays[0]))
-    (True, True)
-    """
-
-    bytes: Count | None = None
-    ratio: Annotated[Positive, Field(ge=1)] | None = None
-
-    def __post_init__(self) -> None:
-        if (self.bytes is None) == (self.ratio is None):
-            raise InputError("give either bytes or ratio")
+class Filling(_LowRankCodec):
+    """A codec that fills a number of bytes. What it decodes depends on neither that nor a seed."""
 
     @property
+    @abstractmethod
     def _limit(self) -> int:
-        return self.bytes or int(self.context.model_bytes / (self.ratio or 1))
+        """The bytes to fill, with the overhead. They are raised to what one value needs."""
+
+    @abstractmethod
+    def _check_room(self, least: int) -> None:
+        """Refuse an option that allows fewer than the `least` bytes."""
+
+    @abstractmethod
+    def enlarged(self, factor: float) -> "Filling":
+        """Return the codec for a step that needs `factor` times the bytes."""
+
+    def budget_of(self, size: int) -> int:
+        """Return the budget of a frame of `size` bytes, as far as its receiver can tell."""
+        return size
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether anything but the context's `budget` sets the bytes."""
+        return True
 
     @property
     def _available(self) -> int:
         return self._limit - self.context.overhead
 
     def check_fits(self, like: Sequence[NDArray]) -> None:
-        """Refuse `bytes` that leave no room for one value."""
+        """Refuse a number of bytes that leaves no room for one value."""
         self.with_overhead(like)._workable(self.floats(like))
 
     def spare_bytes(self, like: Sequence[NDArray]) -> int:
@@ -193,29 +190,17 @@ class Budget(_LowRankCodec):
         codec = self.with_overhead(like)
         return codec._limit - codec._least(self.floats(like))
 
-    def enlarged(self, factor: float) -> "Budget":
-        """Return a budget of `factor` times the bytes."""
-        if self.bytes:
-            return Budget(bytes=int(factor * self.bytes))
-        return Budget(ratio=max((self.ratio or 1) / factor, 1.0))
-
     def _least(self, floats: list[NDArray]) -> int:
         if not (blocks := blocks_of(floats)):
             return self.context.overhead
         value_bits = max(block.size for block in blocks).bit_length() + _ONE_VALUE_BITS
         return self.context.overhead + _HEADER_BYTES + 2 + (_empty_bits(blocks) + value_bits) // 8
 
-    def _workable(self, floats: list[NDArray]) -> "Budget":
-        """Return this budget, or the smallest that works in place of too high a `ratio`."""
+    def _workable(self, floats: list[NDArray]) -> "Filling":
+        """Return this codec, or the smallest budget that works if its limit is below that."""
         least = self._least(floats)
-        if self._limit >= least:
-            return self
-        if self.bytes:
-            raise InputError(
-                f"a budget of {self.bytes} bytes is too small for this model; "
-                f"the smallest that works is budget(bytes={least})"
-            )
-        return Budget(bytes=least).given(self.context)
+        self._check_room(least)
+        return self if self._limit >= least else Budget(bytes=least).given(self.context)
 
     def write(self, vectors: list[NDArray], seed: int) -> Payload:
         workable = self._workable(vectors)
@@ -264,3 +249,85 @@ class Budget(_LowRankCodec):
             for each, (left, right) in zip(found, self._memory(blocks), strict=True)
         )
         return arrays, write_memory(memory, blocks)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget(Filling):
+    """`budget(bytes=N)` or `budget(ratio=R)`: sends the closest update that fits a size.
+
+    Each layer becomes Σ aᵢbᵢᵀ + C: quantized rank-one terms, and a correction of single values.
+    The ranks and steps minimize the squared error within the budget. That is `bytes`, or the raw
+    model's size over `ratio`. It holds for the payload, and on a link for the whole frame.
+    A link's frozen arrays are no part of the model's size. A `ratio` always leaves room for one
+    value, and `bytes` that do not are refused.
+
+    >>> arrays = [np.outer(np.arange(300), np.cos(np.arange(200))).astype(np.float32)]
+    >>> payload = Budget(ratio=1000).encode(arrays, 0)
+    >>> error = Budget(ratio=1000).decode(payload, arrays, 0)[0] - arrays[0]
+    >>> len(payload) <= 240, bool(np.linalg.norm(error) < 0.2 * np.linalg.norm(arrays[0]))
+    (True, True)
+    """
+
+    bytes: Count | None = None
+    ratio: Annotated[Positive, Field(ge=1)] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.bytes is None) == (self.ratio is None):
+            raise InputError("give either bytes or ratio")
+
+    @property
+    def _limit(self) -> int:
+        return self.bytes or int(self.context.model_bytes / (self.ratio or 1))
+
+    def budget_of(self, size: int) -> int:
+        """Return the fixed budget, unless a frame of `size` bytes has had more."""
+        return max(self._limit, size)
+
+    def _check_room(self, least: int) -> None:
+        _refuse_below(least, self.bytes, "budget(bytes={})")
+
+    def enlarged(self, factor: float) -> "Budget":
+        """Return a budget of `factor` times the bytes."""
+        if self.bytes:
+            return Budget(bytes=int(factor * self.bytes))
+        return Budget(ratio=max((self.ratio or 1) / factor, 1.0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto(Filling):
+    """`auto`: `budget`, with the bytes that the link finds for each message. See `steering`.
+
+    No frame is longer than `max_bytes`, if that is given. Without a link, the ratio is 10.
+
+    >>> arrays = [np.random.default_rng(0).normal(size=(100, 100))]
+    >>> len(Auto().encode(arrays, 0)) <= 8000, len(Auto(max_bytes=500).encode(arrays, 0)) <= 500
+    (True, True)
+    """
+
+    max_bytes: Count | None = None
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether `max_bytes` or an allowance leaves less than the context's `budget`."""
+        return self._available < self.context.budget
+
+    @property
+    def _limit(self) -> int:
+        context = self.context
+        wanted = context.overhead + (context.budget or context.model_bytes // _RATIO_ALONE)
+        return min(wanted, self.max_bytes or wanted, context.allowance or wanted)
+
+    def _check_room(self, least: int) -> None:
+        _refuse_below(least, self.max_bytes, "auto(max_bytes={})")
+
+    def enlarged(self, factor: float) -> "Auto":
+        """Return this codec, since the link finds the bytes of a longer step too."""
+        return self
+
+
+def _refuse_below(least: int, given: int | None, spelling: str) -> None:
+    if given and given < least:
+        raise InputError(
+            f"a budget of {given} bytes is too small for this model; "
+            f"the smallest that works is {spelling.format(least)}"
+        )
