@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from clients.tasks import TASKS
 from fl_app import atomic
 from fl_app.config import UNREPORTED, Config
+from fl_app.config.definitions import LINKS
 from fl_app.config.types import shown
 from simulations import plots
 from simulations.analysis import Runs, summarize
@@ -66,19 +67,29 @@ def _pictures(
     runs: Runs, drawings: dict[str, _Drawing], folder: Path | None, prefix: str
 ) -> list[_Picture]:
     pictures = []
+    explained: set[str] = set()
     for title, draw in drawings.items():
         try:
             figure = draw(runs)
         except plots.NothingToShow:
             continue
+        if folder:
+            name = prefix + "-".join(title.lower().replace(",", "").split())
+            plots.save(figure, folder / f"{name}.pdf", folder / f"{name}.png")
+        _drop_repeated_legend(figure, explained)
         write_figure(figure, stream := io.BytesIO(), "svg", dpi=120)
         data = base64.b64encode(stream.getvalue()).decode()
         pictures.append(_Picture(title, data, figure.get_figwidth() > _WIDE_INCHES))
-        if folder:
-            figure.set_layout_engine(None)  # The layout stands, and is half of a drawing's time.
-            name = prefix + "-".join(title.lower().replace(",", "").split())
-            plots.save(figure, folder / f"{name}.pdf", folder / f"{name}.png")
     return pictures
+
+
+def _drop_repeated_legend(figure: Figure, explained: set[str]) -> None:
+    """Remove a legend whose entries are all `explained` further up, and note any others."""
+    for legend in list(figure.legends):
+        entries = {text.get_text() for text in legend.get_texts()}
+        if entries <= explained:
+            legend.remove()
+        explained |= entries
 
 
 def _details(runs: Runs, variant: str, figures: Path | None, prefix: str) -> dict[str, object]:
@@ -90,6 +101,7 @@ def _details(runs: Runs, variant: str, figures: Path | None, prefix: str) -> dic
     drawings = dict(_OF_ONE_RUN)
     del drawings["Training samples by node" if has_classes(info) else "Label counts by node"]
     given = {"nodes": info.get("nodes"), **info.get("config", {})}
+    usual |= dict.fromkeys(LINKS, given.get("compression", "none"))
     settings = {k: shown(v) for k, v in given.items() if v != usual.get(k) and k not in UNREPORTED}
     pictures = _pictures(one, drawings, figures, prefix)
     return {
@@ -115,11 +127,12 @@ def _section(
     task = TASKS[runs.runs.task.iloc[0]]
     metric = METRICS[task.metric]
     drawings: dict[str, _Drawing] = {}
-    if compares := np.isfinite(summary.score).sum() > 1:
-        drawings["Best for their bytes"] = partial(plots.best_for_bytes, last=last, error=error)
     for name, against in _AGAINST.items():
         title = f"{metric.name[0].upper()}{metric.name[1:]} against {name}"
         drawings[title] = partial(plots.score, against=against, error=error)
+        drawings["Budget against rounds"] = partial(plots.budget, error=error)  # After the first.
+    if compares := np.isfinite(summary.score).sum() > 1:
+        drawings["Best for their bytes"] = partial(plots.best_for_bytes, last=last, error=error)
     title = f"{metric.name[0].upper()}{metric.name[1:]} against epsilon"
     drawings[title] = partial(plots.privacy, last=last, error=error)
     drawings["Disagreement"] = partial(plots.disagreement, error=error)

@@ -9,6 +9,7 @@ from clients.shards import partitions
 from clients.shards.index_files import node_folders
 from fl_app.checkpoints import resumption
 from fl_app.config import Config, absolute, keys_with, load_config, marks
+from fl_app.config.definitions import LINKS
 from fl_app.config.types import Flag, Replaces
 from fl_app.federation.folders import ServerSettings, server_folder
 from fl_app.run_folder import RunFolder
@@ -27,6 +28,8 @@ def overlaid(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, An
         for given, displaced in ((key, other.key), (other.key, key)):
             if given in above:
                 values.pop(displaced, None)
+    if "compression" in above and all(map(values.get, LINKS)):  # It would have no effect.
+        values |= dict.fromkeys(LINKS, "")
     return values | dict(above)
 
 
@@ -77,7 +80,8 @@ def gather_resumed(folder: Path, overrides: Mapping[str, Any]) -> tuple[Config, 
         for key in keys_with(Flag.MOVABLE)
         if key in overrides and (path := absolute(overrides[key], "")).exists()
     }
-    values = {**start["config"], **overrides, **moved, "output-dir": str(folder), "resume": True}
+    values = overlaid(start["config"], overrides) | moved
+    values |= {"output-dir": str(folder), "resume": True}
     if "nodes" not in start:
         raise InputError(f"resume: the run in {folder} never met its nodes; start a new one")
     return load_config(values), start["nodes"]

@@ -85,6 +85,7 @@ def _unfinished(jobs: list[_Job], models: Mapping[str, PythonModel]) -> list[_Jo
     for job in jobs:
         try:
             config, nodes = job.settings()
+            _check_codecs(job.folder, config)
             if launcher.check(config, nodes, models, patience=1) and (
                 config.resume or not _is_finished(job.folder, config, nodes)
             ):
@@ -102,6 +103,13 @@ def _raise_all(problems: Mapping[str, list[str]]) -> None:
         for problem, (first, *more) in problems.items()
     ]:
         raise InputError("\n".join(lines))
+
+
+def _check_codecs(folder: RunFolder, config: Config) -> None:
+    """Refuse other codecs than a run has had. One run may change them, but not a sweep's."""
+    if resumption.has_results(folder):
+        for key, (old, new) in resumption.changed_codecs(folder.info()["config"], config).items():
+            raise InputError(f"{key}: the run has {old!r}, and cannot be resumed with {new!r}")
 
 
 def _is_finished(folder: RunFolder, config: Config, nodes: int) -> bool:

@@ -75,7 +75,7 @@ class QuantizedFedAvg(ServerStrategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Send each node that the schedule picks what it lacks of the model."""
-        self.registry.refresh(grid)
+        self._refresh(grid)
         if not records.are_equal(records.views(arrays), self.link.shared.model):
             self._start_link(records.from_record(arrays))
         self._shards = self.delay.cohort(server_round, self._available(), self._sample)

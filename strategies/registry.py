@@ -41,6 +41,8 @@ class NodeInfo(BaseModel, frozen=True, strict=True):
     """A device's own codec, in place of the run's."""
     metered: bool = False
     """Whether a device has a monthly allowance."""
+    allowance: int = Field(default=0, ge=0, lt=2**62)
+    """The longest frame with which that lasts the run."""
     epsilon: float = Field(default=0.0, ge=0)
     """What a device has spent in earlier private runs."""
     least_nodes: int = Field(default=0, ge=0, le=MOST_DEMANDED)
@@ -50,6 +52,8 @@ class NodeInfo(BaseModel, frozen=True, strict=True):
         """Return this as the reply to the query."""
         optional = ("labels", "code", "uplink", "metered", "epsilon", "least_nodes")
         fields = self.model_dump(exclude={key for key in optional if not getattr(self, key)})
+        if not self.metered:
+            del fields["allowance"]
         return Message(RecordDict({_INFO: ConfigRecord(fields)}), reply_to=message)
 
 
@@ -96,6 +100,11 @@ class NodeRegistry(Saved):
         """Send each shard its content in a message of a `kind`, and return each one's reply."""
         messages = {n: Message(content, self.node_ids[n], kind) for n, content in contents.items()}
         return records.ask(grid, messages, timeout)
+
+    @property
+    def allowance(self) -> int:
+        """The longest frame that every device can afford, or 0 for any."""
+        return min((info.allowance for info in self.infos.values() if info.allowance), default=0)
 
     def wait(self, grid: Grid, enough: int = 0) -> None:
         """Return once every shard has a node, or `enough` have and no more seem to be coming.

@@ -58,6 +58,7 @@ class ServerStrategy(NamedStrategy):
         self.link = ServerLink(replace(link, secure=link.secure or secure_aggregation))
         self.aggregation = aggregations.parse(aggregation)
         self.timeout = timeout
+        self._planned_rounds = 0
         rule = server_optimizers.parse(server_optimizer)
         self.optimizer = rule and server_optimizers.OptimizerState(rule, self.asynchronous)
 
@@ -88,8 +89,7 @@ class ServerStrategy(NamedStrategy):
         self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int = 3, *args: Any, **kw: Any
     ) -> Result:
         """Run as any Flower strategy does, and log the bytes that were sent."""
-        settings = self.link.settings
-        self.link.settings = replace(settings, rounds=settings.rounds or num_rounds)
+        self._planned_rounds = num_rounds
         try:
             result = super().start(grid, initial_arrays, num_rounds, *args, **kw)
         finally:
@@ -97,8 +97,19 @@ class ServerStrategy(NamedStrategy):
         logging.getLogger("flwr").info("%d bytes up, %d down", self.bytes_up, self.bytes_down)
         return result
 
+    def _refresh(self, grid: Grid) -> None:
+        """Meet new nodes, and have the downlink keep within their allowances."""
+        self.registry.refresh(grid)
+        if self.registry.allowance:
+            self.link.settings = replace(self.link.settings, allowance=self.registry.allowance)
+
     def _start_link(self, initial: Weights) -> None:
-        if self._finds_statistics:
-            self.link.settings = replace(self.link.settings, statistics=statistics.find(initial))
+        settings = self.link.settings
+        pairs = statistics.find(initial) if self._finds_statistics else settings.statistics
+        rounds = settings.rounds or self._rounds_of_a_node()
+        self.link.settings = replace(settings, statistics=pairs, rounds=rounds)
         self.link.settings.check_fits(initial)
         self.link.start(initial)
+
+    def _rounds_of_a_node(self) -> int:
+        return self._planned_rounds

@@ -12,13 +12,18 @@ from clients.models.choice import PYTHON_PREFIX
 from clients.privacy import parse as parse_privacy
 from fl_app import run_folder
 from fl_app.config import Config
+from fl_app.config.definitions import LINKS
 from fl_app.run_folder import RunFolder
 from fl_app.server.stopping import Stop
 from simulations.progress import Rows, last_scored, plain_console, shown_score, total
+from thinwire_link.codecs.catalog import parse_built_in
+from thinwire_link.codecs.lowrank.budget import Auto, Budget
 from thinwire_link.common.errors import one_line
+from thinwire_link.common.reports import needed_bytes
 
 _SCORES = {"accuracy": "Accuracy", "macro_f1": "Macro F1", "mae": "Mean error", "rmse": "RMS error"}
 _ROUNDING = 1e-5
+_NEARLY = 0.8
 _SIMULATED = ("simulated_seconds", "joules")
 
 
@@ -78,9 +83,6 @@ def _below_baseline(info: dict[str, Any], rows: Rows) -> str:
 
 
 def _figures(info: dict[str, Any], rows: Rows) -> dict[str, str]:
-    up, down = total(rows, "bytes_up"), total(rows, "bytes_down")
-    peer = total(rows, "bytes_peer")
-    sent, plain = up + down + peer, total(rows, "bytes_uncompressed")
     lines: dict[str, str] = {}
     if scored := _saved_scores(info, rows):
         lines |= _scores(info, scored)
@@ -88,16 +90,7 @@ def _figures(info: dict[str, Any], rows: Rows) -> dict[str, str]:
         lines["Baseline"] = f"{_shown(baseline, baseline)}, by the {baseline['name']}"
     if (saved := info.get("model_round", len(rows))) < len(rows) - 1 and "score" in info:
         lines["Model"] = f"that of round {saved}, as training got worse after it"
-    ways = "between neighbours" if peer else f"({decimal(up)} up, {decimal(down)} down)"
-    lines["Bytes sent"] = f"{decimal(sent)} {ways}"
-    if sent < plain:
-        ratio = f"{plain / sent:.2f}× fewer than the {decimal(plain)} of the same run uncompressed"
-        lines["Bytes saved"] = f"{decimal(plain - sent)}: {ratio}"
-    elif Config(strategy=info["config"]["strategy"]).uses_codecs:
-        lines["Bytes saved"] = "none; uplink and downlink choose the codecs"
-    if carried := sum(int(row.get("link_bytes") or 0) for row in rows):
-        ratio = f": {plain / carried:.2f}× fewer than uncompressed" if carried < plain else ""
-        lines["On the link"] = f"{decimal(carried)}, all that the sockets carried{ratio}"
+    lines |= _bytes(info, rows) | _held_back(info, rows)
     lines |= _privacy(info, rows[-1])
     if rows[0].get("simulated_seconds"):
         seconds, joules = (sum(float(row[key]) for row in rows) for key in _SIMULATED)
@@ -110,6 +103,47 @@ def _figures(info: dict[str, Any], rows: Rows) -> dict[str, str]:
     if info.get("stopped_by") == "patience":
         lines["Patience"] = "ran out: the validation score had stopped improving"
     return lines
+
+
+def _bytes(info: dict[str, Any], rows: Rows) -> dict[str, str]:
+    """Return the lines on bytes. On devices, the first is what their owner pays for."""
+    up = total(rows, "bytes_up")
+    down = total(rows, "bytes_down")
+    peer = total(rows, "bytes_peer")
+    sent = up + down + peer
+    plain = total(rows, "bytes_uncompressed")
+    ways = "between neighbours" if peer else f"({decimal(up)} up, {decimal(down)} down)"
+    lines = {"Bytes sent": f"{decimal(sent)} {ways}"}
+    carried = sum(int(row.get("link_bytes") or 0) for row in rows)
+    if carried:
+        lines = {"On the link": f"{decimal(carried)}, all that the sockets carried"}
+        lines["Payload"] = f"{decimal(sent)} of that {ways}"
+    paid = carried or sent
+    if paid < plain:
+        ratio = f"{plain / paid:.2f}× fewer than the {decimal(plain)} of the same run uncompressed"
+        lines["Bytes saved"] = f"{decimal(plain - paid)}: {ratio}"
+    elif sent >= plain and Config(strategy=info["config"]["strategy"]).uses_codecs:
+        lines["Bytes saved"] = "none; try compression=auto"
+    return lines
+
+
+def _held_back(info: dict[str, Any], rows: Rows) -> dict[str, str]:
+    """Return which limit on bytes has held learning back in the last rounds, and what to change."""
+    coded = [row for row in rows if row.get("budget_bytes")]
+    needed = needed_bytes([int(row["needed_bytes"] or 0) for row in coded])
+    if not needed:
+        return {}
+    budget = int(coded[-1]["budget_bytes"])
+    texts = [info["config"][key] for key in LINKS]
+    codecs = [parse_built_in(text) for text in texts if text.startswith(("auto", "budget"))]
+    caps = [codec.max_bytes for codec in codecs if isinstance(codec, Auto) and codec.max_bytes]
+    cause = "a device's monthly-megabytes or its own uplink; raise that, or run fewer rounds"
+    if any(isinstance(codec, Budget) for codec in codecs):
+        cause = "the fixed budget; use compression=auto, or run more rounds"
+    elif caps and budget > _NEARLY * min(caps):
+        cause = "max_bytes; raise it, or run more rounds"
+    sizes = f"Messages had {decimal(budget)}, and needed about {decimal(needed)}."
+    return {"Held back": f"by {cause}. {sizes}"}
 
 
 def _privacy(info: dict[str, Any], last: dict[str, str]) -> dict[str, str]:

@@ -48,6 +48,12 @@ def check_same(stored: Mapping[str, Any], config: Config) -> None:
         raise InputError("federation: a run cannot move between simulation and devices")
 
 
+def changed_codecs(stored: Mapping[str, Any], config: Config) -> dict[str, tuple[str, str]]:
+    """Return the stored and the new codec of each link on which they differ."""
+    before = load_config({**stored, "base-dir": config.base_dir}).codecs
+    return {key: (before[key], new) for key, new in config.codecs.items() if before[key] != new}
+
+
 def check_settings(folder: RunFolder, config: Config) -> None:
     """Refuse settings that would make the rest of a run another experiment."""
     start, checkpoint = started_with(folder), Checkpoint(folder)
@@ -57,6 +63,9 @@ def check_settings(folder: RunFolder, config: Config) -> None:
     elif not has_results(folder):
         return
     check_same(start["config"], config)
+    changed = changed_codecs(start["config"], config)
+    if any(text.startswith("summable") for texts in changed.values() for text in texts):
+        raise InputError("compression: a resumed run cannot change to or from summable")
     if config.num_server_rounds < (done := max(len(folder.rows("rounds")) - 1, saved or 0)):
         raise InputError(f"num-server-rounds: the run has already made {done} rounds")
 

@@ -47,10 +47,9 @@ class Config(  # Pydantic lists the fields of the last base first.
 
     def given(self) -> list[str]:
         """Return the keys of the settings that are not at their defaults."""
-        declared = Config.model_fields.items()
-        return [
-            str(field.alias) for name, field in declared if getattr(self, name) != field.default
-        ]
+        values = self.as_run_config()
+        declared = Config.model_fields.values()
+        return [str(field.alias) for field in declared if values[str(field.alias)] != field.default]
 
     def unmet(self, kind: type[Applies]) -> dict[str, str]:
         """Return the given settings with a condition of this kind that fails, and its text."""
@@ -153,11 +152,10 @@ class Config(  # Pydantic lists the fields of the last base first.
         """Return that number without reading a schedule's file, which only the server has."""
         return self.active_nodes or schedules.active_count(self.fraction_train, nodes)
 
-    def synchronous_rounds(self, active: int) -> int:
-        """Return how many rounds of `active` nodes have as many updates as this run."""
-        if not self.asynchronous:
-            return self.num_server_rounds
-        return math.ceil(self.num_server_rounds * self.buffer_size / active)
+    def synchronous_rounds(self, active: int, rounds: int | None = None) -> int:
+        """Return how many rounds of `active` nodes have as many updates as the run, or `rounds`."""
+        rounds = self.num_server_rounds if rounds is None else rounds
+        return math.ceil(rounds * self.buffer_size / active) if self.asynchronous else rounds
 
     @property
     def dp_sgd(self) -> DPSGD | None:
@@ -226,8 +224,14 @@ class Config(  # Pydantic lists the fields of the last base first.
         return absolute(text, self.base_dir)
 
     def as_run_config(self) -> dict[str, Any]:
-        """Return the keys and values as Flower takes them."""
-        return self.model_dump(by_alias=True)
+        """Return the keys and values as Flower takes them. A link with `compression` is empty."""
+        values = self.model_dump(by_alias=True)
+        return values | {key: "" for key in sections.LINKS if values[key] == self.compression}
+
+    @property
+    def codecs(self) -> dict[str, str]:
+        """The codec of each link."""
+        return {"uplink": self.uplink, "downlink": self.downlink}
 
 
 def marks(kind: type[_Mark]) -> list[tuple[str, _Mark]]:

@@ -52,6 +52,8 @@ from thinwire_link.common import notation
 from thinwire_link.common.records import MAX_EXAMPLES
 
 Columns = Annotated[str, BeforeValidator(joined)]
+_Codec = Annotated[str, parsed_by(thinwire_link.parse), Flag.CHANGEABLE]
+LINKS = ("uplink", "downlink")
 EVALUATIONS = ("self", "shared", "classes")
 
 
@@ -511,23 +513,29 @@ class Compression(Section):
     See [codecs](codecs.md).
     """
 
-    uplink: Annotated[str, parsed_by(thinwire_link.parse), _USED_WITH_CODECS] = "none"
-    """The codec from nodes to the server, or to their neighbours."""
-    downlink: Annotated[
-        str, parsed_by(thinwire_link.parse), _strategies(lambda cls: cls.aggregates, UsedWith)
-    ] = "none"
-    """The codec from the server to nodes."""
+    compression: Annotated[_Codec, _USED_WITH_CODECS] = "none"
+    """The codec of both links. `auto` finds its own ratio, within any `auto(max_bytes=N)`."""
+    uplink: Annotated[_Codec, _USED_WITH_CODECS] = ""
+    """In place of `compression`, from nodes to the server or to their neighbours."""
+    downlink: Annotated[_Codec, _strategies(lambda cls: cls.aggregates, UsedWith)] = ""
+    """In place of `compression`, from the server to nodes."""
     error_feedback: Annotated[
         Literal["auto", "on", "off"] | float,
         number_or(("auto", "on", "off"), "a weight from 0 to 1", lambda x: 0 <= x <= 1),
         BeforeValidator(switch),
         _USED_WITH_CODECS,
-        Applies("a codec as uplink or downlink", lambda c: {c.uplink, c.downlink} != {"none"}),
+        Applies("a codec", lambda c: {c.uplink, c.downlink} != {"none"}),
     ] = "auto"
     """`auto`, `on`, `off`, or a weight from 0 to 1, for both links."""
     record_rates: Annotated[bool, _AGGREGATES] = False
     """Also record the uplink's [ideal rates and distortion](codecs.md#ideal-rates-and-distortion).
     """
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _with_both_links(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Give each link that has no codec that of `compression`."""
+        return values | {key: values.get(key) or values.get("compression", "none") for key in LINKS}
 
 
 class Privacy(Section):

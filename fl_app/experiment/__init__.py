@@ -321,12 +321,14 @@ class Experiment:
 
     def link(self, nodes: int = 1) -> thinwire_link.Link:
         """Return the links' settings for the learner's model."""
+        active = self.config.nominal_active(nodes)
         return thinwire_link.Link(
             uplink=privacy.codec(self.config, self.config.uplink, nodes),
             downlink=privacy.codec(self.config, self.config.downlink, nodes),
             error_feedback=self.config.error_feedback,
             seed=self.config.seed,
-            rounds=self.config.synchronous_rounds(self.config.nominal_active(nodes)),
+            rounds=self.config.synchronous_rounds(active),
+            patience=self.config.synchronous_rounds(active, self.config.patience),
             record_rates=self.config.record_rates,
             secure=self.config.secure_aggregation,
             private=bool(self.config.dp_sgd),
@@ -341,6 +343,7 @@ class Experiment:
         """Return the config with the model, optimizer and rate that `auto` stands for."""
         optimizer, rate = self.optimizer
         resolved = {"model": self.model_name, "optimizer": optimizer, "learning-rate": rate}
+        resolved |= self.config.codecs
         if self._rate_follows_noise:  # Each node has its own.
             resolved["learning-rate"] = "auto"
         resolved["window"] = (self.data.columns or {}).get("window", 1)

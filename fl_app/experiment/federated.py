@@ -26,6 +26,7 @@ from fl_app.checkpoints.checkpoint import Checkpoint
 from fl_app.config import Config, absolute, keys_with, load_config
 from fl_app.config.types import Flag
 from fl_app.experiment import DealtExperiment, Experiment, NeedsCode, ranges
+from fl_app.federation.allowance import frame_bytes
 from fl_app.federation.folders import (
     STATE,
     DeviceFolder,
@@ -79,6 +80,7 @@ class DeviceExperiment(DealtExperiment):
             local_data = local_data.with_own(brought)
         if not 0 <= settings.shard < settings.nodes:
             raise InputError(f"{device.folder / settings.FILE}: shard: it must be below nodes")
+        self._folder = device.folder
         self.has_public_test_set = local_data.whole_test_set
         nodes = max(nodes, settings.nodes)  # Devices may have been added since.
         plan = local_data.plan(settings.shard, nodes, is_private=bool(config.dp_sgd))
@@ -87,8 +89,13 @@ class DeviceExperiment(DealtExperiment):
 
     def link(self, nodes: int = 1) -> Link:
         """Return the link, with the device's own codec if it has one."""
-        link, own = super().link(nodes), self.settings.uplink
+        link = replace(super().link(nodes), allowance=self._allowance(nodes))
+        own = self.settings.uplink
         return link.with_uplink(parse_built_in(own)) if own and not link.secure else link
+
+    def _allowance(self, nodes: int) -> int:
+        rounds = self.config.synchronous_rounds(self.config.nominal_active(nodes))
+        return frame_bytes(self._folder, self.settings.monthly_megabytes, rounds)
 
     @property
     def scaling(self) -> Scaling:
@@ -108,6 +115,7 @@ class DeviceExperiment(DealtExperiment):
         extra["uplink"] = self.settings.uplink or ""
         extra["least_nodes"] = self.settings.least_nodes
         extra["metered"] = bool(self.settings.monthly_megabytes)
+        extra["allowance"] = self._allowance(nodes)
         return super().node_info(number, nodes).model_copy(update=extra)
 
 

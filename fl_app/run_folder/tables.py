@@ -20,7 +20,7 @@ TABLES = {
         "validation_accuracy", "validation_loss", "nodes_trained", "bytes_uncompressed",
         "ideal_raw_bits", "ideal_entropy_bits", "distortion", "carbon_kg", "worst_accuracy",
         "link_bytes", "macro_f1", "mae", "rmse", "validation_macro_f1", "validation_mae",
-        "epsilon", "simulated_epsilon", "worst_mae",
+        "epsilon", "simulated_epsilon", "budget_bytes", "needed_bytes", "worst_mae",
     ),
     "nodes": (
         "round", "node", "status", "examples", "accuracy", "loss", "self_accuracy", "self_loss",

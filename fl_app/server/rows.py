@@ -8,7 +8,7 @@ from typing import Any
 from fl_app.grids.run_grid import MessageBytes
 from strategies.simulated.energy import Footprint
 from thinwire_link.common.records import EPSILON, NOISE
-from thinwire_link.common.reports import RoundMetrics, Status, Traffic
+from thinwire_link.common.reports import RoundMetrics, Status, Traffic, round_budget
 
 Row = dict[str, Any]
 _SHARES = ("accuracy", "macro_f1")
@@ -39,6 +39,7 @@ class Round:
 def round_row(current: Round) -> Row:
     """Return the row of `rounds.csv`."""
     traffic = current.metrics.traffic.values()
+    budget, needed = round_budget(traffic)
     return {
         "round": current.number,
         **current.scores,
@@ -55,6 +56,8 @@ def round_row(current: Round) -> Row:
         **(asdict(current.footprint) if current.footprint else {}),
         "nodes_trained": current.trained,
         "bytes_uncompressed": sum(node.bytes_uncompressed for node in traffic),
+        "budget_bytes": budget or None,
+        "needed_bytes": needed or None,
         **_rates(traffic),
     }
 

@@ -88,6 +88,8 @@ class ServerRun:
         for path, rows in tables.items():  # The run makes the later rounds again.
             with atomic.replacing(path) as draft:
                 draft.write_bytes(rows)
+        if restored:
+            self._note_changed_codecs()
         config = resumption.recorded(self._config.as_run_config())
         checkpoint.update_start(config=config, nodes=nodes, key=self._tracked.key, inputs=inputs)
         folder.update_info(config=resumption.recorded(self._experiment.resolved_config()))
@@ -98,6 +100,13 @@ class ServerRun:
             self._results.describe_task()
             self._recorder.begin(nodes, parameters)
         self._has_started = True
+
+    def _note_changed_codecs(self) -> None:
+        folder = self._tracked.folder
+        stored = self._tracked.checkpoint.start()["config"]
+        for link, (before, _) in resumption.changed_codecs(stored, self._config).items():
+            note = f"up to round {self._progress.number}, the {link} was {before}"
+            folder.update_info(notes=[*folder.info().get("notes", []), note])
 
     def make_rounds(self) -> None:
         """Train until a stopping rule or the last round."""

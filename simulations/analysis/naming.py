@@ -7,6 +7,7 @@ import pandas as pd
 
 from clients.data.source import DataOptions
 from fl_app.config import INCIDENTAL, KEYS
+from fl_app.config.definitions import LINKS
 from fl_app.config.types import shown
 from thinwire_link.common.errors import one_line
 
@@ -62,7 +63,9 @@ def _variant_names(runs: pd.DataFrame) -> pd.Series:
     settings = _as_text(runs[[key for key in _SETTINGS if key not in _PATHS]])
     settings["nodes"], names = runs.num_nodes.astype("Int64").astype(str), runs.label.copy()
     for _, same in settings[runs.data_hash != ""].groupby(runs.label):
-        names[same.index] = _set_apart(names[same.index], same)
+        is_one_codec = (same.uplink.eq(same.compression) & same.downlink.eq(same.compression)).all()
+        repeated = list(LINKS) if is_one_codec else ["compression"]
+        names[same.index] = _set_apart(names[same.index], same.drop(columns=repeated))
     return names.mask(names == "", runs.strategy.map(str)).map(lambda name: one_line(name, 300))
 
 

@@ -1,7 +1,7 @@
 """Means and error bars of each variant's finished runs."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -134,7 +134,7 @@ def summarize(
     `link_ratio` the same for all that the devices' sockets carried. A cost
     `_to_target` is NaN unless all n runs `reached` it: a mean of only those that did
     would be too low. `reruns` counts the runs that `Runs.finished` leaves out as repetitions.
-    `best_for_bytes` compares a variant only with those of its `group`.
+    `best_for_bytes` compares a variant only with those of its `group` that beat their baseline.
 
     Args:
         target: A value of the runs' metric, as in `to_target`.
@@ -164,8 +164,19 @@ def summarize(
     summary = summary.join(variants.set_index("variant")[["group", "name_in_group", "task"]])
     summary["metric"] = [TASKS[name].metric for name in summary.task]
     summary["target_score"] = summary.task.map(wanted).astype(float)
-    summary["best_for_bytes"] = _pareto_optimal(summary)
+    beaten = [_is_beaten(runs.infos[v.run], summary.loc[v.variant]) for v in variants.itertuples()]
+    summary["best_for_bytes"] = _pareto_optimal(summary.assign(score=summary.score.mask(beaten)))
     return summary
+
+
+def _is_beaten(info: dict[str, Any], variant: pd.Series) -> bool:
+    """Whether a variant's score is no better than that of its run's baseline."""
+    level = info.get("baseline", {}).get(variant.metric)
+    if level is None:
+        return False
+    return bool(
+        variant.score >= level if TASKS[variant.task].lower_is_better else variant.score <= level
+    )
 
 
 def merits(summary: pd.DataFrame) -> pd.Series:

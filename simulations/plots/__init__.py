@@ -3,7 +3,14 @@
 One that has nothing to show raises `NothingToShow`, with the reason.
 """
 
-from simulations.plots.comparison import accuracy, best_for_bytes, disagreement, privacy, score
+from simulations.plots.comparison import (
+    accuracy,
+    best_for_bytes,
+    budget,
+    disagreement,
+    privacy,
+    score,
+)
 from simulations.plots.last_model import confusion, node_errors, predictions, reconstruction_errors
 from simulations.plots.one_run import class_accuracy, label_counts, participation, topology
 from simulations.plots.style import NothingToShow, save
@@ -12,6 +19,7 @@ __all__ = [
     "NothingToShow",
     "accuracy",
     "best_for_bytes",
+    "budget",
     "class_accuracy",
     "confusion",
     "disagreement",

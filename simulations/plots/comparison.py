@@ -7,9 +7,17 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter
+from matplotlib.ticker import (
+    EngFormatter,
+    Formatter,
+    LogLocator,
+    NullFormatter,
+    PercentFormatter,
+    StrMethodFormatter,
+)
 
 from clients.shards import listed
 from clients.tasks import TASKS
@@ -28,6 +36,7 @@ _AXES = {
     "joules": ("total_joules", "simulated energy", "J"),
     "epsilon": ("any_epsilon", "ε spent so far by the worst node", ""),
 }
+_DECADES_ONLY = 1000
 _WIDE_RANGE = 20
 """Where the variants' totals differ by this factor, the axis is logarithmic."""
 
@@ -83,6 +92,26 @@ def _y_axis(axes: Axes, metric: str, title: str) -> None:
     low, high = np.nanmin(values), np.nanmax(values)
     if 0 < _WIDE_RANGE * low < high:
         axes.set(yscale="log", ylim=(low / 1.3, high * 1.3))
+        _plain_ticks(axes.yaxis, StrMethodFormatter("{x:g}"), high / low)
+
+
+def _plain_ticks(axis: Axis, formatter: Formatter, span: float) -> None:
+    """Give a logarithmic axis, whose ends differ by the factor `span`, plain numbers."""
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < _DECADES_ONLY else (1,)))
+    axis.set_major_formatter(formatter)
+    axis.set_minor_formatter(NullFormatter())
+
+
+def budget(runs: Runs, *, error: ErrorBar = "sd") -> Figure:
+    """Draw the budget of one message in each round, for the variants under `auto` or `budget`."""
+    figure, axes = _curves(runs, "budget_bytes", "rounds", error)
+    values = np.concatenate([np.asarray(line.get_ydata(), float) for line in axes.lines])
+    axes.set(ylabel="budget of one message", ylim=(0, None))
+    axes.yaxis.set_major_formatter(EngFormatter("B"))
+    if values.max() > _WIDE_RANGE * values.min():
+        axes.set(yscale="log", ylim=(values.min() / 1.3, values.max() * 1.3))
+        _plain_ticks(axes.yaxis, EngFormatter("B"), values.max() / values.min())
+    return figure
 
 
 def privacy(runs: Runs, *, last: int | None = None, error: ErrorBar = "sd") -> Figure:

@@ -146,7 +146,7 @@ class FedBuff(ServerStrategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Send the model to the nodes that are due, and leave Flower nothing to send."""
-        self.registry.refresh(grid)
+        self._refresh(grid)
         self._model = records.from_record(arrays)
         self._config = config
         self._grid = grid
@@ -308,6 +308,9 @@ class FedBuff(ServerStrategy):
         if self.link.settings.error_feedback == "auto" and not self.link.settings.down.is_identity:
             self._damper = ModelDamper(self.layout, initial)
             self.dispatcher.on_sending = self._damper.note_sent
+
+    def _rounds_of_a_node(self) -> int:
+        return math.ceil(self._planned_rounds * self.buffer_size / max(self.registry.nodes, 1))
 
     def replies_to_save(self, *, deployed: bool) -> list[str]:
         """Return the messages in flight. In real order, a resumed deployment sends new ones."""

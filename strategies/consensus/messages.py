@@ -67,6 +67,8 @@ class StageRequest(Record):
     """The version of its public model that each of those has, or has coming."""
     gradients: bool = False
     """Whether to send gradients with the model, as in the two-stage form of CFA-GE."""
+    allowance: int = 0
+    """The longest packet that it and its receivers can afford, or 0 for any."""
 
 
 class Report(Record):

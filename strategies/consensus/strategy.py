@@ -1,5 +1,6 @@
 """Consensus as a Flower strategy. Flower has no link between nodes, so the server is a relay."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -135,6 +136,13 @@ class Consensus(PeerStrategy):
             message.content[records.CONFIG] = config
         return sent
 
+    def _allowance(self, shards: list[int]) -> int:
+        """A device's allowance is for two frames a round, but it gets one from each neighbour."""
+        infos = [self.registry.infos[n] for n in shards if n in self.registry.infos]
+        metered = [info for info in infos if info.allowance]
+        shares = (2 * i.allowance / (1 + self._graph.in_degree(i.shard)) for i in metered)
+        return math.ceil(min(shares, default=0))
+
     def _receivers(self, shard: int) -> list[int]:
         receivers = (n for n in sorted(self._graph.successors(shard)) if n in self._active)
         return [
@@ -154,6 +162,7 @@ class Consensus(PeerStrategy):
                 receivers=receivers,
                 held=[self.links.held(shard, receiver) for receiver in receivers],
                 gradients=self._form == "two-stage",
+                allowance=self._allowance([shard, *receivers]),
             )
             content = messages.with_items(request.into(RecordDict()), inboxes.get(shard, []))
             message = Message(content, self.registry.node_ids[shard], messages.MESSAGE_TYPE)

@@ -8,9 +8,10 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from fl_app import atomic
+from fl_app.federation.allowance import USAGE_FILE
 from thinwire.stream.delivery import MAX_WINDOW, MIN_WINDOW
 
-FILE = "usage.json"
+FILE = USAGE_FILE
 _WARNING_SHARE = 0.8
 _CONNECTION_BYTES = 16_000
 """More than it takes to open a connection, say why the device leaves, and close it."""

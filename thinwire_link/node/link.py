@@ -127,7 +127,9 @@ class NodeLink:
         del model, base  # Coding needs their memory.
         seed = link.up_seed(frame.server_round, self.shard)
         mode = link.error_feedback
-        sent = send_steered(up, outgoing, seed, feedback, mode, measure=link.record_rates, bound=bound)
+        sent = send_steered(
+            up, outgoing, seed, feedback, mode, measure=link.record_rates, bound=bound
+        )
         del outgoing, feedback
         self.store.put_feedback(sent.feedback)
         self.store.put(

@@ -67,8 +67,10 @@ class Steering:
         """Return a message's lag over the one that is aimed for."""
         aim = SHARE_OF_RUN * (_run_length(context) / self.interval - START)
         aim = min(max(aim, LEAST_LAG), MOST_LAG)
-        if not context.memory_down: aim *= UP
-        if context.rounds: aim *= END ** min(max((context.server_round / context.rounds - .5) / .4, 0), 1)
+        if not context.memory_down:
+            aim *= UP
+        if context.rounds:
+            aim *= END ** min(max((context.server_round / context.rounds - 0.5) / 0.4, 0), 1)
         return lag / aim
 
     def after_sending(self, used: int, excess: float) -> "Steering":

@@ -53,7 +53,10 @@ class ReplicaStore(Saved):
         else:
             rest = (np.frombuffer(data, np.uint8) for data in (replica.memory, *replica.steps))
             np.savez(self._path(key), *replica.model.values(), *rest)
-            self._on_disk[key] = list(replica.model), replace(replica, model={}, memory=b"", steps=())
+            self._on_disk[key] = (
+                list(replica.model),
+                replace(replica, model={}, memory=b"", steps=()),
+            )
 
     def drop(self, key: Key) -> None:
         """Forget a replica."""

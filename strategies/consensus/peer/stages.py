@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from strategies.consensus.messages import Report, Stage, StageRequest
@@ -63,6 +63,8 @@ class StageRunner:
         self.learner = learner
         self.request = request
         self.report = Report()
+        link = replace(device.rules.link, allowance=request.allowance)
+        device.rules = replace(device.rules, link=link)
 
     def run(self, inbox: Iterable[tuple[int, bytes]]) -> StageOutput:
         """Take each sender's untrusted packet, and run the stage."""
@@ -122,7 +124,9 @@ class StageRunner:
         packets = self.device.model_packets(self.request.round)
         public = packets.replica
         if public.steps:
-            self.report.budget = self.device.rules.link.up.budget_of(len(public.steps[-1]), public.model)
+            self.report.budget = self.device.rules.link.up.budget_of(
+                len(public.steps[-1]), public.model
+            )
             self.report.needed = public.steering.needed
         return packets
 
