@@ -140,7 +140,7 @@ def _held_back(info: dict[str, Any], rows: Rows) -> dict[str, str]:
     cause = "a device's monthly-megabytes or its own uplink; raise that, or run fewer rounds"
     if any(isinstance(codec, Budget) for codec in codecs):
         cause = "the fixed budget; use compression=auto, or run more rounds"
-    elif caps and budget > _NEARLY * min(caps):
+    elif caps and (budget > _NEARLY * min(caps) or not info["config"].get("federation")):
         cause = "max_bytes; raise it, or run more rounds"
     sizes = f"Messages had {decimal(budget)}, and needed about {decimal(needed)}."
     return {"Held back": f"by {cause}. {sizes}"}

@@ -52,7 +52,7 @@ from thinwire_link.common import notation
 from thinwire_link.common.records import MAX_EXAMPLES
 
 Columns = Annotated[str, BeforeValidator(joined)]
-_Codec = Annotated[str, parsed_by(thinwire_link.parse), Flag.CHANGEABLE]
+_Codec = Annotated[str, parsed_by(lambda text: text and thinwire_link.parse(text)), Flag.CHANGEABLE]
 LINKS = ("uplink", "downlink")
 EVALUATIONS = ("self", "shared", "classes")
 
@@ -513,7 +513,7 @@ class Compression(Section):
     See [codecs](codecs.md).
     """
 
-    compression: Annotated[_Codec, _USED_WITH_CODECS] = "none"
+    compression: Annotated[_Codec, Field(min_length=1), _USED_WITH_CODECS] = "none"
     """The codec of both links. `auto` finds its own ratio, within any `auto(max_bytes=N)`."""
     uplink: Annotated[_Codec, _USED_WITH_CODECS] = ""
     """In place of `compression`, from nodes to the server or to their neighbours."""
@@ -531,11 +531,10 @@ class Compression(Section):
     """Also record the uplink's [ideal rates and distortion](codecs.md#ideal-rates-and-distortion).
     """
 
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _with_both_links(cls, values: dict[str, Any]) -> dict[str, Any]:
+    def model_post_init(self, _context: Any) -> None:
         """Give each link that has no codec that of `compression`."""
-        return values | {key: values.get(key) or values.get("compression", "none") for key in LINKS}
+        for key in LINKS:
+            object.__setattr__(self, key, getattr(self, key) or self.compression)
 
 
 class Privacy(Section):

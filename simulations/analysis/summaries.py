@@ -174,9 +174,8 @@ def _is_beaten(info: dict[str, Any], variant: pd.Series) -> bool:
     level = info.get("baseline", {}).get(variant.metric)
     if level is None:
         return False
-    return bool(
-        variant.score >= level if TASKS[variant.task].lower_is_better else variant.score <= level
-    )
+    gain = variant.score - level
+    return bool(gain >= 0 if TASKS[variant.task].lower_is_better else gain <= 0)
 
 
 def merits(summary: pd.DataFrame) -> pd.Series:

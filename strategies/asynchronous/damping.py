@@ -6,7 +6,7 @@ from strategies.aggregation import WeightedMean
 from thinwire_link import ModelLayout
 from thinwire_link.common.records import Weights
 from thinwire_link.common.saving import Saved
-from thinwire_link.protocol.damping import Damper
+from thinwire_link.protocol.damping import Damper, without_repeat
 
 
 class ModelDamper(Saved):
@@ -39,6 +39,12 @@ class ModelDamper(Saved):
     def note_sent(self, replica: Weights) -> None:
         """Note the model that a node has been brought to."""
         self._mean_sent.add(replica, 1)
+
+    def without_repeat(self, change: Weights, model: Weights, replica: Weights) -> Weights:
+        """Return a change less what repeats the way from its node's `replica` to the `model`."""
+        coded = self._layout.coded(change)
+        new = without_repeat(list(coded.values()), self._layout.differences(model, replica))
+        return change | dict(zip(coded, new, strict=True))
 
     def damped(self, before: Weights, after: Weights, cycle: int) -> Weights:
         """Return the server's next model: `after`, unless the gain is below 1."""

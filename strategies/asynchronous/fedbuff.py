@@ -200,7 +200,11 @@ class FedBuff(ServerStrategy):
             return replace(outcome, status=Status.STALE), None
         weight = self._weight(outcome, gap)
         self.dispatcher.applied(outcome.shard, weight / self.buffer_size, self.version)
-        proposal = self.layout.applied(self._model, update.change, weight)
+        change = update.change
+        replica = self.link.replica_of(outcome.node_id or 0)
+        if replica.steering.needed and self._damper:
+            change = self._damper.without_repeat(change, self._model, replica.model)
+        proposal = self.layout.applied(self._model, change, weight)
         buffer = self._buffer = self._buffer or self.aggregation(self._model)
         buffer.add(self._balanced(outcome.shard, proposal, gap), 1)
         return outcome, self._flush(buffer) if buffer.total_weight >= self.buffer_size else None
@@ -326,7 +330,8 @@ class FedBuff(ServerStrategy):
         if initial := state["link"]["shared"].model:
             self._start_link(initial)
             self._buffer = self.aggregation(initial) if state["buffer"] else None
-            super().restore(state)
+            damper = self._damper and (state["damper"] or self._damper.snapshot())
+            super().restore(state | {"damper": damper})  # The downlink may have changed.
 
     def close(self) -> None:
         """Delete the replicas that went to disk."""

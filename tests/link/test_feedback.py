@@ -81,17 +81,21 @@ def test_a_users_codec_sets_the_lookahead(attributes, expected):
     assert link.start_of_training({"w": np.zeros(1)}, [np.array([8.0])])["w"] == expected
 
 
-@pytest.mark.parametrize(
-    ("residual", "batch_norm", "expected"), [(4.9, False, 32.94), (5.1, False, 30), (50, True, 60)]
-)
-def test_a_residual_beyond_a_tenth_of_the_model_gives_no_lookahead_but_with_batch_norm(
-    residual, batch_norm, expected
-):
-    model = {"w": np.array([30.0, 40.0]), "mean": np.zeros(1), "var": np.array([1e6])}
-    pairs = (("mean", "var"),) if batch_norm else ()
-    link = link_of("budget(bytes=99)", frozen=frozenset({"mean", "var"}), statistics=pairs)
-    start = link.start_of_training(model, [np.array([residual, 0])])
-    assert start["w"] == pytest.approx([expected, 40])
+@pytest.mark.parametrize("private", [False, True])
+def test_a_tight_budget_only_slows_training_with_a_lookahead_or_without(private):
+    goal = np.random.default_rng(0).normal(size=(40, 25)).astype(np.float32)
+
+    def train(shard, number, weights):
+        return {"w": weights["w"] + 0.8 * (goal - weights["w"])}
+
+    link = link_of("budget(bytes=50)", "budget(bytes=50)", private=private)
+    federation = Federation({"w": 0.001 * goal}, train, 1, link)
+    errors = []
+    for _ in range(40):
+        federation.round()
+        errors.append(np.linalg.norm(federation.weights["w"] - goal) / np.linalg.norm(goal))
+    assert max(errors) < 1.05
+    assert errors[-1] < 0.9
 
 
 NOISY = [

@@ -24,7 +24,6 @@ class CodecContext:
     """The sender: the rounds of the run, or 0 if the link was not told."""
     patience: int = 0
     """The sender: the rounds without a better score that end the run, or 0."""
-    memory_down: bool = False
     budget: int = 0
     """The sender, under `auto`: the bytes that the codec is to fill, beside the overhead."""
     allowance: int = 0

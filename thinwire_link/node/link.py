@@ -1,6 +1,7 @@
 """A node's end of a link: it follows the server's frames, and encodes the node's updates."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +11,7 @@ from thinwire_link.common import records
 from thinwire_link.common.errors import PayloadError
 from thinwire_link.common.records import Weights
 from thinwire_link.protocol import app_arrays, first_model, frames
-from thinwire_link.protocol.damping import dot
+from thinwire_link.protocol.damping import dot, without_repeat
 from thinwire_link.protocol.feedback import ErrorFeedback, send_steered
 from thinwire_link.protocol.frames import DownFrame, UpFrame
 from thinwire_link.protocol.link import Link
@@ -124,6 +125,10 @@ class NodeLink:
         feedback = self.store.feedback()
         up = up.given(budget=feedback.steering.budget)
         outgoing = up.outgoing(model if lossless else model | statistics, base)
+        is_blind = base is self.replica.model and link.error_feedback == "auto"  # No lookahead.
+        if is_blind and feedback.steering.needed and outgoing.differences:
+            new = without_repeat(outgoing.differences, feedback.residual)
+            outgoing = replace(outgoing, differences=new)
         del model, base  # Coding needs their memory.
         seed = link.up_seed(frame.server_round, self.shard)
         mode = link.error_feedback

@@ -76,7 +76,7 @@ class Channel:
         return int(self._codec_after(b"", raw_size(model, self.layout.frozen)).budget_of(size))
 
     def is_limited(self, outgoing: Outgoing) -> bool:
-        """Whether a fixed budget or a cap, and not the context's `budget`, sets a payload's size."""
+        """Whether a fixed budget or a cap sets the size, and not the context's `budget`."""
         return bool(self._codec_after(outgoing.head, outgoing.model_bytes).is_limited)
 
     def given(self, **fields: Any) -> "Channel":

@@ -65,6 +65,19 @@ class Damper:
         return replace(self, push=self.push + dot(change, sent), last=sent)
 
 
+def without_repeat(change: list[NDArray], waiting: list[NDArray]) -> list[NDArray]:
+    """Return a change less its part along what is `waiting` to be sent, and at most all of that.
+
+    Training that does not see what is waiting learns it again in each round. If a limit holds the
+    link back, those repeats pile up faster than a `Damper` notices.
+
+    >>> without_repeat([np.array([1.0, 3.0])], [np.array([2.0, 0.0])])
+    [array([0., 3.])]
+    """
+    share = min(max(dot(change, waiting) / (dot(waiting, waiting) or 1), 0), 1)
+    return [np.asarray(new - share * old) for new, old in zip(change, waiting, strict=True)]
+
+
 def dot(left: Sequence[NDArray], right: Sequence[NDArray]) -> float:
     """Return the inner product. Not by BLAS, whose sums depend on its number of threads."""
     pairs = zip(left, right, strict=True)

@@ -96,7 +96,7 @@ class Link:
     @cached_property
     def down(self) -> Channel:
         """The channel from the server to the nodes."""
-        return replace(self.up, codec=self.downlink).given(memory_down=True)
+        return replace(self.up, codec=self.downlink)
 
     @property
     def is_lossless(self) -> bool:

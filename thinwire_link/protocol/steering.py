@@ -1,8 +1,8 @@
 """How a sender finds the budget of its next message under `auto`.
 
 Error feedback loses nothing: it makes changes late. A message ẑ that leaves z − ẑ unsent has the
-*lag* ‖z − ẑ‖/‖ẑ‖, which is about the number of such messages that are still owed. A run that lags by
-a few percent of its rounds scores as one that is so much shorter, whatever its model and its loss.
+*lag* ‖z − ẑ‖/‖ẑ‖, which is about the number of such messages that are still owed. A run that lags
+by a few percent of its rounds scores as one that is so much shorter, whatever its model and loss.
 So each sender holds its lag at that share, and needs no samples and no word from the others.
 """
 
@@ -15,29 +15,23 @@ from thinwire_link.codecs.context import CodecContext
 from thinwire_link.common.saving import savable
 from thinwire_link.protocol.damping import dot
 
-SHARE_OF_RUN = 0.055
-START = 5
-"""The lag that a sender aims for, as a share of the messages that it will send."""
-LEAST_LAG = 0.25
-MOST_LAG = 4.0
-EARLY = 20
-GROWTH = 2
-"""In round t, a run counts as at most 20 + 2t rounds long: a target or its user may end it."""
-UNKNOWN_LENGTH = 5
-"""A run of unknown length counts as ending in this round, or else in the present one."""
-PATIENCES = 3
-"""With patience, a run counts as so many patiences long. All but 1% of the squared residual with
-which a plateau began is then sent before the patience runs out, or for a long one all but 6%."""
-_HELD_BACK = 3
-_MOST_HELD_BACK = 30
-_LEAST_SENT = 1e-4
+_SHARE_OF_RUN = 0.055
+_START = 6
+"""A sender aims for a lag of that share of the messages that it will send after its sixth."""
+_LEAST_LAG = 0.25
+_MOST_LAG = 4.0
+_EARLY_LENGTH = 20
+"""In round t, a run counts as at most 20 + 2t rounds long, since its first rounds teach most."""
+_PATIENCES = 3
+"""With patience, a run counts as so many patiences long. Over 95% of the squared residual with
+which a plateau began is then sent before the patience runs out."""
+_FIRST_BYTES = 200
+"""The first guess is this times the root of the model's size, over the run's length."""
 _LEAST_BYTES = 100
 """Below this, a message's headers cost more than it does."""
-_FIRST_BYTES = 200
-"""The first guess is this times the root of the model's size, over the rounds of the run."""
-POWER = 1.0
-UP = 1.0
-END = 1.0
+_MOST_MEASURED_LAG = 100
+_HELD_BACK = 3
+_MOST_HELD_BACK = 30
 
 
 @savable("Steering")
@@ -61,21 +55,17 @@ class Steering:
         """Return the steering for a message in the context's round."""
         interval = (self.interval + max(context.server_round - self.last_round, 1)) / 2
         guess = _FIRST_BYTES * math.sqrt(model_bytes) / _run_length(context)
+        guess = min(guess, model_bytes / 10)
         return Steering(self.budget or math.ceil(guess), context.server_round, interval)
 
     def excess(self, lag: float, context: CodecContext) -> float:
         """Return a message's lag over the one that is aimed for."""
-        aim = SHARE_OF_RUN * (_run_length(context) / self.interval - START)
-        aim = min(max(aim, LEAST_LAG), MOST_LAG)
-        if not context.memory_down:
-            aim *= UP
-        if context.rounds:
-            aim *= END ** min(max((context.server_round / context.rounds - 0.5) / 0.4, 0), 1)
-        return lag / aim
+        messages = _run_length(context) / self.interval
+        return lag / min(max(_SHARE_OF_RUN * (messages - _START), _LEAST_LAG), _MOST_LAG)
 
     def after_sending(self, used: int, excess: float) -> "Steering":
         """Return the steering after a message in which the codec has `used` so many bytes."""
-        factor = min(max(excess**POWER, 1 / 2), 3)
+        factor = min(max(excess, 1 / 2), 3)
         return replace(self, budget=max(int(factor * used), _LEAST_BYTES))
 
 
@@ -91,17 +81,20 @@ def lag(z: list[NDArray], sent: list[NDArray]) -> float | None:
         return None
     energy = dot(sent, sent)
     unsent = max(waiting - 2 * dot(z, sent) + energy, 0)
-    return math.sqrt(unsent / max(energy, _LEAST_SENT * waiting))
+    return math.sqrt(unsent / max(energy, waiting / _MOST_MEASURED_LAG**2))
 
 
 def needed(size: int, excess: float) -> int:
-    """Return the bytes that a message needed, or 0 if its `size` was within a factor of three."""
+    """Return the bytes that a message needed, or 0 if its `size` was within a factor of three.
+
+    The lag falls about as the root of the bytes.
+    """
     factor = excess**2
     return int(size * min(factor, _MOST_HELD_BACK)) if factor >= _HELD_BACK else 0
 
 
 def _run_length(context: CodecContext) -> int:
-    """Return the rounds after which the model has to be good."""
+    """Return the rounds after which the model has to be good. An unknown run may end now."""
     now = context.server_round
-    length = min(context.rounds or max(now, UNKNOWN_LENGTH), EARLY + GROWTH * now)
-    return min(length, PATIENCES * (context.patience + 1)) if context.patience else length
+    length = min(context.rounds or now, _EARLY_LENGTH + 2 * now)
+    return min(length, _PATIENCES * (context.patience + 1)) if context.patience else length
