@@ -202,7 +202,7 @@ class FedBuff(ServerStrategy):
         self.dispatcher.applied(outcome.shard, weight / self.buffer_size, self.version)
         change = update.change
         replica = self.link.replica_of(outcome.node_id or 0)
-        if replica.steering.needed and self._damper:
+        if replica.steering.is_swamped and self._damper:
             change = self._damper.without_repeat(change, self._model, replica.model)
         proposal = self.layout.applied(self._model, change, weight)
         buffer = self._buffer = self._buffer or self.aggregation(self._model)

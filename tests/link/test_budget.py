@@ -289,7 +289,7 @@ def test_beyond_the_limit_on_memory_a_node_gets_the_steps_that_it_missed():
 
 
 @pytest.mark.parametrize(
-    ("feedback", "first", "share"), [("auto", 256, 0.6), ("auto", 0, 0), ("on", 256, 0)]
+    ("feedback", "first", "share"), [("auto", 256, 0.6), ("auto", 0, 0.6), ("on", 256, 0)]
 )
 def test_a_node_trains_from_the_lookahead_and_nothing_is_lost(feedback, first, share, rng):
     step = low_rank(rng, 60, 40, 9)

@@ -23,7 +23,9 @@ def resealed(body):
 
 
 def test_every_codec_is_covered():
-    assert {text.partition("(")[0] for text in PINNED} == set(CODECS)
+    assert {text.partition("(")[0] for text in PINNED} == set(CODECS) - {
+        "auto"
+    }  # It writes as budget.
 
 
 @every_codec

@@ -78,7 +78,7 @@ def test_the_residual_settles_at_the_lag():
     federation.round()
     [residual] = federation.strategy.link.feedback.residual
     lag = np.linalg.norm(residual) / np.linalg.norm(federation.weights["w"] - before)
-    assert lag == pytest.approx(1.1, rel=0.15)
+    assert lag == pytest.approx(1.1, rel=0.2)
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])

@@ -47,24 +47,25 @@ def unpack(name, folder):
     return folder
 
 
-def resumed_rounds(run):
+def resumed_rounds(run, resent=0):
     """Resume a run. Return its rounds and the release's, once nothing is found to be lost."""
     kept = table(run, "rounds")
     resume(run)
     rounds, released = table(run, "rounds"), table(run.parent / "expected" / run.name, "rounds")
     pd.testing.assert_frame_equal(rounds[kept.columns][: len(kept)], kept, check_dtype=False)
     assert len(kept) < len(rounds) == len(released)
-    assert not table(run, "nodes")[["lost_state", "resent"]].to_numpy().any()
+    assert not table(run, "nodes").lost_state.any()
+    assert table(run, "nodes").resent.sum() <= resent
     assert rounds.nodes_trained.tolist() == released.nodes_trained.tolist()
     return rounds, released
 
 
-def assert_ends_as_released(run, tolerance):
+def assert_ends_as_released(run, tolerance, more_bytes=0.02, resent=0):
     """Another processor rounds differently, and a codec may then choose other values."""
-    rounds, released = resumed_rounds(run)
+    rounds, released = resumed_rounds(run, resent)
     for column in ("loss", "validation_loss", "epsilon"):
         np.testing.assert_allclose(rounds[column], released[column], rtol=tolerance)
-    assert rounds[LINKS].to_numpy().sum() == pytest.approx(released[LINKS].to_numpy().sum(), 0.02)
+    assert 0.98 < rounds[LINKS].to_numpy().sum() / released[LINKS].to_numpy().sum() < 1 + more_bytes
     weights = np.load(run.parent / "expected" / run.name / "weights.npy")
     assert np.abs(sampled_weights(run) - weights).mean() < tolerance / 4
 
@@ -90,9 +91,17 @@ def test_a_run_on_a_users_data_predicts_and_ends_as_it_did(name, tmp_path):
     assert_answers(run, "after", 0.002)
 
 
-@pytest.mark.parametrize("name", ["run", "asynchronous", "consensus"])
-def test_a_half_done_run_on_devices_ends_as_it_did(name, tmp_path):
-    assert_ends_as_released(unpack("federation", tmp_path) / name, 0.02)
+@pytest.mark.parametrize(
+    ("name", "more_bytes", "resent"),
+    [("run", 0.15, 0), ("asynchronous", 1.2, 1), ("consensus", 0.1, 0)],
+)
+def test_a_half_done_run_on_devices_ends_as_it_did(name, more_bytes, resent, tmp_path):
+    """Today's encoder fills more of so small a budget.
+
+    One asynchronous device has taken a step that the server lost. The server now codes that step
+    otherwise, so the device gets the whole model once.
+    """
+    assert_ends_as_released(unpack("federation", tmp_path) / name, 0.02, more_bytes, resent)
 
 
 def test_a_private_run_on_devices_goes_on_from_their_ledgers(tmp_path):

@@ -41,6 +41,6 @@ def test_settings_keep_their_keys_and_defaults():
     released = RELEASED["settings"] | {"base-dir": "/"}
     del released["series"]  # Only sweeps set it.
     assert len(released) == 92
-    assert released.items() <= load_config(released).as_run_config().items()
+    assert released.items() <= load_config(released).model_dump(by_alias=True).items()
     resolved = Experiment(load_config({"base-dir": "/"})).resolved_config()
     assert (released | {"model": "mlp", "learning-rate": 0.05}).items() <= resolved.items()

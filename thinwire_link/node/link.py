@@ -126,7 +126,7 @@ class NodeLink:
         up = up.given(budget=feedback.steering.budget)
         outgoing = up.outgoing(model if lossless else model | statistics, base)
         is_blind = base is self.replica.model and link.error_feedback == "auto"  # No lookahead.
-        if is_blind and feedback.steering.needed and outgoing.differences:
+        if is_blind and feedback.steering.is_swamped and outgoing.differences:
             new = without_repeat(outgoing.differences, feedback.residual)
             outgoing = replace(outgoing, differences=new)
         del model, base  # Coding needs their memory.

@@ -159,8 +159,9 @@ def send_steered(
 
     Only `auto` follows that budget. Its first message is made again if the guess was far off.
     """
-    if not channel.has_budget:
-        return send(channel, outgoing, seed, feedback, mode, **options)
+    if not channel.has_budget:  # A resumed run may have had one.
+        unsteered = replace(feedback, steering=Steering())
+        return send(channel, outgoing, seed, unsteered, mode, **options)
     known = feedback.steering.before_sending(channel.context, outgoing.model_bytes)
     for _ in range(1 if feedback.steering.budget else _FIRST_TRIES):
         steered = channel.given(budget=known.budget)
@@ -176,7 +177,9 @@ def send_steered(
     if not feedback.steering.budget:  # The first message had no residual to carry.
         known = replace(known, budget=max(known.budget, used))
     size = channel.context.overhead + len(sent.payload)
-    known = replace(known, needed=steering.needed(size, excess) if is_limited else 0)
+    known = replace(
+        known, needed=steering.needed(size, excess) if is_limited else 0, lag=sent.lag or 0.0
+    )
     return replace(sent, feedback=replace(sent.feedback, steering=known))
 
 

@@ -30,6 +30,7 @@ _FIRST_BYTES = 200
 _LEAST_BYTES = 100
 """Below this, a message's headers cost more than it does."""
 _MOST_MEASURED_LAG = 100
+_SWAMPED_LAG = 2
 _HELD_BACK = 3
 _MOST_HELD_BACK = 30
 
@@ -44,12 +45,19 @@ class Steering:
         last_round: The round of its last message.
         interval: A running mean of the rounds from one of its messages to the next.
         needed: If a limit has held its last message back, about the bytes that it needed.
+        lag: That of its last message.
     """
 
     budget: int = 0
     last_round: int = 0
     interval: float = 1.0
     needed: int = 0
+    lag: float = 0.0
+
+    @property
+    def is_swamped(self) -> bool:
+        """Whether a limit has held the last message so far back that repeats would pile up."""
+        return bool(self.needed) and self.lag > _SWAMPED_LAG
 
     def before_sending(self, context: CodecContext, model_bytes: int) -> "Steering":
         """Return the steering for a message in the context's round."""
