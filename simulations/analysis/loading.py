@@ -12,17 +12,18 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from clients.natural import natural_key
 from clients.data.source import DataOptions
+from clients.natural import natural_key
 from clients.tasks import TASKS
 from fl_app.config import KEYS, Config
+from fl_app.config.definitions import LINKS
 from fl_app.run_folder import INFO, RunFolder, cell
 from fl_app.run_folder.tables import TABLES, TEXT_COLUMNS, Columns, read_columns
 from simulations.analysis.metrics import METRICS, task_of
 from simulations.analysis.naming import named
 from thinwire_link.common.errors import InputError
 
-_LINKS = ["bytes_up", "bytes_down", "bytes_peer"]
+_BYTES = ["bytes_up", "bytes_down", "bytes_peer"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +77,7 @@ class Runs:
         runs = runs.assign(figures="")
         for index in runs.index[runs.duplicated(["variant", "seed"], keep=False)]:
             rounds = self._frames[runs.run[index], "rounds"]
-            runs.loc[index, "figures"] = rounds[[*METRICS, "loss", *_LINKS]].to_csv()
+            runs.loc[index, "figures"] = rounds[[*METRICS, "loss", *_BYTES]].to_csv()
         return runs.drop_duplicates(["variant", "seed", "figures"]).drop(columns="figures")
 
     def only(self, **values: Any) -> "Runs":
@@ -105,7 +106,7 @@ class Runs:
     def _rounds(self) -> pd.DataFrame:
         rounds = self._joined("rounds")
         rounds["any_epsilon"] = rounds.epsilon.fillna(rounds.simulated_epsilon)
-        rounds["bytes"] = rounds[_LINKS].sum(axis=1)
+        rounds["bytes"] = rounds[_BYTES].sum(axis=1)
         for column in ("bytes", "simulated_seconds", "joules"):
             rounds[f"total_{column}"] = rounds.groupby("run")[column].cumsum()
         return rounds
@@ -219,7 +220,7 @@ def _rounds(folder: Path, info: dict[str, Any]) -> pd.DataFrame:
     rounds, damaged = _frame(folder, "rounds", info), folder / "rounds.csv"
     if info.get("status") == "finished" and rounds.empty:
         raise InputError(f"{damaged} has no rounds, though the run is finished")
-    lacking = [column for column in _LINKS if rounds[column].isna().any()]
+    lacking = [column for column in _BYTES if rounds[column].isna().any()]
     scores = rounds[task_of(info).metric]
     if scores.any() and scores[rounds.loss.notna()].isna().any():
         lacking.append(scores.name)
@@ -249,6 +250,7 @@ def _within(path: Path) -> Iterator[Path]:
 
 def _row(name: str, folder: Path, info: dict[str, Any], last_round: int) -> dict[str, Any]:
     settings = Config().as_run_config() | info.get("config", {})
+    settings |= {key: settings[key] or settings["compression"] for key in LINKS}
     return {
         "run": name,
         "run_status": info.get("status", "running"),

@@ -126,3 +126,20 @@ def test_a_private_run_steers_by_its_noised_updates(tmp_path):
     plain, auto = (table(tmp_path / name, "rounds") for name in ("plain", "auto"))
     assert auto.simulated_epsilon.equals(plain.simulated_epsilon)
     assert auto.bytes_up.sum() < plain.bytes_up.sum() / 7
+
+
+def test_the_saving_on_devices_is_that_of_what_the_link_carried(tmp_path, capsys):
+    run_app(tmp_path, compression="auto", **RUN | {"num_server_rounds": 2})
+    rounds = table(tmp_path, "rounds").assign(link_bytes=[0, 10_000, 10_000])
+    rounds.to_csv(tmp_path / "rounds.csv", index=False)
+    summary = summary_of(tmp_path, capsys)
+    assert summary.index("On the link: 20.0 kB") < summary.index("Payload:")
+    assert summary.count("× fewer") == 1
+    assert f" {rounds.bytes_uncompressed.sum() / 20_000:.2f}× fewer" in summary
+
+
+def test_a_run_that_does_not_beat_its_baseline_is_best_at_nothing(tmp_path):
+    run_app(tmp_path / "learns", **RUN)
+    run_app(tmp_path / "idles", compression="budget(bytes=60)", learning_rate=1e-9, **RUN)
+    summary = analysis.summarize(analysis.load(tmp_path)).sort_values("bytes")
+    assert summary.best_for_bytes.tolist() == [False, True]

@@ -100,7 +100,8 @@ def test_fifty_runs(opened, tmp_path):
     assert page.locator("#comparison tr").count() == 26
     assert "not reached" in page.locator("#target").inner_text()
     assert "<b>out of memory</b>" in page.locator("#left-out").inner_text()
-    assert "15 more" in drawn(page, "Best for their bytes")
+    assert "15 more" in drawn(page, "Accuracy against rounds")
+    assert "15 more" not in drawn(page, "Best for their bytes")
     assert page.locator("details[open]").count() == 0
 
 

@@ -24,6 +24,8 @@ class CodecContext:
     """The sender: the rounds of the run, or 0 if the link was not told."""
     patience: int = 0
     """The sender: the rounds without a better score that end the run, or 0."""
+    among_peers: bool = False
+    """The sender: whether it is a device of a consensus."""
     budget: int = 0
     """The sender, under `auto`: the bytes that the codec is to fill, beside the overhead."""
     allowance: int = 0

@@ -50,6 +50,7 @@ class Link:
         secure: Whether updates travel only masked, by secure aggregation.
         private: Whether updates carry privacy noise. A lookahead would feed a node its own, so
             there is none.
+        among_peers: Whether it joins the devices of a consensus.
 
     >>> from thinwire_link import parse
     >>> link = Link(uplink=parse("budget(bytes=800)"), exact=frozenset({"norm.running_var"}))
@@ -73,6 +74,7 @@ class Link:
     common_uplink: Codec | None = None
     secure: bool = False
     private: bool = False
+    among_peers: bool = False
 
     @cached_property
     def layout(self) -> ModelLayout:
@@ -91,7 +93,7 @@ class Link:
     def up(self) -> Channel:
         """The channel from a node to the server."""
         context = CodecContext(rounds=self.rounds, patience=self.patience, allowance=self.allowance)
-        return Channel(self.uplink, self.layout, context)
+        return Channel(self.uplink, self.layout, context).given(among_peers=self.among_peers)
 
     @cached_property
     def down(self) -> Channel:

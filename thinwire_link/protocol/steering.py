@@ -20,6 +20,8 @@ _START = 6
 """A sender aims for a lag of that share of the messages that it will send after its sixth."""
 _LEAST_LAG = 0.25
 _MOST_LAG = 4.0
+_MOST_LAG_AMONG_PEERS = 0.7
+"""A consensus forgets part of its residual in each round, so more rounds do not make up for it."""
 _EARLY_LENGTH = 20
 """In round t, a run counts as at most 20 + 2t rounds long, since its first rounds teach most."""
 _PATIENCES = 3
@@ -69,7 +71,8 @@ class Steering:
     def excess(self, lag: float, context: CodecContext) -> float:
         """Return a message's lag over the one that is aimed for."""
         messages = _run_length(context) / self.interval
-        return lag / min(max(_SHARE_OF_RUN * (messages - _START), _LEAST_LAG), _MOST_LAG)
+        most = _MOST_LAG_AMONG_PEERS if context.among_peers else _MOST_LAG
+        return lag / min(max(_SHARE_OF_RUN * (messages - _START), _LEAST_LAG), most)
 
     def after_sending(self, used: int, excess: float) -> "Steering":
         """Return the steering after a message in which the codec has `used` so many bytes."""

@@ -29,4 +29,4 @@ class Rules:
     def link_of(self, shard: int) -> Link:
         """Return the link on which a shard publishes: a downlink, with noise of its own."""
         seed = derive_seed(self.link.seed, "peer", shard=shard)
-        return replace(self.link, downlink=self.link.uplink, seed=seed)
+        return replace(self.link, downlink=self.link.uplink, seed=seed, among_peers=True)
