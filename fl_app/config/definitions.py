@@ -231,7 +231,8 @@ class Rounds(Section):
 class ParameterServer(Section):
     """The parameter server.
 
-    See [strategies](strategies.md#the-step).
+    These need [`strategy=parameter-server`](strategies.md#the-step). Those below `asynchronous`
+    need that too.
     """
 
     server_step: Annotated[
@@ -245,7 +246,7 @@ class ParameterServer(Section):
         _strategies(lambda cls: cls.node_targets and (cls.aggregates or cls.has_peers), Needs),
         Needs("a target-loss", lambda c: c.target_loss),
     ] = False
-    """The first node to reach `target-loss` hands its model to the rest."""
+    """The first node to reach `target-loss` hands its model to the rest, also in a consensus."""
     asynchronous: Annotated[bool, _PARAMETER_SERVER] = False
     """Apply updates as they arrive. A round is then one step of the server."""
     buffer_size: Annotated[PositiveCount, _NEEDS_ASYNCHRONOUS] = 1
@@ -278,7 +279,7 @@ class ParameterServer(Section):
 class Consensus(Section):
     """Consensus.
 
-    See [consensus](consensus.md).
+    These are for [`strategy=consensus`](consensus.md).
     """
 
     topology: Annotated[str, parsed_by(partial(_named, topologies.parse)), _USED_WITH_PEERS] = (
@@ -553,9 +554,8 @@ class Privacy(Section):
 class Evaluation(Section):
     """Evaluation and stopping.
 
-    Stopping never looks at the test set. Validation samples are drawn one by one, so where
-    neighbouring samples are alike, as radar frames are, validation accuracy runs above test
-    accuracy.
+    Stopping never looks at the test set. Of a log, the newest training samples validate. Other data
+    gives a random share, which scores too well if neighbouring samples are alike, as in a video.
     """
 
     evaluate_every: Count = 1
