@@ -63,7 +63,8 @@ def gather_resumed(folder: Path, overrides: Mapping[str, Any]) -> tuple[Config, 
         for key in keys_with(Flag.MOVABLE)
         if key in overrides and (path := absolute(overrides[key], "")).exists()
     }
-    values = {**start["config"], **overrides, **moved, "output-dir": str(folder), "resume": True}
+    values = overlaid(start["config"], overrides) | moved
+    values |= {"output-dir": str(folder), "resume": True}
     if "nodes" not in start:
         raise InputError(f"resume: the run in {folder} never met its nodes; start a new one")
     return load_config(values), start["nodes"]

@@ -54,6 +54,8 @@ from thinwire_link.common import notation
 from thinwire_link.common.records import MAX_EXAMPLES
 
 Columns = Annotated[str, BeforeValidator(joined)]
+_Codec = Annotated[str, parsed_by(lambda text: text and thinwire_link.parse(text)), Flag.CHANGEABLE]
+LINKS = ("uplink", "downlink")
 EVALUATIONS = ("self", "shared", "classes")
 
 
@@ -241,7 +243,8 @@ class Rounds(Section):
 class ParameterServer(Section):
     """The parameter server.
 
-    See [strategies](strategies.md#the-step).
+    These need [`strategy=parameter-server`](strategies.md#the-step). Those below `asynchronous`
+    need that too.
     """
 
     server_step: Annotated[
@@ -255,7 +258,7 @@ class ParameterServer(Section):
         _strategies(lambda cls: cls.node_targets and (cls.aggregates or cls.has_peers), Needs),
         Needs("a target-loss", lambda c: c.target_loss),
     ] = False
-    """The first node to reach `target-loss` hands its model to the rest."""
+    """The first node to reach `target-loss` hands its model to the rest, also in a consensus."""
     asynchronous: Annotated[bool, _PARAMETER_SERVER] = False
     """Apply updates as they arrive. A round is then one step of the server."""
     buffer_size: Annotated[PositiveCount, _NEEDS_ASYNCHRONOUS] = 1
@@ -288,7 +291,7 @@ class ParameterServer(Section):
 class Consensus(Section):
     """Consensus.
 
-    See [consensus](consensus.md).
+    These are for [`strategy=consensus`](consensus.md).
     """
 
     topology: Annotated[str, parsed_by(partial(_named, topologies.parse)), _USED_WITH_PEERS] = (
@@ -525,23 +528,28 @@ class Compression(Section):
     See [codecs](codecs.md).
     """
 
-    uplink: Annotated[str, parsed_by(thinwire_link.parse), _USED_WITH_CODECS] = "none"
-    """The codec from nodes to the server, or to their neighbours."""
-    downlink: Annotated[
-        str, parsed_by(thinwire_link.parse), _strategies(lambda cls: cls.aggregates, UsedWith)
-    ] = "none"
-    """The codec from the server to nodes."""
+    compression: Annotated[_Codec, Field(min_length=1), _USED_WITH_CODECS] = "none"
+    """The codec of both links. `auto` finds its own ratio, within any `auto(max_bytes=N)`."""
+    uplink: Annotated[_Codec, _USED_WITH_CODECS] = ""
+    """In place of `compression`, from nodes to the server or to their neighbours."""
+    downlink: Annotated[_Codec, _strategies(lambda cls: cls.aggregates, UsedWith)] = ""
+    """In place of `compression`, from the server to nodes."""
     error_feedback: Annotated[
         Literal["auto", "on", "off"] | float,
         number_or(("auto", "on", "off"), "a weight from 0 to 1", lambda x: 0 <= x <= 1),
         BeforeValidator(switch),
         _USED_WITH_CODECS,
-        Applies("a codec as uplink or downlink", lambda c: {c.uplink, c.downlink} != {"none"}),
+        Applies("a codec", lambda c: {c.uplink, c.downlink} != {"none"}),
     ] = "auto"
     """`auto`, `on`, `off`, or a weight from 0 to 1, for both links."""
     record_rates: Annotated[bool, _AGGREGATES] = False
     """Also record the uplink's [ideal rates and distortion](codecs.md#ideal-rates-and-distortion).
     """
+
+    def model_post_init(self, _context: Any) -> None:
+        """Give each link that has no codec that of `compression`."""
+        for key in LINKS:
+            object.__setattr__(self, key, getattr(self, key) or self.compression)
 
 
 class Privacy(Section):
@@ -560,9 +568,8 @@ class Privacy(Section):
 class Evaluation(Section):
     """Evaluation and stopping.
 
-    Stopping never looks at the test set. Validation samples are drawn one by one, so where
-    neighbouring samples are alike, as radar frames are, validation accuracy runs above test
-    accuracy.
+    Stopping never looks at the test set. Of a log, the newest training samples validate. Other data
+    gives a random share, which scores too well if neighbouring samples are alike, as in a video.
     """
 
     evaluate_every: Count = 1

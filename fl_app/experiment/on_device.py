@@ -19,6 +19,7 @@ from fl_app import migration
 from fl_app.config import Config
 from fl_app.experiment import DealtExperiment
 from fl_app.federation import replay
+from fl_app.federation.allowance import frame_bytes
 from fl_app.federation.folders import DeviceFolder, DeviceSettings
 from fl_app.federation.parcel import Parcel
 from fl_app.shelf import SHARED, TASK, Shelf
@@ -123,9 +124,13 @@ class DeviceExperiment(DealtExperiment):
 
     def link(self, nodes: int = 1) -> Link:
         """Return the link, with the device's own codec if it has one."""
-        link = super().link(nodes)
+        link = replace(super().link(nodes), allowance=self._allowance(nodes))
         own = self.settings.uplink
         return link.with_uplink(parse_built_in(own)) if own and not link.secure else link
+
+    def _allowance(self, nodes: int) -> int:
+        rounds = self.config.synchronous_rounds(self.config.nominal_active(nodes))
+        return frame_bytes(self.device.folder, self.settings.monthly_megabytes, rounds)
 
     @property
     def scaling(self) -> Scaling:
@@ -148,6 +153,7 @@ class DeviceExperiment(DealtExperiment):
             "uplink": settings.uplink or "",
             "least_nodes": settings.least_nodes,
             "metered": bool(settings.monthly_megabytes),
+            "allowance": self._allowance(nodes),
             "newest_version": self.shelf.orders().newest,
         }
         return super().node_info(number, nodes).model_copy(update=extra)

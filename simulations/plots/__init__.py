@@ -3,7 +3,14 @@
 One that has nothing to show raises `NothingToShow`, with the reason.
 """
 
-from simulations.plots.comparison import accuracy, best_for_bytes, disagreement, privacy, score
+from simulations.plots.comparison import (
+    accuracy,
+    best_for_bytes,
+    budget,
+    disagreement,
+    privacy,
+    score,
+)
 from simulations.plots.fleet import device_scores, versions
 from simulations.plots.last_model import confusion, node_errors, predictions, reconstruction_errors
 from simulations.plots.one_run import class_accuracy, label_counts, participation, topology
@@ -13,6 +20,7 @@ __all__ = [
     "NothingToShow",
     "accuracy",
     "best_for_bytes",
+    "budget",
     "class_accuracy",
     "confusion",
     "device_scores",

@@ -40,6 +40,7 @@ def test_the_lists_of_keys_follow_from_the_declarations():
         *("num-server-rounds", "round-timeout", "join-timeout", "quorum", "checkpoint-share"),
         *("output-dir", "base-dir", "resume", "federation", "ray-address", "dataset", "shards"),
         *("label", "engine", *INTERNAL, "test-dataset", "tensorboard"),
+        *("compression", "uplink", "downlink"),
     }
     assert set(INCIDENTAL) == {
         *("seed", "label", "output-dir", "base-dir", "resume", "checkpoint-share"),
