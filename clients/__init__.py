@@ -5,6 +5,10 @@ Only `clients.backend` imports TensorFlow, so data and settings are checked with
 
 import os
 import platform
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 def configure_tensorflow() -> None:
@@ -20,3 +24,23 @@ def configure_tensorflow() -> None:
     if platform.machine() == "x86_64":
         # TensorFlow enables oneDNN by itself on only some x86 CPUs; it speeds up the others too.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+
+@contextmanager
+def silence() -> Iterator[None]:
+    """Discard all output. The converter's native code writes straight to the file descriptors."""
+    streams = (sys.stdout, sys.stderr)
+    for stream in streams:
+        stream.flush()
+    kept = {number: os.dup(number) for number in (1, 2)}
+    try:
+        with open(os.devnull, "wb") as sink, warnings.catch_warnings(action="ignore"):
+            for number in kept:
+                os.dup2(sink.fileno(), number)
+            yield
+    finally:
+        for stream in streams:
+            stream.flush()
+        for number, copy in kept.items():
+            os.dup2(copy, number)
+            os.close(copy)

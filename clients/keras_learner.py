@@ -32,22 +32,24 @@ class KerasLearner(Learner):
         self.initial = {str(place): array for place, array in enumerate(self._weights())}
         self.layout = layout_of(self.model)
         self.has_own_loss = bool(self.model.loss)
-        self._spec = spec
+        self.spec = spec
 
     @property
     def network(self) -> keras.Model:
         """The network as its function or file gave it, without what is wrapped around it."""
         self.model.set_weights(list(self.initial.values()))
         [inner] = (layer for layer in self.model.layers if isinstance(layer, keras.Model))
-        return inner.layers[-1] if self._spec.input_shapes else inner
+        return inner.layers[-1] if self.spec.input_shapes else inner
 
     @cached_property
-    def _trainer(self) -> Trainer:
+    def trainer(self) -> Trainer:
+        """The compiled training loop."""
         kind = PrivateTrainer if self.train_config.privacy else Trainer
         return kind(self.model, self.task, self.train_config)
 
     @cached_property
-    def _evaluator(self) -> Evaluator:
+    def evaluator(self) -> Evaluator:
+        """The compiled scoring."""
         return Evaluator(self.model, self.task, class_weights=self.train_config.class_weights)
 
     def _weights(self) -> list[NDArray]:
@@ -60,7 +62,7 @@ class KerasLearner(Learner):
 
     def check(self) -> None:
         """Take a gradient and save the model, and see that DP-SGD could train it."""
-        check_usable(self.model, self._spec)
+        check_usable(self.model, self.spec)
         if self.train_config.privacy:
             check_private(self.model)
 
@@ -68,9 +70,9 @@ class KerasLearner(Learner):
         self, weights: Arrays, state: Arrays | None, batches: Batches, rng: np.random.Generator
     ) -> Trained:
         """Run the compiled training loop."""
-        self._trainer.start(weights, state, rng)
-        loss = self._trainer.train(batches.fetch, batches.positions, batches.rates)
-        return Trained(self._weights(), self._trainer.optimizer_state(), loss)
+        self.trainer.start(weights, state, rng)
+        loss = self.trainer.train(batches.fetch, batches.positions, batches.rates)
+        return Trained(self._weights(), self.trainer.optimizer_state(), loss)
 
     def train_privately(
         self,
@@ -81,9 +83,9 @@ class KerasLearner(Learner):
         noise: Noise,
     ) -> Trained:
         """Run the compiled loop of DP-SGD."""
-        assert isinstance(self._trainer, PrivateTrainer)
-        self._trainer.start(weights, state, rng)
-        self._trainer.train_privately(
+        assert isinstance(self.trainer, PrivateTrainer)
+        self.trainer.start(weights, state, rng)
+        self.trainer.train_privately(
             batches.fetch,
             batches.positions,
             batches.rates,
@@ -91,36 +93,36 @@ class KerasLearner(Learner):
             noise=noise.multiplier,
             stream=noise.stream,
         )
-        return Trained(self._weights(), self._trainer.optimizer_state())
+        return Trained(self._weights(), self.trainer.optimizer_state())
 
     def gradient(
         self, weights: Arrays, x: NDArray, y: NDArray, rng: np.random.Generator
     ) -> list[NDArray]:
         """Return the gradient, with dropout drawn from `rng`."""
-        self._trainer.start(weights, None, rng)
-        return self._trainer.gradient(x, y)
+        self.trainer.start(weights, None, rng)
+        return self.trainer.gradient(x, y)
 
     def with_statistics(
         self, weights: Arrays, batches: Sequence[NDArray], rng: np.random.Generator
     ) -> list[NDArray]:
         """Set each layer's statistics to their mean over the batches."""
-        self._trainer.start(weights, None, rng)
-        self._trainer.take_statistics(batches)
+        self.trainer.start(weights, None, rng)
+        self.trainer.take_statistics(batches)
         return self._weights()
 
     def answering(self, weights: Arrays) -> Callable[[NDArray, NDArray], Answers]:
         """Give the model these weights."""
         set_weights(self.model, weights)
-        return self._evaluator.answers
+        return self.evaluator.answers
 
     def losses_of(self, x: NDArray, y: NDArray, outputs: NDArray) -> Answers:
         """Apply the model's loss."""
-        return self._evaluator.losses_of(x, y, outputs)
+        return self.evaluator.losses_of(x, y, outputs)
 
     def save(self, weights: Arrays, path: Path) -> None:
         """Write a `.keras` file that takes raw samples."""
         set_weights(self.model, weights)
-        for_user(self.model, self._spec.input_shapes).save(path)
+        for_user(self.model, self.spec.input_shapes).save(path)
 
 
 def layout_of(model: keras.Model) -> ModelLayout:

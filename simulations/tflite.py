@@ -2,13 +2,10 @@
 
 import itertools
 import json
-import os
 import re
-import sys
 import tempfile
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+import clients
 from clients.models import saved
 from clients.models.from_python import custom_objects_of
 from fl_app.run_folder import ALARMS, MODEL, TASK, RunFolder
@@ -46,7 +44,7 @@ def files(folder: RunFolder) -> Iterator[tuple[str, bytes]]:
     if not (path := folder.path / MODEL).is_file():
         raise InputError(f"{folder.path} has no {MODEL}")
     saved.check(path, remote=False)
-    with _silence():
+    with clients.silence():
         model = _load(path)
         if len(model.inputs) > 1:  # Its last layer takes the inputs joined.
             model = model.layers[-1]
@@ -58,26 +56,6 @@ def files(folder: RunFolder) -> Iterator[tuple[str, bytes]]:
     yield TASK, json.dumps(folder.description(), indent=2).encode()
     if (folder.path / ALARMS).exists():
         yield ALARMS, (folder.path / ALARMS).read_bytes()
-
-
-@contextmanager
-def _silence() -> Iterator[None]:
-    """Discard all output. The converter's native code writes straight to the file descriptors."""
-    streams = (sys.stdout, sys.stderr)
-    for stream in streams:
-        stream.flush()
-    kept = {number: os.dup(number) for number in (1, 2)}
-    try:
-        with open(os.devnull, "wb") as sink, warnings.catch_warnings(action="ignore"):
-            for number in kept:
-                os.dup2(sink.fileno(), number)
-            yield
-    finally:
-        for stream in streams:
-            stream.flush()
-        for number, copy in kept.items():
-            os.dup2(copy, number)
-            os.close(copy)
 
 
 def _load(path: Path) -> Any:

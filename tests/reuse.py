@@ -34,14 +34,14 @@ class ReusingLearner(KerasLearner):
         vars(self).update(vars(first), train_config=train_config)
 
     @cached_property
-    def _trainer(self):
+    def trainer(self):
         traced = replace(self.train_config, **_OUTSIDE_THE_GRAPH)
-        return _once((self._key, repr(traced)), lambda: KerasLearner._trainer.func(self))
+        return _once((self._key, repr(traced)), lambda: KerasLearner.trainer.func(self))
 
     @cached_property
-    def _evaluator(self):
+    def evaluator(self):
         key = self._key, self.train_config.class_weights
-        return _once(key, lambda: KerasLearner._evaluator.func(self))
+        return _once(key, lambda: KerasLearner.evaluator.func(self))
 
     def check(self):
         _once((self._key, "check", bool(self.train_config.privacy)), super().check)

@@ -68,7 +68,7 @@ class PrivateTrainer(Trainer):
         return self._noise_by_weight
 
     def _sample_losses(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        losses = self._losses(x, y)[0]
+        losses = self.losses(x, y)[0]
         return tf.reduce_mean(losses, axis=list(range(1, losses.shape.rank)))
 
     def _private_steps(

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from clients.backend import tf
 from clients.models.choice import channels_first, network_shape
 
 
@@ -45,10 +44,23 @@ def augment(samples: NDArray, changes: Changes, scale: Sequence[float]) -> NDArr
     images[changes.flip_up_down] = images[changes.flip_up_down, ::-1]
     images = np.clip(images + changes.brightness[:, None, None, None], 0, 1)
     if images.shape[-1] == 3:
-        hsv = np.array(tf.image.rgb_to_hsv(images))
-        hsv[..., 0] = (hsv[..., 0] + changes.hue[:, None, None]) % 1
-        images = np.asarray(tf.image.hsv_to_rgb(hsv))
+        images = _with_hue_turned(images, changes.hue[:, None, None, None])
     mean = images.mean(axis=(1, 2), keepdims=True)
     images = np.clip(mean + (images - mean) * changes.contrast[:, None, None, None], 0, 1)
     images = images * span + low
     return np.asarray(np.moveaxis(images, -1, 1) if planar else images.reshape(samples.shape))
+
+
+def _with_hue_turned(images: NDArray, turns: NDArray) -> NDArray:
+    """Rotate the hue of RGB images, and keep their saturation and value.
+
+    >>> _with_hue_turned(np.array([1.0, 0.5, 0.5]), np.array(1 / 3)).tolist()
+    [0.5, 1.0, 0.5]
+    """
+    value = images.max(axis=-1, keepdims=True)
+    chroma = value - images.min(axis=-1, keepdims=True)
+    largest = images.argmax(axis=-1, keepdims=True)
+    after, before = (np.take_along_axis(images, (largest + n) % 3, -1) for n in (1, 2))
+    sixths = 2 * largest + (after - before) / np.where(chroma > 0, chroma, 1) + 6 * turns
+    places = (sixths + np.array([5, 3, 1])) % 6
+    return np.asarray(value - chroma * np.clip(np.minimum(places, 4 - places), 0, 1), np.float32)

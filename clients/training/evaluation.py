@@ -33,12 +33,16 @@ class Evaluator:
         return self._scored(x, y, self.model(x, training=False))
 
     def _scored(self, x: tf.Tensor, y: tf.Tensor, outputs: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        reported, trained = self.sample_losses(x, y, outputs)
+        return tf.cast(outputs, tf.float32), tf.reduce_sum(tf.cast(reported, tf.float64)), trained
+
+    def sample_losses(self, x: tf.Tensor, y: tf.Tensor, outputs: tf.Tensor) -> list[tf.Tensor]:
+        """Return each sample's loss as it is reported, and as training weighs it."""
         trained, reported = self._loss_function(x, y, outputs)
         trained = tf.reshape(trained, (tf.shape(x)[0], -1))
         if self._class_weights:
             trained *= tf.reshape(self.task.balanced_weights(y), (tf.shape(x)[0], -1))
-        total = tf.reduce_sum(tf.cast(reported, tf.float64))
-        return tf.cast(outputs, tf.float32), total, tf.reduce_mean(trained, axis=1)
+        return [reported, tf.reduce_mean(trained, axis=1)]
 
     def answers(self, x: NDArray, y: NDArray) -> Answers:
         """Return the model's outputs for a batch, and their losses."""

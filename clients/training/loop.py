@@ -65,7 +65,7 @@ class Trainer:
         self._optimizer.build(model.trainable_variables)
         self._fresh_optimizer = self.optimizer_state()
         weights = {id(weight) for weight in model.weights}
-        self._random_states = [v for v in model.variables if id(v) not in weights]
+        self.random_states = [v for v in model.variables if id(v) not in weights]
         sample_shape = tuple(model.input_shape[1:])
         self._chunk_steps = max(
             1, _CHUNK_VALUES // (train_config.batch_size * math.prod(sample_shape))
@@ -91,8 +91,8 @@ class Trainer:
         for weight, anchor in self._anchors:
             anchor.assign(weight.value)
         assign(self._optimizer.variables, optimizer_state or self._fresh_optimizer)
-        seeds = [np.array([rng.integers(2**31), 0], state.dtype) for state in self._random_states]
-        assign(self._random_states, seeds)
+        seeds = [np.array([rng.integers(2**31), 0], state.dtype) for state in self.random_states]
+        assign(self.random_states, seeds)
 
     def train(
         self,
@@ -153,7 +153,7 @@ class Trainer:
         pairs = zip(tape.gradient(loss, weights), weights, strict=True)
         return [tf.zeros_like(w) if g is None else tf.convert_to_tensor(g) for g, w in pairs]
 
-    def _losses(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def losses(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Return the examples' losses as training weighs them, and as they are reported."""
         losses, reported = self._loss_function(x, y, self.model(x, training=True))
         if self._config.class_weights:
@@ -163,7 +163,7 @@ class Trainer:
 
     def _loss(self, x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Return what training minimizes, and each example's loss as it is reported."""
-        losses, reported = self._losses(x, y)
+        losses, reported = self.losses(x, y)
         penalties = [tf.cast(tf.reduce_sum(p), tf.float32) for p in self.model.losses]
         return tf.add_n([tf.reduce_mean(losses), *penalties]), reported
 

@@ -1,8 +1,11 @@
-"""The optimizers by name. They describe Keras optimizers without importing Keras."""
+"""The optimizers by name. Each describes a Keras optimizer, and takes its step in NumPy."""
 
+import math
 from dataclasses import asdict
 from typing import Annotated, Any, ClassVar
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
@@ -23,6 +26,19 @@ class Optimizer:
         """Return what `keras.optimizers.get` takes."""
         return {"class_name": type(self).__name__, "config": asdict(self) | common}
 
+    def slots(self, weight: NDArray) -> list[NDArray]:
+        """Return what it keeps for an array, as it is before the first step."""
+        return [np.zeros_like(weight), np.zeros_like(weight)]
+
+    def step(self, weight: NDArray, gradient: NDArray, slots: list[NDArray], rate: float, count: int) -> None:
+        """Take step number `count`, from 1. This changes the weight, the gradient and the slots."""
+        if decay := getattr(self, "weight_decay", None):
+            weight *= 1 - decay * rate
+        weight -= self._descent(gradient, slots, rate, count)
+
+    def _descent(self, gradient: NDArray, slots: list[NDArray], rate: float, count: int) -> NDArray:
+        raise NotImplementedError
+
 
 @dataclass(frozen=True, kw_only=True)
 class SGD(Optimizer):
@@ -33,6 +49,19 @@ class SGD(Optimizer):
     nesterov: bool = False
     weight_decay: Positive | None = None
 
+    def slots(self, weight: NDArray) -> list[NDArray]:
+        """Return the velocity, if there is momentum."""
+        return [np.zeros_like(weight)] if self.momentum else []
+
+    def _descent(self, gradient: NDArray, slots: list[NDArray], rate: float, count: int) -> NDArray:
+        gradient *= rate
+        if not self.momentum:
+            return gradient
+        [velocity] = slots
+        velocity *= self.momentum
+        velocity += gradient
+        return self.momentum * velocity + gradient if self.nesterov else velocity
+
 
 @dataclass(frozen=True, kw_only=True)
 class Adam(Optimizer):
@@ -41,6 +70,13 @@ class Adam(Optimizer):
     beta_1: Decay = 0.9
     beta_2: Decay = 0.999
     epsilon: Positive = 1e-7
+
+    def _descent(self, gradient: NDArray, slots: list[NDArray], rate: float, count: int) -> NDArray:
+        mean, square = slots
+        mean += (1 - self.beta_1) * (gradient - mean)
+        square += (1 - self.beta_2) * (np.square(gradient) - square)
+        unbiased = rate * math.sqrt(1 - self.beta_2**count) / (1 - self.beta_1**count)
+        return np.asarray(unbiased * mean / (np.sqrt(square) + self.epsilon))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +94,13 @@ class RMSprop(Optimizer):
     momentum: Decay = 0.0
     epsilon: Positive = 1e-7
 
+    def _descent(self, gradient: NDArray, slots: list[NDArray], rate: float, count: int) -> NDArray:
+        square, velocity = slots
+        square += (1 - self.rho) * (np.square(gradient) - square)
+        velocity *= self.momentum
+        velocity += rate * gradient / np.sqrt(square + self.epsilon)
+        return velocity
+
 
 @dataclass(frozen=True, kw_only=True)
 class Adagrad(Optimizer):
@@ -65,6 +108,14 @@ class Adagrad(Optimizer):
 
     initial_accumulator_value: Positive = 0.1
     epsilon: Positive = 1e-7
+
+    def slots(self, weight: NDArray) -> list[NDArray]:
+        """Return the sum."""
+        return [np.full_like(weight, self.initial_accumulator_value)]
+
+    def _descent(self, gradient: NDArray, slots: list[NDArray], rate: float, count: int) -> NDArray:
+        slots[0] += np.square(gradient)
+        return np.asarray(rate * gradient / np.sqrt(slots[0] + self.epsilon))
 
 
 OPTIMIZERS = {kind.__name__.lower(): kind for kind in (SGD, Adam, AdamW, RMSprop, Adagrad)}
