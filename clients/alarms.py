@@ -14,7 +14,6 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit
 
 from clients.data.scaling import MOST_CHANNELS
 from clients.data.windows import Samples, Windows, subset
@@ -268,6 +267,20 @@ def _reach(distances: NDArray, independent: NDArray) -> NDArray:
     constant gets next to none.
     """
     chance = _FALSE_ALARMS / 2 / distances.shape[1]
-    factor = -stdtrit(np.maximum(independent - 1, 1), chance) * np.sqrt(1 + 1 / independent)
+    quantiles = [_student_quantile(max(count - 1, 1), chance) for count in independent]
+    factor = quantiles * np.sqrt(1 + 1 / independent)
     seen = np.quantile(np.abs(distances), 1 - _OUTLIERS, axis=0, method="higher")
     return np.asarray(np.maximum(factor * distances.std(axis=0), 1.05 * seen) + 1e-30)
+
+
+def _student_quantile(degrees: float, chance: float) -> float:
+    """Return what Student's t exceeds with a small `chance`. SciPy would add 140 MB to a device.
+
+    >>> [round(_student_quantile(degrees, 0.001), 2) for degrees in (1, 10, 1e6)]
+    [318.31, 4.14, 3.09]
+    """
+    logs = np.linspace(-15, 40, 55_001)
+    t = np.exp(logs)
+    masses = t * np.exp(-(degrees + 1) / 2 * np.log1p(t**2 / degrees))
+    tails = np.cumsum(masses[::-1]) - masses[::-1] / 2
+    return float(np.exp(np.interp(2 * chance * tails[-1], tails, logs[::-1])))

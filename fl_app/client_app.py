@@ -12,7 +12,8 @@ from fl_app.client import device_state, failures, versions
 from fl_app.client.node import Node
 from fl_app.client.peer_node import PeerNode
 from fl_app.client.worker import identity, worker_for
-from fl_app.experiment import ranges
+from fl_app.experiment import programs, ranges
+from fl_app.experiment.on_device import DeviceExperiment
 from fl_app.federation import handover
 from fl_app.federation.folders import RESIDENT, DeviceFolder
 from strategies.asynchronous.compensation import CompensationMod
@@ -53,7 +54,7 @@ app = ClientApp(mods=[brief_errors, device_state.enveloped])
 def node_info(message: Message, context: Context) -> Message:
     """Say which shard this node holds. A device first gets ready, outside any round's deadline."""
     worker = worker_for(context)
-    if context.node_config.get(RESIDENT):
+    if context.node_config.get(RESIDENT) and not worker.experiment.needs_program:
         worker.link.check_fits(worker.initial)
     info = worker.experiment.node_info(*identity(context))
     if worker.config.dp_sgd:
@@ -62,6 +63,19 @@ def node_info(message: Message, context: Context) -> Message:
         (budget := PrivacyBudget(worker, context)).check_run()
         info = info.model_copy(update={"epsilon": budget.earlier_epsilon})
     return info.reply_to(message)
+
+
+@app.query(programs.ACTION)
+def program(message: Message, context: Context) -> Message:
+    """Take the program with which a device trains without TensorFlow, and get ready."""
+    worker = worker_for(context)
+    sent = programs.from_content(message.content)
+    if sent and isinstance(worker.experiment, DeviceExperiment):
+        worker.experiment.keep_program(sent)
+        worker.forget_model()
+    worker.experiment.check_model()
+    worker.link.check_fits(worker.initial)
+    return Message(RecordDict(), reply_to=message)
 
 
 @app.query("range")

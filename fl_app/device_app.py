@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import queue
+import resource
 import socket
 import threading
 from typing import BinaryIO
@@ -22,6 +23,8 @@ from thinwire_link.common.flower_internals import act_as_server
 
 _QUIET_SECONDS = 2.0
 """After so long without a request, what was too costly to save in each round is saved."""
+_MOST_LITERT_BYTES = 1 << 32
+"""A graph may compute the sizes of its tensors, so the process itself has a limit."""
 _Item = tuple[int, bytes, bytes]
 
 
@@ -33,6 +36,8 @@ def main(descriptor: int) -> None:
     act_as_server(run_id=1)
     context, has_news = _context(inbox.get()[1], RecordDict()), False
     with contextlib.suppress(Exception):  # The first request meets the error again, and reports it.
+        if worker_for(context).experiment.uses_litert:
+            resource.setrlimit(resource.RLIMIT_DATA, (_MOST_LITERT_BYTES, _MOST_LITERT_BYTES))
         _ = worker_for(context).mod
     while True:
         try:

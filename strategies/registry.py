@@ -37,6 +37,8 @@ class NodeInfo(BaseModel, frozen=True, strict=True):
     """Its examples of each class, where the server cannot know them."""
     newest_version: int = Field(default=0, ge=0, lt=2**30)
     """Of the run's model, among those that a device keeps."""
+    program: str = Field(default="", max_length=64)
+    """Of a device that trains with LiteRT: the hash of the program that it has."""
     uplink: str = Field(default="", max_length=200)
     """A device's own codec, in place of the run's."""
     metered: bool = False
@@ -50,7 +52,15 @@ class NodeInfo(BaseModel, frozen=True, strict=True):
 
     def reply_to(self, message: Message) -> Message:
         """Return this as the reply to the query."""
-        optional = ("labels", "newest_version", "uplink", "metered", "epsilon", "least_nodes")
+        optional = (
+            "labels",
+            "newest_version",
+            "program",
+            "uplink",
+            "metered",
+            "epsilon",
+            "least_nodes",
+        )
         fields = self.model_dump(exclude={key for key in optional if not getattr(self, key)})
         if not self.metered:
             del fields["allowance"]
@@ -87,6 +97,8 @@ class NodeRegistry(Saved):
         """The shards that will never have a node."""
         self.on_refusal: Callable[[int, str], None] = lambda node, cause: None
         """Called with the id of each node that is refused, and the cause."""
+        self.on_admission: Callable[[], None] = lambda: None
+        """Called once nodes have been admitted, before they get any other message."""
         self._reported: list[int] = []
         self._asked: set[int] = set()
         self._duplicates: dict[int, NodeInfo] = {}
@@ -194,6 +206,8 @@ class NodeRegistry(Saved):
                 except FederationError as error:
                     refusals.append(str(error))
                     self.on_refusal(node, str(error))
+        if replies:
+            self.on_admission()
         return sorted(refusals)
 
     def _ask_and_go_on(self, grid: Grid, queries: dict[int, Message]) -> dict[int, Message]:

@@ -8,7 +8,8 @@ import pandas as pd
 from clients import tasks
 from clients.alarms import Alarms
 from fl_app import migration
-from fl_app.shelf import ALARMS, MODEL, TASK, Shelf
+from fl_app.federation import kept_models
+from fl_app.shelf import ALARMS, MODEL, PROGRAM, TASK, Shelf
 from simulations import tflite
 from strategies.text_file import read_json
 from thinwire.prediction import KerasLoader, Predictor
@@ -70,9 +71,12 @@ def _read(folder: Path, loader: KerasLoader) -> Predictor:
         raise InputError(f"{folder} has no {TASK}; export the run again")
     description = migration.description(read_json(folder / TASK))
     alarms = Alarms.read(folder / ALARMS) if (folder / ALARMS).exists() else None
+    task = tasks.restored(description["task"])
+    shape = tuple(description.get("sample_shape", ()))
+    if (folder / PROGRAM).exists():
+        return Predictor(kept_models.on_litert(folder, task), shape, description, alarms)
     if (folder / MODEL).exists():
         return Predictor.of_keras(loader.load(folder / MODEL), description, alarms)
     if (folder / tflite.FILE).exists():
         return Predictor.of_litert(folder / tflite.FILE, description, alarms)
-    baseline = tasks.restored(description["task"]).baseline_outputs
-    return Predictor(baseline, tuple(description["sample_shape"]), description, alarms)
+    return Predictor(task.baseline_outputs, shape, description, alarms)

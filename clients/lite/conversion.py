@@ -45,7 +45,9 @@ def converted(learner: KerasLearner, recipe: str, x: NDArray, y: NDArray) -> Pro
             program = _program(learner, recipe)
         check(program, learner, x, y)
     except Exception as error:
-        raise InputError(f"LiteRT cannot train the model: {_cause(error, learner.model)}") from error
+        raise InputError(
+            f"LiteRT cannot train the model: {_cause(error, learner.model)}"
+        ) from error
     return program
 
 
@@ -66,7 +68,10 @@ def _program(learner: KerasLearner, recipe: str) -> Program:
     model = learner.model
     size = learner.train_config.batch_size
     arrays = [tf.TensorSpec(weight.shape, weight.dtype) for weight in model.weights]
-    x, y = (tf.TensorSpec((size, *each.shape[1:]), each.dtype) for each in signature(model, learner.task))
+    x, y = (
+        tf.TensorSpec((size, *each.shape[1:]), each.dtype)
+        for each in signature(model, learner.task)
+    )
     batch = [*arrays, x, y, tf.TensorSpec((size,), tf.float32)]
     step = _Step(learner)
     others = tf.TensorSpec((size, *model.output_shape[1:]), tf.float32)
@@ -81,7 +86,9 @@ def _program(learner: KerasLearner, recipe: str) -> Program:
         for array, draw, offset in zip(first, _draws(learner), offsets, strict=True)
     ]
     pairs = zip(described, first, strict=True)
-    parts["first"] = b"".join((a.seeded() ^ np.frombuffer(w.tobytes(), "u1")).tobytes() for a, w in pairs)
+    parts["first"] = b"".join(
+        (a.seeded() ^ np.frombuffer(w.tobytes(), "u1")).tobytes() for a, w in pairs
+    )
     layout = learner.layout
     norms = zip(layout.statistics, inspection.batch_norms(model), strict=True)
     header = Header(
@@ -156,7 +163,9 @@ class _Step:
         trained = [array for n, array in enumerate(arrays) if str(n) not in layout.exact]
         found = iter(tf.gradients(loss, trained, unconnected_gradients="zero"))
         outputs = [
-            tf.convert_to_tensor(scope.get_current_value(weight) if str(n) in layout.exact else next(found))
+            tf.convert_to_tensor(
+                scope.get_current_value(weight) if str(n) in layout.exact else next(found)
+            )
             for n, weight in enumerate(model.weights)
             if str(n) not in layout.frozen
         ]
@@ -206,7 +215,11 @@ def _without_copies(is_real: Tensor) -> Any:
         if mask is not None:
             weights *= tf.cast(mask, tf.float32)[..., None]
         axes = layer._reduction_axes
-        weights /= tf.reduce_sum(weights) * np.prod([values.shape[n] for n in axes]) / np.prod(weights.shape)
+        weights /= (
+            tf.reduce_sum(weights)
+            * np.prod([values.shape[n] for n in axes])
+            / np.prod(weights.shape)
+        )
         mean = tf.reduce_sum(values * weights, axes, keepdims=True)
         variance = tf.reduce_sum(tf.square(values - tf.stop_gradient(mean)) * weights, axes)
         return tf.reshape(mean, variance.shape), variance
@@ -222,13 +235,19 @@ def _draws(learner: KerasLearner) -> list[Draw | None]:
         values = draw(**given)
         if tf.executing_eagerly() and values.dtype == tf.float32:
             shift = np.float32(given.get("mean", given.get("minval", 0)))
-            scale = given["stddev"] if "stddev" in given else np.float32(given.get("maxval", 1)) - shift
+            scale = (
+                given["stddev"] if "stddev" in given else np.float32(given.get("maxval", 1)) - shift
+            )
             seed = tuple(np.asarray(given["seed"]).tolist())
-            by_values[values.numpy().tobytes()[:64]] = Draw(distribution=distribution, seed=seed, scale=float(scale), shift=float(shift))
+            by_values[values.numpy().tobytes()[:64]] = Draw(
+                distribution=distribution, seed=seed, scale=float(scale), shift=float(shift)
+            )
         return values
 
     names = {f"stateless_{name}": name for name in philox.DISTRIBUTIONS}
-    recorders = {key: partial(recording, name, getattr(tf.random, key)) for key, name in names.items()}
+    recorders = {
+        key: partial(recording, name, getattr(tf.random, key)) for key, name in names.items()
+    }
     with mock.patch.multiple(tf.random, **recorders):  # type: ignore[call-overload]
         build_model(learner.spec)
     return [by_values.get(array.tobytes()[:64]) for array in learner.initial.values()]
@@ -268,15 +287,23 @@ def check(program: Program, learner: KerasLearner, x: NDArray, y: NDArray) -> No
         raise InputError("its first weights differ from Keras'")
     rng = np.random.default_rng(0)
     weights = [
-        array if name in learner.layout.exact else array + rng.normal(0, 0.01, array.shape).astype("f4")
+        array
+        if name in learner.layout.exact
+        else array + rng.normal(0, 0.01, array.shape).astype("f4")
         for name, array in learner.initial.items()
     ]
     short = slice(max(learner.train_config.batch_size - 1, 1))
-    ours, theirs = (_results(each, weights, np.float32(x[short]), y[short]) for each in (lite, learner))
+    ours, theirs = (
+        _results(each, weights, np.float32(x[short]), y[short]) for each in (lite, learner)
+    )
     names = [weight.path for weight in learner.model.trainable_weights]
-    for kind, (found, wanted) in zip(("gradient", "answers"), zip(ours, theirs, strict=True), strict=True):
+    for kind, (found, wanted) in zip(
+        ("gradient", "answers"), zip(ours, theirs, strict=True), strict=True
+    ):
         errors = [np.linalg.norm(a - b) for a, b in zip(found, wanted, strict=True)]
-        if not np.linalg.norm(errors) <= _TOLERANCE * np.linalg.norm(list(map(np.linalg.norm, wanted))):
+        if not np.linalg.norm(errors) <= _TOLERANCE * np.linalg.norm(
+            list(map(np.linalg.norm, wanted))
+        ):
             place = f" of {names[int(np.argmax(errors))]}" if kind == "gradient" else ""
             raise InputError(f"its {kind}{place} would differ from TensorFlow's")
 

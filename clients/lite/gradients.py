@@ -54,7 +54,9 @@ def _bias_add(op: Any, grad: Tensor) -> list[Tensor]:
     return [grad, tf.reduce_sum(rows, axis=0)]
 
 
-def _spread(values: Tensor, shape: Sequence[int], starts: Sequence[int], steps: Sequence[int]) -> Tensor:
+def _spread(
+    values: Tensor, shape: Sequence[int], starts: Sequence[int], steps: Sequence[int]
+) -> Tensor:
     """Return zeros of a `shape`, with the values at these starts and steps along each axis."""
     for axis, step in enumerate(steps):
         if step > 1:
@@ -62,7 +64,9 @@ def _spread(values: Tensor, shape: Sequence[int], starts: Sequence[int], steps: 
             rows = tf.reshape(values, (math.prod(sizes[: axis + 1]), 1, -1))
             sizes[axis] *= step
             values = tf.reshape(tf.pad(rows, [(0, 0), (0, step - 1), (0, 0)]), sizes)
-    values = tf.slice(values, [0] * len(shape), np.minimum(values.shape, np.subtract(shape, starts)))
+    values = tf.slice(
+        values, [0] * len(shape), np.minimum(values.shape, np.subtract(shape, starts))
+    )
     after = np.subtract(shape, starts) - values.shape
     return tf.pad(values, np.column_stack([starts, after]))
 
@@ -71,10 +75,15 @@ def _spread(values: Tensor, shape: Sequence[int], starts: Sequence[int], steps: 
 def _strided_slice(op: Any, grad: Tensor) -> list[Tensor | None]:
     """Find what the slice takes along each axis, by applying it to the values' places."""
     shape = tuple(op.inputs[0].shape)
-    masks = {f"{n}_mask": op.get_attr(f"{n}_mask") for n in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")}
+    masks = {
+        f"{n}_mask": op.get_attr(f"{n}_mask")
+        for n in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+    }
     bounds = [tf.get_static_value(each) for each in op.inputs[1:]]
     with tf.init_scope():
-        taken = tf.strided_slice(np.arange(math.prod(shape)).reshape(shape), *bounds, **masks).numpy()
+        taken = tf.strided_slice(
+            np.arange(math.prod(shape)).reshape(shape), *bounds, **masks
+        ).numpy()
     places = [np.unique(each) for each in np.unravel_index(taken, shape)]
     steps = [int(np.diff(each)[0]) if len(each) > 1 else 1 for each in places]
     block = tf.reshape(grad, list(map(len, places)))
@@ -84,20 +93,33 @@ def _strided_slice(op: Any, grad: Tensor) -> list[Tensor | None]:
 class _Windows:
     """The windows of a convolution or a pooling, over its padded images."""
 
-    def __init__(self, sides: Sequence[int], size: Sequence[int], strides: Sequence[int], padding: str, dilations: Sequence[int] = (1, 1)) -> None:
+    def __init__(
+        self,
+        sides: Sequence[int],
+        size: Sequence[int],
+        strides: Sequence[int],
+        padding: str,
+        dilations: Sequence[int] = (1, 1),
+    ) -> None:
         self._sides = np.array(sides)
         self._strides = np.array(strides)
-        self.offsets = [np.multiply(each, dilations) for each in itertools.product(*map(range, size))]
+        self.offsets = [
+            np.multiply(each, dilations) for each in itertools.product(*map(range, size))
+        ]
         starts = self._sides - (0 if padding == "SAME" else self.offsets[-1])
         self._counts = -(-starts // self._strides)
-        lacking = np.maximum((self._counts - 1) * self._strides + self.offsets[-1] + 1 - self._sides, 0)
+        lacking = np.maximum(
+            (self._counts - 1) * self._strides + self.offsets[-1] + 1 - self._sides, 0
+        )
         self._padding = [(0, 0), *((n // 2, n - n // 2) for n in lacking.tolist()), (0, 0)]
 
     @classmethod
     def of(cls, op: Any, size: Sequence[int], dilations: Sequence[int] = (1, 1)) -> "_Windows":
         """Return those of an operation."""
         strides = op.get_attr("strides")[1:3]
-        return cls(op.inputs[0].shape[1:3], size, strides, op.get_attr("padding").decode(), dilations)
+        return cls(
+            op.inputs[0].shape[1:3], size, strides, op.get_attr("padding").decode(), dilations
+        )
 
     def taps(self, images: Tensor, fill: float = 0.0) -> Iterator[Tensor]:
         """Yield, for each place in a window, the value that every window has there."""
@@ -107,7 +129,9 @@ class _Windows:
         before = [before for before, _ in self._padding]
         shape = np.array([count, *(blocks * self._strides), channels])
         after = np.maximum(shape - before - images.shape, 0)
-        padded = tf.slice(tf.pad(images, np.column_stack([before, after]), constant_values=fill), [0] * 4, shape)
+        padded = tf.slice(
+            tf.pad(images, np.column_stack([before, after]), constant_values=fill), [0] * 4, shape
+        )
         grid = tf.reshape(padded, (count, blocks[0], tall, blocks[1], wide * channels))
         for row, column in self.offsets:
             start = [0, row // tall, row % tall, column // wide, column % wide * channels]
@@ -124,12 +148,18 @@ class _Windows:
             # The windows are tiles, so the parts need only be interleaved.
             lines = [tf.concat(parts[n : n + wide], axis=3) for n in range(0, len(parts), wide)]
             lines = [tf.reshape(line, (count * rows, -1)) for line in lines]
-            tiled = tf.reshape(tf.concat(lines, axis=1), (count, rows * tall, columns * wide, channels))
+            tiled = tf.reshape(
+                tf.concat(lines, axis=1), (count, rows * tall, columns * wide, channels)
+            )
             total = _spread(tiled, shape, [0] * 4, [1] * 4)
         else:
             pairs = zip(parts, self.offsets, strict=True)
-            total = sum(_spread(part, shape, [0, *first, 0], [1, tall, wide, 1]) for part, first in pairs)
-        return tf.slice(total, [before for before, _ in self._padding], [count, *self._sides.tolist(), channels])
+            total = sum(
+                _spread(part, shape, [0, *first, 0], [1, tall, wide, 1]) for part, first in pairs
+            )
+        return tf.slice(
+            total, [before for before, _ in self._padding], [count, *self._sides.tolist(), channels]
+        )
 
 
 @_of("MaxPool")
@@ -157,14 +187,22 @@ def _average_pool(op: Any, grad: Tensor) -> Tensor:
     return windows.gathered([grad / inside] * len(windows.offsets))
 
 
-def convolution(images: Tensor, kernel: Tensor, strides: Any, padding: str, data_format: str, dilations: Any) -> Tensor:
+def convolution(
+    images: Tensor, kernel: Tensor, strides: Any, padding: str, data_format: str, dilations: Any
+) -> Tensor:
     """Do as `tf.nn.convolution`, by products of matrices in which each window is a row."""
     if len(images.shape) == 3:
         pairs = [(1, *np.ravel(each)) for each in (strides, dilations)]
         return convolution(images[:, None], kernel[None], pairs[0], padding, "", pairs[1])[:, 0]
     if len(images.shape) != 4 or images.shape[-1] != kernel.shape[-2]:
         raise InputError("a convolution has groups, or three dimensions")
-    windows = _Windows(images.shape[1:3], kernel.shape[:2], np.broadcast_to(strides, 2), padding, np.broadcast_to(dilations, 2))
+    windows = _Windows(
+        images.shape[1:3],
+        kernel.shape[:2],
+        np.broadcast_to(strides, 2),
+        padding,
+        np.broadcast_to(dilations, 2),
+    )
 
     def with_gradient(images: Tensor, kernel: Tensor) -> tuple[Tensor, Callable]:
         patches = tf.concat(list(windows.taps(images)), axis=3)
@@ -175,7 +213,9 @@ def convolution(images: Tensor, kernel: Tensor, strides: Any, padding: str, data
             grad = tf.reshape(grad, (rows.shape[0], -1))
             taps = tf.split(matrix, len(windows.offsets))
             parts = [tf.matmul(grad, tap, transpose_b=True) for tap in taps]
-            of_images = windows.gathered([tf.reshape(part, (*patches.shape[:3], -1)) for part in parts])
+            of_images = windows.gathered(
+                [tf.reshape(part, (*patches.shape[:3], -1)) for part in parts]
+            )
             return [of_images, tf.reshape(tf.matmul(rows, grad, transpose_a=True), kernel.shape)]
 
         return tf.reshape(rows @ matrix, (*patches.shape[:3], -1)), gradient
@@ -186,7 +226,12 @@ def convolution(images: Tensor, kernel: Tensor, strides: Any, padding: str, data
 @_of("Conv2D")
 def _convolution(op: Any, grad: Tensor) -> list[Tensor]:
     """Serve what calls the operation itself, as a separable convolution does."""
-    options = op.get_attr("strides")[1:3], op.get_attr("padding").decode(), "", op.get_attr("dilations")[1:3]
+    options = (
+        op.get_attr("strides")[1:3],
+        op.get_attr("padding").decode(),
+        "",
+        op.get_attr("dilations")[1:3],
+    )
     found: list[Tensor] = tf.gradients(convolution(*op.inputs, *options), list(op.inputs), grad)
     return found
 
@@ -199,5 +244,7 @@ def _depthwise_convolution(op: Any, grad: Tensor) -> list[Tensor]:
     taps = (tf.reshape(tap, (-1, kernel.shape[2], 1)) for tap in windows.taps(images))
     of_kernel = tf.stack([tf.reduce_sum(tap * rows, axis=0) for tap in taps])
     factors = tf.unstack(tf.reshape(kernel, (-1, *kernel.shape[2:])))
-    parts = [tf.reshape(tf.reduce_sum(rows * each, axis=2), (*grad.shape[:3], -1)) for each in factors]
+    parts = [
+        tf.reshape(tf.reduce_sum(rows * each, axis=2), (*grad.shape[:3], -1)) for each in factors
+    ]
     return [windows.gathered(parts), tf.reshape(of_kernel, kernel.shape)]

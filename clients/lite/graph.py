@@ -27,7 +27,9 @@ class Graph:
             )
             self._interpreter.allocate_tensors()
         except (ValueError, RuntimeError, TypeError, struct.error) as error:
-            raise InputError(f"the model's graph is unusable: {one_line(str(error), 200)}") from None
+            raise InputError(
+                f"the model's graph is unusable: {one_line(str(error), 200)}"
+            ) from None
         inputs = self._interpreter.get_input_details()
         self.shapes = [tuple(each["shape"].tolist()) for each in inputs]
         """Of the inputs."""

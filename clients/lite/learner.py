@@ -26,7 +26,9 @@ class LiteLearner(Learner):
     The graphs take batches of one size. A shorter one is filled with copies, whose weight is 0.
     """
 
-    def __init__(self, program: Program, task: Task, train_config: TrainConfig, threads: int = 1) -> None:
+    def __init__(
+        self, program: Program, task: Task, train_config: TrainConfig, threads: int = 1
+    ) -> None:
         self.task = task
         self.train_config = train_config
         self.program = program
@@ -110,9 +112,13 @@ class LiteLearner(Learner):
                 for place, gradient, own in zip(self._trainable, gradients, slots, strict=True):
                     optimizer.step(weights[place], gradient, own, float(rate), int(count))
         examples = max(sum(map(len, batches.positions)), 1)
-        return Trained(weights, [np.asarray(count), *(s for own in slots for s in own)], total / examples)
+        return Trained(
+            weights, [np.asarray(count), *(s for own in slots for s in own)], total / examples
+        )
 
-    def gradient(self, weights: Arrays, x: NDArray, y: NDArray, rng: np.random.Generator) -> list[NDArray]:
+    def gradient(
+        self, weights: Arrays, x: NDArray, y: NDArray, rng: np.random.Generator
+    ) -> list[NDArray]:
         """Return the gradient, with dropout drawn from `rng`."""
         outputs = self._stepper(rng)(weights, x, y)[1]
         return [outputs[place] for place in self._trainable]
@@ -129,13 +135,20 @@ class LiteLearner(Learner):
         targets = np.zeros(self._step.shapes[len(weights) + 1])
         step = self._stepper(rng)
         found = [step(start, batch, targets)[1] for batch in batches]
-        means = {n: np.mean([each[n] for each in found], axis=0) / shares[int(n)] for n in map(int, shares)}
+        means = {
+            n: np.mean([each[n] for each in found], axis=0) / shares[int(n)]
+            for n in map(int, shares)
+        }
         return [means.get(place, array) for place, array in enumerate(weights)]
 
-    def _answers(self, weights: Arrays, x: NDArray, y: NDArray, others: NDArray | None = None) -> Answers:
+    def _answers(
+        self, weights: Arrays, x: NDArray, y: NDArray, others: NDArray | None = None
+    ) -> Answers:
         """Return the `Answers` of the model, or of `others` in the place of its outputs."""
         size, *shape = self._answer.shapes[-1]
-        given = np.zeros((len(x), *shape), np.float32) if others is None else others[..., -shape[-1] :]
+        given = (
+            np.zeros((len(x), *shape), np.float32) if others is None else others[..., -shape[-1] :]
+        )
         parts = []
         for first in range(0, len(x), size):
             batch = [_filled(each[first : first + size], size) for each in (x, y, given)]

@@ -122,7 +122,9 @@ class Program:
         try:
             header = Header.model_validate_json(_unpacked(data, _HEADER, MOST_BYTES))
         except ValueError as error:
-            raise InputError(f"the model's program is unusable: {one_line(describe(error), 200)}") from None
+            raise InputError(
+                f"the model's program is unusable: {one_line(describe(error), 200)}"
+            ) from None
         if sum(array.size for array in header.arrays) > MOST_WEIGHT_BYTES:
             raise InputError(f"the model has over {MOST_WEIGHT_BYTES >> 20} MB of weights")
         return cls(data, header)
@@ -150,7 +152,9 @@ class Program:
     def save_for_keras(self, weights: Sequence[NDArray], path: Path) -> None:
         """Write the `.keras` file that Keras would, by putting the weights between its gaps."""
         gaps = io.BytesIO(self.part("gaps"))
-        pairs = sorted(zip(self.header.arrays, weights, strict=True), key=lambda pair: pair[0].offset)
+        pairs = sorted(
+            zip(self.header.arrays, weights, strict=True), key=lambda pair: pair[0].offset
+        )
         with zipfile.ZipFile(path, "w") as archive:
             for name in KERAS_FILES:
                 archive.writestr(name, self.part(name))

@@ -30,7 +30,9 @@ class Optimizer:
         """Return what it keeps for an array, as it is before the first step."""
         return [np.zeros_like(weight), np.zeros_like(weight)]
 
-    def step(self, weight: NDArray, gradient: NDArray, slots: list[NDArray], rate: float, count: int) -> None:
+    def step(
+        self, weight: NDArray, gradient: NDArray, slots: list[NDArray], rate: float, count: int
+    ) -> None:
         """Take step number `count`, from 1. This changes the weight, the gradient and the slots."""
         if decay := getattr(self, "weight_decay", None):
             weight *= 1 - decay * rate

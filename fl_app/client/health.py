@@ -1,20 +1,22 @@
 """Looks at the newest rows of a device's log, with the columns of each model in use."""
 
+import warnings
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 
 from clients.data.source import History
-from clients.data.tables import live
-from clients.data.tables.schema import Schema
-from clients.data.tables.table import Table
 from fl_app import migration
 from fl_app.federation.device_report import MOST_DRIFTED, Health
 from fl_app.federation.folders import DeviceFolder
 from fl_app.shelf import TASK, Shelf, Version
 from strategies.text_file import read_json
 from thinwire_link.common.errors import InputError
+
+if TYPE_CHECKING:
+    from clients.data.tables.schema import Schema
+    from clients.data.tables.table import Table
 
 UNREADABLE = "its data cannot be read; thinwire device --check says why"
 """The error itself may quote a cell."""
@@ -34,6 +36,9 @@ def measure(device: DeviceFolder) -> Health:
         columns = migration.description(read_json(shelf.folder(used.number) / TASK))["columns"]
         if not columns:
             continue
+        from clients.data.tables import live  # A device with arrays needs no pandas.
+        from clients.data.tables.schema import Schema
+
         schema = Schema.restored(columns)
         try:
             tables = live.read(Path(device.own_data), schema, _LOOKED_AT)
@@ -46,13 +51,14 @@ def measure(device: DeviceFolder) -> Health:
     return Health(rows_left_out=rows, bad_cells=cells, drifted=names[:MOST_DRIFTED])
 
 
-def _drifted(tables: list[Table], schema: Schema, used: Version) -> list[str]:
+def _drifted(tables: list["Table"], schema: "Schema", used: Version) -> list[str]:
     """Return the columns whose recent median lies far from their mean in the training rows."""
     recent = schema.feature_rows(tables)[-_RECENT_ROWS:]
     kinds = schema.description()["feature_kinds"]
     names = schema.description()["feature_columns"]
     if not used.means:
         return []
-    distances = np.abs(pd.DataFrame(recent).median().to_numpy() - used.means)
+    with warnings.catch_warnings(action="ignore"):  # A column may be empty.
+        distances = np.abs(np.nanmedian(recent, axis=0) - used.means)
     limits = _DRIFT_DEVIATIONS * np.array(used.deviations) + _ROUNDING * np.abs(used.means)
     return [names[n] for n in np.flatnonzero(distances > limits) if kinds[n] == "number"]

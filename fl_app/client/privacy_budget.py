@@ -19,17 +19,17 @@ from fl_app import atomic, migration
 from fl_app.client import device_state
 from fl_app.client.worker import Worker, identity
 from fl_app.config import privacy
+from fl_app.federation import folders
 from fl_app.federation.folders import STATE
 from thinwire_link.common.errors import InputError
 from thinwire_link.common.keystream import KEY_BYTES, KeyStream
 
-LEDGER_FILE = "privacy.json"
 _LEDGER = "ledger"
 
 
 def read_ledger(device: Path) -> Ledger:
     """Return the ledger in a device's folder. A damaged one is never taken for an empty one."""
-    path = device / STATE / LEDGER_FILE
+    path = device / STATE / folders.LEDGER
     try:
         return _parsed(path.read_bytes()) if path.exists() else Ledger()
     except (ValueError, LookupError, TypeError, AttributeError):
@@ -63,7 +63,7 @@ class _OnDisk:
 
     def __init__(self, device: Path) -> None:
         self._device = device
-        self._path = device / STATE / LEDGER_FILE
+        self._path = device / STATE / folders.LEDGER
 
     def read(self) -> Ledger:
         return read_ledger(self._device)

@@ -21,17 +21,15 @@ from fl_app.client.peer_node import PeerNode
 from fl_app.client.worker import worker_for
 from fl_app.experiment import alarms, verdicts
 from fl_app.experiment.on_device import DeviceExperiment
-from fl_app.federation import replay
+from fl_app.federation import kept_models, replay
 from fl_app.federation.handover import Holdings, Offer, Release, as_content, from_content
 from fl_app.federation.pipe import STATE
-from fl_app.shelf import ALARMS, MODEL, SHARED, TASK, Version
+from fl_app.shelf import ALARMS, MODEL, PERSONAL, PROGRAM, SHARED, TASK, Version
 from strategies.text_file import read_json
 from thinwire_link.common.errors import InputError, describe
 from thinwire_link.common.records import Weights
 from thinwire_link.mod import SHARED_MODEL, shared_model
 from thinwire_link.protocol.whole import checksum
-
-_PERSONAL = "personal.npz"
 
 
 def keep_final(context: Context) -> None:
@@ -86,7 +84,7 @@ def judge(content: RecordDict, context: Context) -> RecordDict:
         verdict=judged.verdict,
         compared_with=used.number if used else None,
         metric=experiment.learner.criterion,
-        recipe=experiment.recipe,
+        recipe=experiment.own_recipe,
         is_exact=checksum(shared) == offer.checksum,
         is_discreet=experiment.config.is_discreet,
         trained_until=experiment.data.trained_until,
@@ -99,6 +97,8 @@ def judge(content: RecordDict, context: Context) -> RecordDict:
         (folder / TASK).write_text(json.dumps(description, indent=2), "utf-8")
         if version.is_taken:
             _write_model(folder, version, client, judged.weights)
+        if experiment.needs_program and (folder / MODEL).exists():
+            (folder / PROGRAM).write_bytes(experiment.program.data)
     shelf.prune(experiment.config.start_version)
     _final_path(context).unlink(missing_ok=True)
     if version.is_discreet:  # Which older versions it keeps would show its verdicts.
@@ -127,7 +127,7 @@ def _write_model(folder: Path, version: Version, client: ShardClient, weights: A
     if version.verdict.uses != "baseline":
         learner.save(weights, folder / MODEL)
     if version.verdict.uses == "personal":
-        replay.write_weights(folder / _PERSONAL, dict(zip(learner.initial, weights, strict=True)))
+        replay.write_weights(folder / PERSONAL, dict(zip(learner.initial, weights, strict=True)))
     if alarms.are_raised(data) and len(client.own.train):
         is_plain = version.verdict.uses == "baseline"
         model = data.task.baseline_outputs if is_plain else learner.reconstructing(weights)
@@ -142,12 +142,9 @@ def _score_of(used: Version, experiment: DeviceExperiment, client: ShardClient) 
     if not len(y):
         return None
     try:
-        if used.recipe != experiment.recipe:
+        if used.recipe != experiment.own_recipe:
             return _score_of_file(folder, experiment, x, y)
-        weights = replay.read_weights(
-            folder / (_PERSONAL if used.verdict.uses == "personal" else SHARED)
-        )
-        return client.learner.score(list(weights.values()), x, np.arange(len(y)), y)
+        return client.learner.score(kept_models.weights_in(folder), x, np.arange(len(y)), y)
     except Exception as error:
         logging.getLogger("flwr").warning("The model in use has no score: %s", describe(error))
         return None
@@ -158,7 +155,10 @@ def _score_of_file(folder: Path, experiment: DeviceExperiment, x: Samples, y: ND
     description = migration.description(read_json(folder / TASK))
     own_task = tasks.restored(description["task"])
     task = experiment.data.task
-    network = saved.as_function(saved.load(folder / MODEL, remote=False))
+    if (folder / PROGRAM).exists():
+        network = kept_models.on_litert(folder, own_task)
+    else:
+        network = saved.as_function(saved.load(folder / MODEL, remote=False))
 
     def model(samples: NDArray) -> NDArray:
         return task.translated(network(samples), own_task)

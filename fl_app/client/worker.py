@@ -1,6 +1,7 @@
 """What a process that runs the ClientApp keeps from one message to the next."""
 
 from functools import cached_property, lru_cache
+from importlib.util import find_spec
 from typing import Any
 
 from flwr.app import ArrayRecord, Context
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from clients.client import ShardClient
 from fl_app.config import load_config, peers
 from fl_app.config.conditions import Roles
-from fl_app.experiment import Experiment, cluster
+from fl_app.experiment import Experiment, cluster, programs
 from fl_app.experiment.on_device import DeviceExperiment
 from fl_app.federation import demands
 from fl_app.federation.folders import DeviceFolder, DeviceSettings
@@ -31,7 +32,9 @@ class Worker:
         self.device = device
         self.demand = None
         self.least_nodes = 0
+        uses_litert = programs.runs_litert(str(run_config.get("runtime", "auto")).lower())
         if device:
+            run_config = _for_runtime(run_config, uses_litert)
             settings = DeviceSettings.read(device.folder)
             run_config = demands.accepted(run_config, device, settings)
             self.demand = settings.demand
@@ -47,8 +50,14 @@ class Worker:
         else:
             self.experiment = Experiment(self.config)
         self.experiment.threads = self.config.threads
+        self.experiment.uses_litert = uses_litert
         self.plan = self.experiment.plan(nodes)
         self.roles = Roles.of(self.config, nodes)
+
+    def forget_model(self) -> None:
+        """Drop all that was made of the experiment's earlier model."""
+        for name in ("link", "mod", "rules"):
+            vars(self).pop(name, None)
 
     @cached_property
     def link(self) -> Link:
@@ -83,6 +92,14 @@ class Worker:
         """Return the number of examples that a shard claims."""
         claim = self.config.bad_examples if shard in self.roles.bad else 0
         return claim or len(self.plan.shards[shard].train)
+
+
+def _for_runtime(run_config: dict[str, Any], uses_litert: bool) -> dict[str, Any]:
+    """Refuse what needs TensorFlow on a device without it. With LiteRT, the loss is in the graph."""
+    for key, usual in (("privacy", "none"), ("runtime", "auto")):
+        if run_config.get(key, usual) not in (usual, "litert") and not find_spec("tensorflow"):
+            raise InputError(f"{key}: it needs TensorFlow on the device; {programs.TO_INSTALL}")
+    return run_config | {"loss": "auto"} if uses_litert else run_config
 
 
 def identity(context: Context) -> tuple[int, int]:

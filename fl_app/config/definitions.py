@@ -517,8 +517,18 @@ class Training(Section):
     """`balanced` weighs each sample's loss so that all classes count equally."""
     proximal_mu: Annotated[Amount, _NODES_TRAIN] = 0.0
     """μ of FedProx: a node also minimizes (μ/2)·‖w − w₀‖², for the model w₀ that it starts from."""
+    runtime: Annotated[
+        Literal["auto", "tensorflow", "litert"],
+        Needs(
+            "the value tensorflow or auto with privacy",
+            lambda c: c.runtime != "litert" or c.privacy == "none",
+        ),
+    ] = "auto"
+    """What trains on a node. `auto` is `tensorflow` where that is installed, and otherwise
+    [`litert`](small-devices.md).
+    """
     threads: Annotated[Count, Field(le=1024)] = 1
-    """TensorFlow threads of each node; 0 is one for each core. It changes the last bits of results.
+    """The threads of each node; 0 is one for each core. It changes the last bits of results.
     """
 
 

@@ -1,10 +1,13 @@
 """From a config to the parts of a run. The server and every node build the same ones."""
 
 import contextlib
+import copy
+import hashlib
 import json
 import os
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,11 +19,13 @@ from clients.data import rescaling
 from clients.data.scaling import Scaling, chosen_scaling
 from clients.data.windows import values_of
 from clients.learner import Learner
+from clients.lite.program import Program
 from clients.models import choice, saved
 from clients.models.from_python import PythonModel
 from clients.training import optimizers
 from clients.training.config import TrainConfig
 from fl_app.config import Config, conditions, peers, privacy
+from fl_app.experiment import programs
 from fl_app.federation.parcel import Parcel
 from fl_app.run_folder import RunFolder
 from strategies.consensus.graphs.network import Network
@@ -33,6 +38,7 @@ from thinwire_link.protocol.whole import checksum
 from thinwire_link.secure import least_nodes
 
 if TYPE_CHECKING:
+    from clients.keras_learner import KerasLearner
     from clients.models.building import ModelSpec
 
 _HIGHEST_ADAPTIVE_RATE = 0.01
@@ -50,6 +56,8 @@ class Experiment:
     """Whether the test samples are the server's, and not a device's own."""
     threads: int | None = None
     """The threads of each of TensorFlow's operations, if this process is to fix them."""
+    uses_litert = False
+    """Whether this is the experiment of a node that trains with LiteRT."""
     is_dealt = False
     """Whether this machine was handed its part of the data, and has not read the data set."""
     _received = Parcel()
@@ -256,11 +264,59 @@ class Experiment:
         return self._new_learner()
 
     def _new_learner(self) -> Learner:
+        if kind := self._own_learner:
+            options = notation.parse_call(self.model_name)[1]
+            return kind(self.data, self.train_config, self.config.seed, **options)
+        if self.uses_litert:
+            from clients.lite.learner import LiteLearner
+
+            return LiteLearner(self.program, self.data.task, self.train_config, self.config.threads)
+        return self._keras_learner
+
+    @cached_property
+    def _own_learner(self) -> Any:
+        """The subclass of `Learner` that the setting `model` names, if it names one."""
         with contextlib.suppress(InputError):  # Building the model says what is wrong with it.
-            name, options = notation.parse_call(self.model_name)
+            name = notation.parse_call(self.model_name)[0]
             kind = None if self._received.network else notation.lookup(name, {})
-            if isinstance(kind, type) and issubclass(kind, Learner):
-                return kind(self.data, self.train_config, self.config.seed, **options)
+            return kind if isinstance(kind, type) and issubclass(kind, Learner) else None
+        return None
+
+    @property
+    def needs_program(self) -> bool:
+        """Whether the model cannot be built before the server has sent or confirmed its program."""
+        return False
+
+    def forget_model(self) -> None:
+        """Have the model built anew, since what it is built from has changed."""
+        for name in ("learner", "_keras_learner", "program"):
+            vars(self).pop(name, None)
+
+    def recipe(self, learner: Learner, *others: object) -> str:
+        """Return a hash of all that decides a model's answers but its weights, and of `others`."""
+        described = self.data.description()
+        parts = [described[key] for key in ("task", "scaling", "columns")]
+        text = json.dumps([parts, self.model_name, learner.outline, self.config.loss, others])
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    @cached_property
+    def program(self) -> Program:
+        """The fresh model for LiteRT. Raise `InputError` with the layer that has no such form."""
+        learner = self._keras_learner
+        config = learner.train_config
+        recipe = self.recipe(
+            learner, config.batch_size, config.class_weights, checksum(learner.initial)
+        )
+        some = np.arange(min(config.batch_size, len(self.data.y_test)))
+        samples = self.data.x_test[some], self.data.y_test[some]
+        return programs.made(learner, recipe, samples, self._kept_program)
+
+    @property
+    def _kept_program(self) -> Path | None:
+        return None
+
+    @cached_property
+    def _keras_learner(self) -> "KerasLearner":
         from clients.backend import limit_threads
         from clients.keras_learner import KerasLearner
 
@@ -308,6 +364,12 @@ class Experiment:
             return raw
         scaled = spec if spec.is_table else replace(raw, raw_targets=False)
         return better_fitting([raw, scaled], *dataset.measurable)
+
+    def check_model(self) -> None:
+        """Raise `InputError` if the model could not be trained or saved."""
+        self.learner.check()
+        if self.config.runtime == "litert" and not self._own_learner:
+            _ = self.program
 
     def model_parcel(self) -> Parcel:
         """Return a user's model as its configuration. Raise `NeedsCode` if it has none."""
@@ -389,6 +451,7 @@ class DealtExperiment(Experiment):
                 raise InputError(
                     f"model: {self.model_name} has changed since that version was made"
                 )
+            learner = copy.copy(learner)
             learner.initial = weights
         return learner
 

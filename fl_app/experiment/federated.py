@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -21,7 +22,7 @@ from fl_app import migration
 from fl_app.checkpoints.checkpoint import Checkpoint
 from fl_app.config import Config, keys_with, load_config
 from fl_app.config.types import Flag
-from fl_app.experiment import DealtExperiment, Experiment, NeedsCode, ranges
+from fl_app.experiment import DealtExperiment, Experiment, NeedsCode, programs, ranges
 from fl_app.federation import replay
 from fl_app.federation.folders import (
     STATE,
@@ -32,7 +33,7 @@ from fl_app.federation.parcel import Parcel
 from fl_app.federation.trail import EXAMPLE_SETTINGS, NETWORK, STEPS, Entry, Trail
 from fl_app.grids.device_grid import DeviceGrid
 from fl_app.run_folder import RunFolder
-from fl_app.shelf import SHARED
+from fl_app.shelf import MODELS, PROGRAM, SHARED
 from strategies.registry import NodeInfo, NodeRegistry
 from strategies.text_file import read_json
 from thinwire_link import Codec, Link
@@ -70,6 +71,7 @@ class ServerExperiment(DealtExperiment):
             self.nodes = min(self.nodes, started.get("nodes", self.nodes))
         self.removed = [n for n in self.settings.shut_out(self.folder) if n < self.nodes]
         self._own_uplinks: dict[int, Codec] = {}
+        self._lacks_program = ""
         self._catching_up: dict[int, bytes] = {}
         self._spent: dict[int, float] = {}
         self.trail = Trail.read(self.folder, config.name)
@@ -102,6 +104,10 @@ class ServerExperiment(DealtExperiment):
         data = described_by_test_set(data)
         scaling = chosen_scaling(config.input_scaling, values_of(data.x_test), data.scaling)
         return replace(data, scaling=scaling)
+
+    @property
+    def _kept_program(self) -> Path:
+        return self.folder / MODELS / self.config.name / PROGRAM
 
     def _stored_weights(self, fresh: Weights) -> Weights:
         return replay.read_weights(self.trail.folder(self.config.start_version) / SHARED)
@@ -190,7 +196,7 @@ class ServerExperiment(DealtExperiment):
             wider := ranges.pooled_range(self.data, self.config, registry, grid)
         ):
             self.rescale(wider)
-            vars(self).pop("learner", None)  # It may have been built for the parcel.
+            self.forget_model()
             fleet.change_settings(self.config)
 
     def _stored_keys(self) -> list[str]:
@@ -224,7 +230,23 @@ class ServerExperiment(DealtExperiment):
                 f"but a round has {active}"
             )
         self._admit_uplink(info)
+        if info.program:
+            self._admit_litert(info)
         self._counts[info.shard], self._spent[info.shard] = counts, info.epsilon
+
+    def _admit_litert(self, info: NodeInfo) -> None:
+        """Make the program, or refuse the device with the cause. A failure is not tried again."""
+        try:
+            if not self._lacks_program:
+                _ = self.program
+                return
+        except InputError as error:
+            self._lacks_program = str(error)
+        remedy = f"it needs TensorFlow on node {info.shard}, so {programs.TO_INSTALL}"
+        is_forced = self.config.runtime == "litert"
+        raise FederationError(
+            f"{self._lacks_program}; {'leave out runtime' if is_forced else remedy}"
+        )
 
     def _admit_uplink(self, info: NodeInfo) -> None:
         try:

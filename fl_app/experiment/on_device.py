@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,16 @@ from clients.data import Dataset
 from clients.data.brought import load_like
 from clients.data.scaling import Scaling
 from clients.data.source import History
+from clients.lite.program import Program, digest_of
 from clients.shards.local_data import LocalData
 from fl_app import migration
 from fl_app.config import Config
-from fl_app.experiment import DealtExperiment
+from fl_app.experiment import DealtExperiment, programs
 from fl_app.federation import replay
 from fl_app.federation.allowance import frame_bytes
-from fl_app.federation.folders import DeviceFolder, DeviceSettings
+from fl_app.federation.folders import STATE, DeviceFolder, DeviceSettings
 from fl_app.federation.parcel import Parcel
-from fl_app.shelf import SHARED, TASK, Shelf
+from fl_app.shelf import PROGRAM, SHARED, TASK, Shelf
 from strategies.registry import NodeInfo
 from strategies.text_file import read_json
 from thinwire_link import Link
@@ -102,13 +104,36 @@ class DeviceExperiment(DealtExperiment):
         plan = own.plan(shard, self._nodes)
         return ShardClient(self.learner, own.data, plan, shard, seed=self.config.seed)
 
+    @property
+    def own_recipe(self) -> str:
+        """The `recipe` of the run's model, with what else the server has told of it."""
+        told = self.program.data if self.needs_program else self._received.network
+        return self.recipe(self.learner, hashlib.sha256(told).hexdigest())
+
+    @property
+    def needs_program(self) -> bool:
+        """Whether the model cannot be built before the server has sent or confirmed its program."""
+        return self.uses_litert and not self._own_learner
+
+    @property
+    def _kept_program(self) -> Path:
+        return self.device.folder / STATE / f"{self.config.name}-{PROGRAM}"
+
     @cached_property
-    def recipe(self) -> str:
-        """A hash of all that decides the model's answers, but for its weights."""
-        described = self.data.description()
-        parts = [described[key] for key in ("task", "scaling", "columns")]
-        text = json.dumps([parts, self.model_name, self.learner.outline, self.config.loss])
-        return hashlib.sha256(text.encode() + self._received.network).hexdigest()[:16]
+    def program(self) -> Program:
+        """The program that the device has kept."""
+        if not self._kept_program.exists():
+            raise InputError("the server has not sent the model's program")
+        return Program.read(self._kept_program.read_bytes())
+
+    def keep_program(self, program: Program) -> None:
+        """Take another program."""
+        programs.write(self._kept_program, program)
+        self.forget_model()
+
+    def _program_digest(self) -> str:
+        path = self._kept_program
+        return digest_of(path.read_bytes()) if path.exists() else programs.NONE_KEPT
 
     def _stored_weights(self, fresh: Weights) -> Weights:
         """Read the version, or catch up with it from the one that the parcel names."""
@@ -143,7 +168,7 @@ class DeviceExperiment(DealtExperiment):
         if number != settings.shard or nodes < settings.nodes:
             own = f"shard {settings.shard} of {settings.nodes}"
             raise InputError(f"its folder is {own}, not {number} of {nodes}")
-        if self.config.start_version:
+        if self.config.start_version and not self.needs_program:
             _ = self.learner  # A device that has lost the version says so now.
         labels = self.plan(nodes).shards[number].labels
         counts = np.bincount(labels, minlength=self.data.num_classes).tolist()
@@ -154,6 +179,7 @@ class DeviceExperiment(DealtExperiment):
             "least_nodes": settings.least_nodes,
             "metered": bool(settings.monthly_megabytes),
             "allowance": self._allowance(nodes),
+            "program": self._program_digest() if self.needs_program else "",
             "newest_version": self.shelf.orders().newest,
         }
         return super().node_info(number, nodes).model_copy(update=extra)

@@ -39,7 +39,7 @@ class ServerRun:
         self._site = site
         self._tracked = tracked
         self._learner = experiment.learner
-        self._learner.check()
+        experiment.check_model()
         site.model_is_built()
         self._parts = parts_of(experiment, site, tracked.folder.path)
         self._strategy = config.strategy_class.for_run(self._parts)

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 
 from fl_app.checkpoints import resumption
 from fl_app.checkpoints.checkpointer import Checkpointer, DeviceCheckpointer, EagerCheckpointer
-from fl_app.experiment import Experiment, cluster
+from fl_app.experiment import Experiment, cluster, programs
 from fl_app.experiment.federated import ServerExperiment
 from fl_app.experiment.on_device import LOST_VERSION
 from fl_app.federation.trail import Trail
@@ -22,7 +22,8 @@ from fl_app.server.round_loop import Progress
 from fl_app.server.rows import Round
 from fl_app.server.tracking import TrackedRun
 from strategies.base import NamedStrategy
-from strategies.registry import NodeRegistry
+from strategies.registry import NodeInfo, NodeRegistry
+from thinwire_link.common.errors import FederationError, one_line
 from thinwire_link.common.reports import Status
 
 
@@ -63,6 +64,7 @@ class Site:
             if not resumption.has_results(self._run.folder):
                 self._run.checkpoint.update_start(nodes=self.registry.nodes)
                 self._prepare_first_round()
+            self._prepare_nodes()
             yield self
 
     def _wait_for_nodes(self, stack: ExitStack) -> None:
@@ -73,6 +75,9 @@ class Site:
 
     def _prepare_first_round(self) -> None:
         """Do what a resumed run has already done."""
+
+    def _prepare_nodes(self) -> None:
+        """Give the nodes what they lack to train."""
 
     def model_is_built(self) -> None:
         """Do what depends on the model's size."""
@@ -117,6 +122,7 @@ class Devices(Site):
         self._fleet = grid
         self._federation = experiment if isinstance(experiment, ServerExperiment) else None
         self._met = 0
+        self._prepared: dict[int, NodeInfo] = {}
         self._troubles: dict[str, str] = {}
 
     def _wait_for_nodes(self, stack: ExitStack) -> None:
@@ -133,6 +139,31 @@ class Devices(Site):
         can_lack = self._federation and not self._config.pools_samples
         may_start = can_lack or self._run.checkpoint.round is not None
         self.registry.wait(self.grid, enough=self._config.quorum if may_start else 0)
+
+    def _prepare_nodes(self) -> None:
+        """Send the program to each device that trains with LiteRT, now and whenever one joins."""
+        registry = self.registry
+        registry.on_admission = self._prepare_nodes
+        infos = {shard: registry.infos[shard] for shard in registry.node_ids}
+        new = {
+            n: info
+            for n, info in infos.items()
+            if info.program and self._prepared.get(n) is not info
+        }
+        self._prepared |= new
+        contents = {
+            n: programs.as_content(self._experiment.program, info.program)
+            for n, info in new.items()
+        }
+        timeout = self._config.round_timeout
+        for shard, reply in registry.ask(
+            self.grid, f"query.{programs.ACTION}", contents, timeout
+        ).items():
+            if reply.has_error():
+                cause = one_line(reply.error.reason or "it did not take the model's program")
+                self._sit_out(registry.node_ids.pop(shard), cause)
+                if not registry.node_ids:
+                    raise FederationError(f"node {shard} could not start: {cause}")
 
     def _sit_out(self, node: int, cause: str) -> None:
         """Note why a device takes no part."""

@@ -269,6 +269,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("thinwire: interrupted", file=sys.stderr)
         return EXIT_INTERRUPTED
+    except ModuleNotFoundError as error:
+        lack = f"this needs {error.name}, which a device's install lacks"
+        print(f"thinwire: {lack}; docs/small-devices.md says what to install", file=sys.stderr)
+        return EXIT_FAILED
     except (thinwire.ThinwireError, OSError) as error:
         cause = f"{type(error).__name__}: {error}" if isinstance(error, OSError) else error
         print(f"thinwire: {cause}", file=sys.stderr)

@@ -7,6 +7,7 @@ The last line that it prints is a `Checked`, as JSON.
 
 import ssl
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from cryptography import x509
@@ -14,10 +15,9 @@ from pydantic import ValidationError
 
 from clients.data import tables
 from clients.privacy import DPSGD
-from clients.privacy.accounting import epsilon
 from fl_app.client import health
-from fl_app.client.privacy_budget import read_ledger
 from fl_app.config import load_config
+from fl_app.experiment import programs
 from fl_app.experiment.on_device import DeviceExperiment
 from fl_app.federation import folders, installation
 from fl_app.federation.device_report import Health
@@ -73,6 +73,13 @@ def _has_log(device: DeviceFolder) -> bool:
 
 def _privacy(folder: Path, settings: DeviceSettings) -> str:
     """Return what the device has spent, if it has a ledger or a demand."""
+    if not (settings.demand or (folder / folders.STATE / folders.LEDGER).exists()):
+        return ""
+    if not find_spec("dp_accounting"):
+        raise InputError(f"privacy: it needs TensorFlow on the device; {programs.TO_INSTALL}")
+    from clients.privacy.accounting import epsilon
+    from fl_app.client.privacy_budget import read_ledger
+
     steps, demand = read_ledger(folder).all_steps, settings.demand
     delta = (demand or DPSGD()).delta
     spent = f"ε={epsilon(steps, delta):.3g} spent in all runs, at δ={delta:g}"
