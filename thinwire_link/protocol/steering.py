@@ -20,7 +20,7 @@ _START = 6
 """A sender aims for a lag of that share of the messages that it will send after its sixth."""
 _LEAST_LAG = 0.25
 _MOST_LAG = 4.0
-_MOST_LAG_AMONG_PEERS = 0.7
+_MOST_LAG_AMONG_PEERS = 0.9
 """A consensus forgets part of its residual in each round, so more rounds do not make up for it."""
 _EARLY_LENGTH = 20
 """In round t, a run counts as at most 20 + 2t rounds long, since its first rounds teach most."""
