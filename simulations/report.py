@@ -36,6 +36,7 @@ def _uneven_participation(runs: Runs) -> Figure:
 
 _Drawing = Callable[[Runs], Figure]
 _OF_ONE_RUN: dict[str, _Drawing] = {
+    "Scores and choice by node": plots.device_scores,
     "Confusion matrix": plots.confusion,
     "Predictions against the truth": plots.predictions,
     "Reconstruction errors": plots.reconstruction_errors,
@@ -127,6 +128,9 @@ def _section(
     task = TASKS[runs.runs.task.iloc[0]]
     metric = METRICS[task.metric]
     drawings: dict[str, _Drawing] = {}
+    names = {info["version"]["name"] for info in runs.infos.values() if info.get("version")}
+    for name in sorted(names):
+        drawings[f"Versions of {name}"] = partial(plots.versions, name=name)
     for name, against in _AGAINST.items():
         title = f"{metric.name[0].upper()}{metric.name[1:]} against {name}"
         drawings[title] = partial(plots.score, against=against, error=error)

@@ -22,6 +22,13 @@ from thinwire_link.common.errors import one_line
 from thinwire_link.common.reports import needed_bytes
 
 _SCORES = {"accuracy": "Accuracy", "macro_f1": "Macro F1", "mae": "Mean error", "rmse": "RMS error"}
+_USES = {
+    "baseline": "the baseline",
+    "previous": "the model before",
+    "shared": "the shared model",
+    "personal": "a personal model",
+}
+_SHOWN_DEVICES = 10
 _ROUNDING = 1e-5
 _NEARLY = 0.8
 _SIMULATED = ("simulated_seconds", "joules")
@@ -43,6 +50,7 @@ def print_summary(folder: RunFolder) -> None:
             if rows
             else {}
         )
+        lines |= _devices(info, folder.rows("devices"))
     if warnings := info.get("warnings"):
         lines["Warning"] = one_line("; ".join(warnings))
     if rounds and (info["status"] != "finished" or info.get("stopped_by") == Stop.ON_ROUND):
@@ -115,6 +123,7 @@ def _bytes(info: dict[str, Any], rows: Rows) -> dict[str, str]:
     ways = "between neighbours" if peer else f"({decimal(up)} up, {decimal(down)} down)"
     lines = {"Bytes sent": f"{decimal(sent)} {ways}"}
     carried = sum(int(row.get("link_bytes") or 0) for row in rows)
+    carried += info.get("handover_bytes") or 0
     if carried:
         lines = {"On the link": f"{decimal(carried)}, all that the sockets carried"}
         lines["Payload"] = f"{decimal(sent)} of that {ways}"
@@ -174,6 +183,33 @@ def _scores(info: dict[str, Any], row: dict[str, str]) -> dict[str, str]:
         samples = "" if info["config"].get("federation") else samples
         samples += f", as the mean of the nodes; the worst has {shown_score(name, row[name], 2)}"
     return {label: text + samples * (not n) for n, (label, text) in enumerate(lines.items())}
+
+
+def _devices(info: dict[str, Any], rows: Rows) -> dict[str, str]:
+    """Return the version that the run has made, and what each node uses now."""
+    lines = {}
+    if version := info.get("version"):
+        lines["Version"] = f"{version['number']} of {version['name']}"
+    if rows:
+        counts = Counter(row["uses"] for row in rows)
+        lines["In use"] = ", ".join(
+            f"{_USES[uses]} on {n} of {len(rows)} nodes" for uses, n in counts.items()
+        )
+    key = info.get("baseline", {}).get("compared_by", "loss")
+    for row in rows[:_SHOWN_DEVICES]:
+        scores = {
+            name: _shown({key: row[name]}, {"compared_by": key}) for name in _USES if row[name]
+        }
+        parts = [
+            f"{name} {score}{' (in use)' if name == row['uses'] else ''}"
+            for name, score in scores.items()
+        ]
+        lines[f"  node {row['node']}"] = ", ".join(parts) or "it has no held-out samples"
+    if len(rows) > _SHOWN_DEVICES:
+        lines["  the others"] = "see devices.csv"
+    if troubles := info.get("troubles"):
+        lines["Sat out"] = one_line("; ".join(f"{who}: {cause}" for who, cause in troubles.items()))
+    return lines
 
 
 def _faults(nodes: Rows) -> dict[str, str]:

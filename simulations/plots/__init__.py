@@ -11,6 +11,7 @@ from simulations.plots.comparison import (
     privacy,
     score,
 )
+from simulations.plots.fleet import device_scores, versions
 from simulations.plots.last_model import confusion, node_errors, predictions, reconstruction_errors
 from simulations.plots.one_run import class_accuracy, label_counts, participation, topology
 from simulations.plots.style import NothingToShow, save
@@ -22,6 +23,7 @@ __all__ = [
     "budget",
     "class_accuracy",
     "confusion",
+    "device_scores",
     "disagreement",
     "label_counts",
     "node_errors",
@@ -32,4 +34,5 @@ __all__ = [
     "save",
     "score",
     "topology",
+    "versions",
 ]

@@ -8,7 +8,8 @@ from clients.data.brought import load_like
 from clients.shards.local_data import LocalData
 from fl_app.config import load_config
 from fl_app.experiment import Experiment
-from fl_app.experiment.federated import DeviceExperiment, ServerExperiment
+from fl_app.experiment.federated import ServerExperiment
+from fl_app.experiment.on_device import DeviceExperiment
 from fl_app.federation.folders import DeviceFolder, DeviceSettings, ServerSettings
 from simulations.settings import gather
 from tests.support import sensor_log, toy_dataset
@@ -89,17 +90,13 @@ def test_a_run_that_the_folders_do_not_fit_is_refused(folder, overrides, message
         served(folder, **overrides)
 
 
-def test_the_server_admits_only_its_own_devices_with_its_own_code(folder):
+def test_the_server_admits_only_its_own_devices(folder):
     server = served(folder, uplink="sign")
     info = DeviceExperiment(server.config, DeviceFolder(folder / "device0")).node_info(0, 3)
     server.admit(info)
     assert server.training_samples(3) == info.examples
-    for change, message in (
-        ({"digest": "x"}, "another federation"),
-        ({"code": "x"}, "--send-code"),
-    ):
-        with pytest.raises(FederationError, match=message):
-            server.admit(info.model_copy(update=change))
+    with pytest.raises(FederationError, match="another federation"):
+        server.admit(info.model_copy(update={"digest": "x"}))
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,14 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+from fl_app.federation import replay
 from fl_app.run_folder import RunFolder
 from simulations.engines.superlink import free_ports
 from tests.commands import commands_in, settings
-from tests.support import run_app, same_weights, table
+from tests.support import run_app, same_weights, saved_weights, table
 from thinwire.cli import main
 
 KERAS = {
@@ -59,13 +61,15 @@ class Fleet:
         self.wait_for([0, 1])
 
     def accept_code(self):
-        """Start device 1 again with `accept-code`, unless it has that."""
+        """Start device 1 again with `accept-code` and as another version, unless that is done."""
         if self.device_file.read_text() != self.with_code:
             self.devices[1].process.terminate()
             self.wait_for([0])
             self.devices[1].process.wait(30)
             self.device_file.write_text(self.with_code)
-            self.devices[1] = self.start("device", "ours/device1")
+            (older := self.folder / "older/thinwire-0.0.1.dist-info").mkdir(parents=True)
+            (older / "METADATA").write_text("Name: thinwire\nVersion: 0.0.1\n")
+            self.devices[1] = self.start("device", "ours/device1", PYTHONPATH=str(older.parent))
             self.wait_for([0, 1])
 
     def command(self, *arguments, code=0):
@@ -86,6 +90,12 @@ class Fleet:
 
     def same_weights(self, first, second):
         return same_weights(self.folder / first, self.folder / second)
+
+    def holds(self, run):
+        """Whether device 0 keeps a run's model as a version, whether it uses that or not."""
+        number = RunFolder(self.folder / run).info()["version"]["number"]
+        kept = replay.read_weights(self.folder / f"ours/device0/models/default/{number}/shared.npz")
+        return all(map(np.array_equal, kept.values(), saved_weights(self.folder / run)))
 
     def table(self, run, name="rounds"):
         return table(self.folder / run, name)
@@ -139,9 +149,11 @@ def test_a_device_that_accepts_no_code_trains_a_users_model(fleet, summary):
     assert not list((fleet.folder / "ours/device1/state/app").rglob("*.py"))
 
 
-def test_a_run_with_code_is_refused_by_such_a_device(fleet):
-    refusal = fleet.run("refused", code=1)
-    assert "the run sends code, and the device lacks accept-code=true" in refusal
+def test_such_a_device_sits_out_a_run_with_code_and_is_named(fleet):
+    cause = "the run sends code, and the device lacks accept-code=true"
+    assert "Sat out:      device 1: " in fleet.run("without", "-c", "num-server-rounds=1")
+    assert fleet.table("without", "nodes").status.tolist() == ["trained", "offline"]
+    assert cause in fleet.status()[1]["note"]
 
 
 def test_a_device_of_another_federation_is_refused(fleet):
@@ -163,13 +175,13 @@ def test_a_consensus_over_direct_links_equals_a_relayed_one(fleet):
     fleet.simulate("relayed", WITH_CODE | consensus)
     assert RunFolder(fleet.folder / "direct").info()["status"] == "finished"
     assert fleet.same_weights("direct", "relayed")
-    assert fleet.same_weights("direct", "ours/device0")
+    assert fleet.holds("direct")
     direct = fleet.table("direct")
     assert direct.bytes_peer.equals(fleet.table("relayed").bytes_peer)
     assert (direct.message_bytes[2:] < direct.bytes_peer[2:] + 50).all()
 
 
-def test_a_saved_model_is_tuned_privately_by_the_servers_code(fleet):
+def test_a_saved_model_is_tuned_privately_and_an_older_device_runs_the_servers_code(fleet):
     fleet.accept_code()
     fleet.simulate("first", KERAS)
     private = {"privacy": "dp-sgd(epsilon=2)", "secure-aggregation": "true"}
@@ -179,8 +191,10 @@ def test_a_saved_model_is_tuned_privately_by_the_servers_code(fleet):
     tuned = fleet.table("tuned")
     assert tuned.nodes_trained.tolist() == [0, 2, 2, 2]
     assert tuned.accuracy[0] == fleet.table("first").accuracy[3]
-    assert tuned.link_bytes.sum() > 2 * 300_000 > 10 * tuned.link_bytes[1:].sum()  # The code.
-    assert fleet.same_weights("tuned", "ours/device0")
+    assert tuned.link_bytes.sum() > 300_000 > 5 * tuned.link_bytes[1:].sum()  # The code.
+    has_code = [(fleet.folder / f"ours/device{n}/state/app/fl_app").exists() for n in (0, 1)]
+    assert has_code == [False, True]
+    assert fleet.holds("tuned")
 
 
 def test_a_device_joins_with_its_own_codec_another_is_removed_and_all_stop_cleanly(fleet):
