@@ -65,8 +65,7 @@ if __name__ == "__main__":
         batch_size=32,
         local_steps=5,
         num_server_rounds=int(sys.argv[2]) if len(sys.argv) > 2 else 30,
-        uplink="budget(ratio=500)",
-        downlink="budget(ratio=500)",
+        compression="auto",
         node_evaluation="none",
         evaluate_every=0,
     )

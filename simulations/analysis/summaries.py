@@ -1,7 +1,7 @@
 """Means and error bars of each variant's finished runs."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -164,18 +164,19 @@ def summarize(
     summary = summary.join(variants.set_index("variant")[["group", "name_in_group", "task"]])
     summary["metric"] = [TASKS[name].metric for name in summary.task]
     summary["target_score"] = summary.task.map(wanted).astype(float)
-    beaten = [_is_beaten(runs.infos[v.run], summary.loc[v.variant]) for v in variants.itertuples()]
+    beaten = [_is_beaten(runs, v.run, summary.loc[v.variant]) for v in variants.itertuples()]
     summary["best_for_bytes"] = _pareto_optimal(summary.assign(score=summary.score.mask(beaten)))
     return summary
 
 
-def _is_beaten(info: dict[str, Any], variant: pd.Series) -> bool:
-    """Whether a variant's score is no better than that of its run's baseline."""
-    level = info.get("baseline", {}).get(variant.metric)
-    if level is None:
+def _is_beaten(runs: Runs, run: str, variant: pd.Series) -> bool:
+    """Whether a variant's score is no better than its run's baseline, or than its first model."""
+    baseline = runs.infos[run].get("baseline", {}).get(variant.metric)
+    if baseline is None:
         return False
-    gain = variant.score - level
-    return bool(gain >= 0 if TASKS[variant.task].lower_is_better else gain <= 0)
+    first = runs.only(run=run).bare("rounds")[variant.metric][:1]
+    gains = variant.score - np.array([baseline, *first])
+    return bool((gains >= 0 if TASKS[variant.task].lower_is_better else gains <= 0).any())
 
 
 def merits(summary: pd.DataFrame) -> pd.Series:
