@@ -41,11 +41,11 @@ TASKS: dict[str, tuple[str, str | None, dict[str, Any]]] = {
 _COMMON = {"node-evaluation": "none", "evaluate-every": 0, "evaluate-last": 5}
 
 
-def row(data: Path, task: str, codec: str, seed: int, out: Path) -> str:
+def row(data: Path, task: str, codec: str, seed: int, out: Path, **further: Any) -> str:
     file, experiment, settings = TASKS[task]
     given = {"dataset": str(data / file), "compression": codec, "seed": seed}
     folder = out / f"{task}-{codec}-{seed}"
-    rounds = simulate(folder, _COMMON | settings | given, experiment, workers=1)
+    rounds = simulate(folder, _COMMON | settings | given | further, experiment, workers=1)
     scores = 100 * rounds.accuracy if rounds.accuracy.any() else rounds.mae
     sent = rounds[["bytes_up", "bytes_down", "bytes_peer"]].to_numpy().sum()
     score = scores[1:].dropna().tail(5).mean()

@@ -148,26 +148,6 @@ def idle(dataset: str, out: Path) -> Rows:
         return _idle(bed, 750)
 
 
-def memory(dataset: str, out: Path, python: Path | None = None) -> Rows:
-    """All processes of one device, which runs on the `python` of a device's install if given."""
-    with Testbed.made(out, NODES, task(dataset, 20) | COMPRESSED) as bed:
-        bed.start(SERVER, *bed.devices[1:])
-        device = ["-m", "thinwire", "device", str(bed.federation / "device0")]
-        bed.spawn("device0", [str(python or sys.executable), *device])
-        until(lambda: "Waiting for runs" in bed.log("device0"))
-        found, launcher = {"idle": bed.memory("device0")}, bed.submit("run", {})
-        samples = [bed.memory("device0") for _ in iter(lambda: _is_running(launcher), False)]
-        found["training, at the peak"] = max(samples, key=lambda each: each["resident MB"])
-        until(lambda: "The run has ended" in bed.log("device0"))
-        found["idle again"] = bed.memory("device0")
-    return _formatted(found)
-
-
-def _is_running(process: Any) -> bool:
-    time.sleep(0.5)
-    return process.poll() is None
-
-
 def _idle(bed: Testbed, seconds: int) -> Rows:
     before = bed.counters(*bed.devices)
     time.sleep(seconds)
@@ -302,7 +282,7 @@ def refusals(dataset: str, out: Path) -> Rows:
 
 STUDIES = {
     study.__name__.replace("_", "-"): study
-    for study in (methods, traffic, stock, idle, memory, thin_link, bad_link, speed, refusals)
+    for study in (methods, traffic, stock, idle, thin_link, bad_link, speed, refusals)
 }
 
 
@@ -312,10 +292,9 @@ def main() -> None:
     parser.add_argument("dataset")
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     parser.add_argument("--release", type=Path, help="for speed: a checkout of d4fd53f")
-    parser.add_argument("--python", type=Path, help="for memory: that of a device's install")
     args = parser.parse_args()
     dataset = str(Path(args.dataset).absolute()) if "." in args.dataset else args.dataset
-    print_table(STUDIES[args.study](dataset, args.out, *filter(None, [args.release, args.python])))
+    print_table(STUDIES[args.study](dataset, args.out, *filter(None, [args.release])))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import psutil
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_pem_public_key
 
 from fl_app.federation import folders
@@ -156,15 +155,6 @@ class Testbed:
         for host in hosts or (SERVER, *self.devices):
             arguments = [host.rstrip("0123456789"), str(self.federation / host)]
             self.services[host] = self._thinwire(host, arguments, release, **environment)
-
-    def memory(self, host: str) -> dict[str, float]:
-        """Return the resident MB of a host's processes, and the part that is no mapped file."""
-        resident = mapped = 0
-        for pid in _ip("netns", "pids", self._prefix + host).split():
-            with contextlib.suppress(psutil.Error):
-                found = psutil.Process(int(pid)).memory_info()
-                resident, mapped = resident + found.rss, mapped + found.shared
-        return {"resident MB": resident / 1e6, "without mapped files": (resident - mapped) / 1e6}
 
     def start_stock(self) -> None:
         """Start `flower-superlink` and `flower-supernode` as they come, with the same keys."""

@@ -66,3 +66,11 @@ def halving(staleness):
 def pairs(server_round, nodes, rng):
     """A topology that never connects."""
     return [(node, node + 1) for node in range(0, nodes - 1, 2)]
+
+
+def bounded(input_shape, num_classes):
+    """A model with a constraint, which LiteRT cannot train."""
+    import keras
+
+    dense = keras.layers.Dense(num_classes, kernel_constraint="max_norm", name="bounded")
+    return keras.Sequential([keras.Input(input_shape), keras.layers.Flatten(), dense])

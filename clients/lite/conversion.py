@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import h5py
 import numpy as np
 from numpy.typing import NDArray
 
@@ -38,9 +39,8 @@ def converted(learner: KerasLearner, recipe: str, x: NDArray, y: NDArray) -> Pro
     `x` and `y` are some samples and their targets, on which the program is checked.
     """
     try:
-        for layer in inspection.all_layers(learner.model):
-            if any(weight.constraint for weight in layer.weights) and not hasattr(layer, "layers"):
-                raise InputError(f"its layer {layer.name} has a constraint")
+        for layer in _leaves(learner.model):
+            _check_layer(layer)
         with silence():
             program = _program(learner, recipe)
         check(program, learner, x, y)
@@ -51,17 +51,38 @@ def converted(learner: KerasLearner, recipe: str, x: NDArray, y: NDArray) -> Pro
     return program
 
 
+def _leaves(model: keras.Model) -> list[keras.Layer]:
+    return [layer for layer in inspection.all_layers(model) if not hasattr(layer, "layers")]
+
+
+def _named(layer: keras.Layer) -> str:
+    return f"its layer {layer.name} ({type(layer).__name__})"
+
+
+def _check_layer(layer: keras.Layer) -> None:
+    if any(weight.constraint for weight in layer.weights):
+        raise InputError(f"{_named(layer)} has a constraint")
+    if getattr(layer, "rank", 0) > 2:
+        raise InputError(f"{_named(layer)} has three dimensions")
+    if hasattr(layer, "rank") and getattr(layer, "groups", 1) > 1:
+        raise InputError(f"{_named(layer)} has groups")
+
+
+class _LackingOperation(Exception):
+    """LiteRT has no operation of this type. The arguments are the type, and its place."""
+
+
 def _cause(error: Exception, model: keras.Model) -> str:
-    """Return an error as one line, with the innermost layer that its text names."""
-    text = re.sub(r"\x1b\[\d+m", "", describe(error))
-    lacking = re.search(r"^.*'tf\.(\w+)' op is neither.*$", text, re.MULTILINE)
-    place = lacking[0] if lacking else text
-    leaves = (layer for layer in inspection.all_layers(model) if not hasattr(layer, "layers"))
-    named = [layer for layer in leaves if re.search(rf"/{re.escape(layer.name)}(_\d+)?/", place)]
-    cause = f"needs the operation {lacking[1]}" if lacking else f"fails: {one_line(text, 200)}"
-    if named:
-        return f"its layer {named[0].name} ({type(named[0]).__name__}) {cause}"
-    return str(error) if isinstance(error, InputError) else f"it {cause}"
+    """Return an error as one line, with the layer that is at fault."""
+    if isinstance(error, InputError):
+        return str(error)
+    if not isinstance(error, _LackingOperation):
+        return one_line(re.sub(r"\x1b\[\d+m", "", describe(error)), 200)
+    kind, place = error.args
+    layers = (
+        layer for layer in _leaves(model) if re.search(rf"/{re.escape(layer.name)}(_\d+)*/", place)
+    )
+    return f"{next(map(_named, layers), 'it')} needs the operation {kind}"
 
 
 def _program(learner: KerasLearner, recipe: str) -> Program:
@@ -75,7 +96,8 @@ def _program(learner: KerasLearner, recipe: str) -> Program:
     batch = [*arrays, x, y, tf.TensorSpec((size,), tf.float32)]
     step = _Step(learner)
     others = tf.TensorSpec((size, *model.output_shape[1:]), tf.float32)
-    with _unrolled(model), mock.patch.object(tf.nn, "convolution", gradients.convolution):
+    replaced = {"convolution": gradients.convolution, "gelu": gradients.gelu}
+    with _unrolled(model), mock.patch.dict(vars(tf.nn), replaced):
         tf.function(step, autograph=False).get_concrete_function(*batch)  # It finds the noises.
         parts = {"step": _graph(step, [*batch, *step.noise_types])}
         parts["answer"] = _graph(partial(_answer, learner.evaluator), [*arrays, x, y, others])
@@ -110,7 +132,14 @@ def _graph(function: Callable[..., list[Tensor]], types: Sequence[tf.TensorSpec]
     from ai_edge_litert.tools import flatbuffer_utils
 
     traced = tf.function(function, autograph=False).get_concrete_function(*types)
-    content = tf.lite.TFLiteConverter.from_concrete_functions([traced]).convert()
+    try:
+        content = tf.lite.TFLiteConverter.from_concrete_functions([traced]).convert()
+    except Exception as error:
+        lacking = re.findall(r"'tf\.(\w+)' op is neither", str(error))
+        for operation in traced.graph.get_operations():
+            if operation.type in lacking:
+                raise _LackingOperation(operation.type, operation.name) from None
+        raise
     graph = flatbuffer_utils.convert_bytearray_to_object(bytearray(content))
     flatbuffer_utils.strip_strings(graph)
     return bytes(flatbuffer_utils.convert_object_to_bytearray(graph))
@@ -255,8 +284,6 @@ def _draws(learner: KerasLearner) -> list[Draw | None]:
 
 def _keras_file(learner: KerasLearner) -> tuple[dict[str, bytes], list[int]]:
     """Return the parts of a `.keras` file without its weights, and where each array belongs."""
-    import h5py
-
     numbered = [np.full_like(array, n) for n, array in enumerate(learner.initial.values())]
     with tempfile.TemporaryDirectory() as folder:
         learner.save(numbered, Path(folder, "model.keras"))
@@ -294,7 +321,7 @@ def check(program: Program, learner: KerasLearner, x: NDArray, y: NDArray) -> No
     ]
     short = slice(max(learner.train_config.batch_size - 1, 1))
     ours, theirs = (
-        _results(each, weights, np.float32(x[short]), y[short]) for each in (lite, learner)
+        _results(each, weights, x[short].astype(np.float32), y[short]) for each in (lite, learner)
     )
     names = [weight.path for weight in learner.model.trainable_weights]
     for kind, (found, wanted) in zip(

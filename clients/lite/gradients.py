@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 
 from clients.backend import tf
-from thinwire_link.common.errors import InputError
 
 Tensor = Any
 OVERRIDES: dict[str, str] = {}
 """For `gradient_override_map`: the name under which each operation's gradient is registered."""
-_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+_SELU_SCALE = 1.0507009873554805
+_SELU_ALPHA = 1.6732632423543772
+_ERFC = [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0]
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 def _of(operation: str) -> Callable[[Callable], Callable]:
@@ -46,6 +48,15 @@ _SLOPES: dict[str, Callable[[Any, Tensor, Tensor], Tensor]] = {
 """The slope of each activation, from its input `x` and its output `y`."""
 for _name, _slope in _SLOPES.items():
     _of(_name)(lambda op, grad, slope=_slope: grad * slope(op, op.inputs[0], op.outputs[0]))
+
+
+def gelu(x: Tensor, approximate: bool = False) -> Tensor:
+    """Do as `tf.nn.gelu`. LiteRT lacks erf, so this takes Abramowitz and Stegun's 7.1.26."""
+    if approximate:
+        return x / 2 * (1 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    distance = tf.abs(x) / math.sqrt(2)
+    tail = tf.math.polyval(_ERFC, 1 / (1 + 0.3275911 * distance)) * tf.exp(-distance * distance)
+    return x / 2 + tf.abs(x) / 2 * (1 - tail)
 
 
 @_of("BiasAdd")
@@ -171,7 +182,7 @@ def _max_pool(op: Any, grad: Tensor) -> Tensor:
     if follows_relu:  # Its gradient is cheaper on the pooled values.
         grad *= _is_positive(largest)
     parts = []
-    for tap in list(windows.taps(op.inputs[0], np.finfo(np.float32).min))[:-1]:
+    for tap in list(windows.taps(op.inputs[0], _LOWEST))[:-1]:
         rest = grad * _is_positive(largest - tap)
         parts.append(grad - rest)
         grad = rest
@@ -194,14 +205,12 @@ def convolution(
     if len(images.shape) == 3:
         pairs = [(1, *np.ravel(each)) for each in (strides, dilations)]
         return convolution(images[:, None], kernel[None], pairs[0], padding, "", pairs[1])[:, 0]
-    if len(images.shape) != 4 or images.shape[-1] != kernel.shape[-2]:
-        raise InputError("a convolution has groups, or three dimensions")
     windows = _Windows(
         images.shape[1:3],
         kernel.shape[:2],
-        np.broadcast_to(strides, 2),
+        np.broadcast_to(strides, 2).tolist(),
         padding,
-        np.broadcast_to(dilations, 2),
+        np.broadcast_to(dilations, 2).tolist(),
     )
 
     def with_gradient(images: Tensor, kernel: Tensor) -> tuple[Tensor, Callable]:
@@ -223,17 +232,25 @@ def convolution(
     return tf.custom_gradient(with_gradient)(images, tf.convert_to_tensor(kernel))
 
 
+def _as_in(op: Any, images: Tensor, kernel: Tensor) -> Tensor:
+    """Return the convolution that has an operation's strides, padding and dilations."""
+    strides, dilations = (op.get_attr(name)[1:3] for name in ("strides", "dilations"))
+    return convolution(images, kernel, strides, op.get_attr("padding").decode(), "", dilations)
+
+
 @_of("Conv2D")
 def _convolution(op: Any, grad: Tensor) -> list[Tensor]:
     """Serve what calls the operation itself, as a separable convolution does."""
-    options = (
-        op.get_attr("strides")[1:3],
-        op.get_attr("padding").decode(),
-        "",
-        op.get_attr("dilations")[1:3],
-    )
-    found: list[Tensor] = tf.gradients(convolution(*op.inputs, *options), list(op.inputs), grad)
-    return found
+    inputs = [tf.stop_gradient(each) for each in op.inputs]
+    return list(tf.gradients(_as_in(op, *inputs), inputs, grad))
+
+
+@_of("Conv2DBackpropInput")
+def _transposed_convolution(op: Any, grad: Tensor) -> list[Tensor | None]:
+    _, kernel, images = op.inputs
+    kernel = tf.stop_gradient(kernel)
+    of_images = _as_in(op, tf.stop_gradient(grad), kernel)
+    return [None, *tf.gradients(of_images, kernel, images), of_images]
 
 
 @_of("DepthwiseConv2dNative")

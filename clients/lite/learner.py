@@ -66,7 +66,7 @@ class LiteLearner(Learner):
         It draws the noise that Keras' generators would, if they were seeded from `rng`.
         """
         header = self._header
-        seeds = [[rng.integers(2**31) % _SEED_MODULUS, 0] for _ in range(header.generators)]
+        seeds = [[int(rng.integers(2**31)) % _SEED_MODULUS, 0] for _ in range(header.generators)]
         size = self._step.shapes[len(header.arrays)][0]
         shapes = self._step.shapes[len(header.arrays) + 3 :]
 
@@ -92,7 +92,7 @@ class LiteLearner(Learner):
         first = weights
         weights = [np.array(array) for array in weights]
         fresh = [optimizer.slots(weights[place]) for place in self._trainable]
-        count, *kept = state or [np.int64(0), *(slot for slots in fresh for slot in slots)]
+        count, *kept = state or [np.array(0, np.int64), *(slot for slots in fresh for slot in slots)]
         remaining = map(np.array, kept)
         slots = [[next(remaining) for _ in each] for each in fresh]
         step = self._stepper(rng)

@@ -10,7 +10,6 @@ A program comes from another machine, so its sizes are checked before anything i
 
 import hashlib
 import io
-import lzma
 import math
 import zipfile
 import zlib
@@ -32,6 +31,7 @@ MOST_WEIGHT_BYTES = 1 << 28
 KERAS_FILES = ("config.json", "metadata.json")
 KERAS_WEIGHTS = "model.weights.h5"
 _HEADER = "header.json"
+_DAMAGED = "the model's program is damaged"
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
 _Shape = Annotated[tuple[_Count, ...], Field(max_length=8)]
 Distribution = Literal["uniform", "normal", "truncated_normal"]
@@ -72,7 +72,7 @@ class Array(BaseModel, frozen=True):
 
 
 class Noise(BaseModel, frozen=True):
-    """An input of the graph `step`, for dropout or such: a draw of one of the model's `generator`s."""
+    """An input of the graph `step`, as for dropout: a draw of one of the model's generators."""
 
     distribution: Distribution
     generator: _Count
@@ -141,7 +141,10 @@ class Program:
     def first_weights(self) -> list[NDArray]:
         """Return the fresh model."""
         arrays = self.header.arrays
-        differing = io.BytesIO(_unpacked(self.data, "first", sum(array.size for array in arrays)))
+        size = sum(array.size for array in arrays)
+        differing = io.BytesIO(_unpacked(self.data, "first", size))
+        if len(differing.getvalue()) != size:
+            raise InputError(_DAMAGED)
         weights = []
         for array in arrays:
             bits = array.seeded()
@@ -175,9 +178,12 @@ def digest_of(data: bytes) -> str:
 def _unpacked(data: bytes, name: str, most: int) -> bytes:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if len(data) > MOST_BYTES or archive.getinfo(name).file_size > most:
+            entry = archive.getinfo(name)
+            if len(data) > MOST_BYTES or entry.file_size > most:
                 raise InputError(f"the model's program has over {MOST_BYTES >> 20} MB")
-            with archive.open(name) as file:
+            if entry.compress_type != zipfile.ZIP_DEFLATED:  # Other methods ignore the limit.
+                raise InputError(_DAMAGED)
+            with archive.open(entry) as file:
                 return file.read(most)
-    except (zipfile.BadZipFile, KeyError, EOFError, zlib.error, lzma.LZMAError, RuntimeError):
-        raise InputError("the model's program is damaged") from None
+    except (zipfile.BadZipFile, KeyError, EOFError, zlib.error, RuntimeError):
+        raise InputError(_DAMAGED) from None

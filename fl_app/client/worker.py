@@ -95,7 +95,7 @@ class Worker:
 
 
 def _for_runtime(run_config: dict[str, Any], uses_litert: bool) -> dict[str, Any]:
-    """Refuse what needs TensorFlow on a device without it. With LiteRT, the loss is in the graph."""
+    """Refuse what needs TensorFlow on a device without it. A graph has its loss built in."""
     for key, usual in (("privacy", "none"), ("runtime", "auto")):
         if run_config.get(key, usual) not in (usual, "litert") and not find_spec("tensorflow"):
             raise InputError(f"{key}: it needs TensorFlow on the device; {programs.TO_INSTALL}")

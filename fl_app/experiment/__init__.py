@@ -274,7 +274,7 @@ class Experiment:
         return self._keras_learner
 
     @cached_property
-    def _own_learner(self) -> Any:
+    def _own_learner(self) -> type[Learner] | None:
         """The subclass of `Learner` that the setting `model` names, if it names one."""
         with contextlib.suppress(InputError):  # Building the model says what is wrong with it.
             name = notation.parse_call(self.model_name)[0]
