@@ -103,7 +103,10 @@ def steps() -> Rows:
         )
         keras = KerasLearner(ModelSpec(name=name, sample_shape=shape, task=classes), TrainConfig())
         program = converted(keras, "", x, y)
-        times: dict[Any, list[float]] = {keras: [], LiteLearner(program, classes, TrainConfig()): []}
+        times: dict[Any, list[float]] = {
+            keras: [],
+            LiteLearner(program, classes, TrainConfig()): [],
+        }
         for _ in range(9):
             for learner, own in times.items():
                 start = time.process_time()

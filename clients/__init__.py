@@ -28,7 +28,7 @@ def configure_tensorflow() -> None:
 
 @contextmanager
 def silence() -> Iterator[None]:
-    """Discard all output. The converter's native code writes straight to the file descriptors."""
+    """Discard all output. LiteRT's native code writes straight to the file descriptors."""
     streams = (sys.stdout, sys.stderr)
     for stream in streams:
         stream.flush()

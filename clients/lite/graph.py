@@ -9,6 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 from numpy.typing import NDArray
 
+from clients import silence
 from thinwire_link.common.errors import InputError, one_line
 
 MOST_TENSOR_BYTES = 1 << 31
@@ -21,11 +22,9 @@ class Graph:
     def __init__(self, content: bytes, threads: int = 1) -> None:
         try:
             _check(schema.Model.GetRootAs(content))
-            self._interpreter = Interpreter(
-                model_content=content,
-                num_threads=threads or None,
-            )
-            self._interpreter.allocate_tensors()
+            with silence():
+                self._interpreter = Interpreter(model_content=content, num_threads=threads or None)
+                self._interpreter.allocate_tensors()
         except (ValueError, RuntimeError, TypeError, struct.error) as error:
             raise InputError(
                 f"the model's graph is unusable: {one_line(str(error), 200)}"

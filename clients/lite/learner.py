@@ -92,7 +92,10 @@ class LiteLearner(Learner):
         first = weights
         weights = [np.array(array) for array in weights]
         fresh = [optimizer.slots(weights[place]) for place in self._trainable]
-        count, *kept = state or [np.array(0, np.int64), *(slot for slots in fresh for slot in slots)]
+        count, *kept = state or [
+            np.array(0, np.int64),
+            *(slot for slots in fresh for slot in slots),
+        ]
         remaining = map(np.array, kept)
         slots = [[next(remaining) for _ in each] for each in fresh]
         step = self._stepper(rng)

@@ -1,7 +1,7 @@
 """The experiment of a federation's server, which holds none of the devices' data."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -108,6 +108,12 @@ class ServerExperiment(DealtExperiment):
     @property
     def _kept_program(self) -> Path:
         return self.folder / MODELS / self.config.name / PROGRAM
+
+    def prepare_program(self) -> None:
+        """Check the program of an earlier run, while the devices start. `admit` reports errors."""
+        if self._kept_program.exists():
+            with suppress(InputError):
+                _ = self.program
 
     def _stored_weights(self, fresh: Weights) -> Weights:
         return replay.read_weights(self.trail.folder(self.config.start_version) / SHARED)

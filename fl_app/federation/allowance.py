@@ -3,9 +3,8 @@
 import json
 from pathlib import Path
 
-from fl_app.federation.folders import STATE
+from fl_app.federation.pipe import STATE, USAGE_FILE
 
-USAGE_FILE = "usage.json"
 _USABLE_SHARE = 0.95
 _RESERVE = 30_000
 """With that share: what is in flight, the run's start and end, and saying goodbye."""

@@ -133,6 +133,8 @@ class Devices(Site):
         shards = range(self.registry.nodes)
         parcels = list(map(self._federation.parcel_for, shards)) if self._federation else []
         self._fleet.begin(bytes.fromhex(self._run.key), self._config, parcels)
+        if self._federation:
+            self._federation.prepare_program()
         self.registry.on_refusal = self._sit_out
         self.registry.on_absence = partial(self._run.launcher.tell, "awaited")
         # Only a federation's server can do without a shard, and pooled samples cannot come later.

@@ -132,7 +132,9 @@ class Runs:
         repeated = dict.fromkeys(
             settings.select_dtypes(["object", "string"]).columns[1:], "category"
         )
-        return self.bare(table).merge(settings.astype(repeated), on="run")
+        return self.bare(table).merge(
+            settings.astype(repeated), on="run", suffixes=("", "_setting")
+        )
 
     @cached_property
     def rounds(self) -> pd.DataFrame:

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from fl_app import atomic
-from fl_app.federation.allowance import USAGE_FILE
+from fl_app.federation.pipe import USAGE_FILE
 from thinwire.stream.delivery import MAX_WINDOW, MIN_WINDOW
 
 FILE = USAGE_FILE

@@ -152,7 +152,10 @@ def test_each_optimizer_steps_alike_and_goes_on_from_its_state(weighted, optimiz
 @pytest.mark.parametrize(
     ("layer", "cause"),
     [
-        (lambda: L.Dense(2, kernel_constraint="non_neg", name="odd"), r"odd \(Dense\) has a constraint"),
+        (
+            lambda: L.Dense(2, kernel_constraint="non_neg", name="odd"),
+            r"odd \(Dense\) has a constraint",
+        ),
         (lambda: L.Resizing(4, 4, name="odd"), r"odd \(Resizing\) needs the operation Resize"),
         (lambda: L.Conv2D(2, 2, groups=2, name="odd"), r"odd \(Conv2D\) has groups"),
     ],

@@ -6,6 +6,7 @@ import pytest
 import thinwire
 from fl_app.experiment import programs
 from fl_app.shelf import PROGRAM
+from tests.fl_app.deployment.devices import Devices
 from tests.fl_app.deployment.test_versions import boxes, shelf, uses  # noqa: F401
 from tests.support import run_app, same_weights, saved_weights, sensor_log, table
 from thinwire_link.common.errors import FederationError
@@ -20,18 +21,19 @@ def sent_programs(lab):
     return [len(message.content[programs.ACTION][programs.ACTION]) for message in asking]
 
 
-def without_tensorflow(lab, monkeypatch, *shards):
+def without_tensorflow(monkeypatch, *shards):
     """Have the devices with these shards find no TensorFlow."""
     asked = {}
+    plain = Devices.answer
 
-    def answer(self, message, context, plain=type(lab.devices).answer):
+    def answer(self, message, context):
         asked["shard"] = context.node_config["partition-id"]
         return plain(self, message, context)
 
     def find_spec(_):
         return asked["shard"] not in shards
 
-    monkeypatch.setattr(type(lab.devices), "answer", answer)
+    monkeypatch.setattr(Devices, "answer", answer)
     monkeypatch.setattr("fl_app.experiment.programs.find_spec", find_spec)
 
 
@@ -47,7 +49,7 @@ def test_a_simulation_equals_the_devices_bit_for_bit_and_tensorflow_nearly(deplo
 
 def test_both_kinds_of_device_train_switch_and_predict_in_one_fleet(boxes, monkeypatch):  # noqa: F811
     boxes.run("1")
-    without_tensorflow(boxes, monkeypatch, 0)
+    without_tensorflow(monkeypatch, 0)
     rows = boxes.run("2", compression="auto", personal_epochs=1)
     assert {(row["status"], row["resent"]) for row in rows} == {("trained", "0")}
     [size] = sent_programs(boxes)
@@ -58,15 +60,16 @@ def test_both_kinds_of_device_train_switch_and_predict_in_one_fleet(boxes, monke
     assert saved_weights(device)
     answers = thinwire.load(device).predict(boxes.logs[0]).temp
     (shelf(boxes, 0).folder(2) / PROGRAM).unlink()
-    np.testing.assert_allclose(answers, thinwire.load(device).predict(boxes.logs[0]).temp, rtol=1e-4)
+    np.testing.assert_allclose(
+        answers, thinwire.load(device).predict(boxes.logs[0]).temp, rtol=1e-4
+    )
 
     boxes.run("3")
     assert sent_programs(boxes) == [0]
 
 
 def test_a_model_without_a_graph_is_refused_with_the_install_command(deploy, monkeypatch):
-    deploy(2, out="first", num_server_rounds=1)
-    without_tensorflow(deploy, monkeypatch, 0, 1)
+    without_tensorflow(monkeypatch, 0, 1)
     cause = r"layer bounded \(Dense\) has a constraint.*pip install './device\[tensorflow\]'"
     with pytest.raises(FederationError, match=cause):
         deploy(2, model="tests.own:bounded")

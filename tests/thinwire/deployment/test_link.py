@@ -370,7 +370,8 @@ def test_only_a_device_of_another_version_is_sent_the_servers_code(within):
 def test_a_device_of_another_protocol_stays_connected_sits_out_and_is_named(within, monkeypatch):
     @within
     async def _(bed):
-        await bed.device(0)
+        current = await bed.device(0)
+        await until(lambda: current.link._has_joined)
         with monkeypatch.context() as patch:
             patch.setattr(connection.pipe, "PROTOCOL", 1)
             older = await bed.device(1)
