@@ -139,3 +139,19 @@ def test_a_federation_learns_from_a_device_far_outside_its_example(rng, tmp_path
     result, far = thinwire.load(tmp_path / "run"), rows(200)
     assert (result.predict(far).heat - far.heat).abs().mean() < 10
     assert table(tmp_path / "run", "rounds").mae.iloc[-1] < 10
+
+
+def test_a_simulated_node_answers_with_its_personal_model_where_that_wins(tmp_path):
+    """The two nodes' targets follow the same feature in opposite ways."""
+    (logs := tmp_path / "logs").mkdir()
+    x = np.random.default_rng(0).uniform(-1, 1, 300)
+    for node, slope in enumerate((10, -10)):
+        pd.DataFrame({"x": x, "y": slope * x}).to_csv(logs / f"{node}.csv", index=False)
+    settings = {"dataset": str(logs), "target": "y", "partition": "files", "personal_epochs": 20}
+    run_app(tmp_path / "run", 2, **settings)
+    devices = table(tmp_path / "run", "devices")
+    assert devices.uses.tolist() == ["personal"] * 2
+    assert (devices.personal < devices.shared / 3).all()
+    run = thinwire.load(tmp_path / "run")
+    answers = [run.predict(pd.DataFrame({"x": [0.5]}), node=node).y[0] for node in (0, 1)]
+    assert answers == pytest.approx([5, -5], abs=1)
