@@ -26,6 +26,16 @@ _PYTHON = """#!/bin/sh
 export PYTHONHOME={root}/system/usr PYTHONPATH={root}/wheels NUMBA_CACHE_DIR={root}/cache
 exec qemu-aarch64 -cpu cortex-a53 -L {root}/system -0 "$0" {root}/system/usr/bin/python3.11 -P "$@"
 """
+_CORE = """processor\t: {}
+Features\t: fp asimd evtstrm crc32 cpuid
+CPU implementer\t: 0x41
+CPU architecture: 8
+CPU variant\t: 0x0
+CPU part\t: 0xd03
+CPU revision\t: 4
+
+"""
+"""In the emulated /proc/cpuinfo. LiteRT for ARM crashes on that of the host."""
 
 
 def install(root: Path) -> None:
@@ -36,6 +46,9 @@ def install(root: Path) -> None:
         sources = [Path("/etc/apt/sources.list"), *Path("/etc/apt/sources.list.d").glob("debian*")]
         mirrors = [path for path in sources if path.exists()]
         subprocess.check_call(["mmdebstrap", *packages, "bookworm", root / "system", *mirrors])
+    (root / "system/proc").mkdir(exist_ok=True)
+    cores = map(_CORE.format, range(psutil.cpu_count()))
+    (root / "system/proc/cpuinfo").write_text("".join(cores))
     wheels = [*_PLATFORMS, "--platform=manylinux2014_aarch64", "--python-version=3.11"]
     wheels += ["--only-binary=:all:", "--upgrade", f"--target={root / 'wheels'}"]
     project = ["--constraint", _PROJECT / "constraints.txt", _PROJECT / "device"]

@@ -57,6 +57,7 @@ sys.modules.update(dict.fromkeys({["ray", *LEFT_OUT.values(), *OF_EXTRAS]}))
 import thinwire.device.program, fl_app.device_app, fl_app.client.direct_node, clients.lite.learner
 assert "pandas" not in sys.modules
 import thinwire.cli.predict, thinwire.deployed, thinwire.device.checks, clients.data.tables.live
+thinwire.load, thinwire.ThinwireError
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -10,20 +10,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from thinwire.results import Run, load, report
+    from thinwire.loading import load
+    from thinwire.results import Run, report
     from thinwire.training import resume, run, sweep
     from thinwire_link.common.errors import InputError, ThinwireError
 
 __all__ = ["InputError", "Run", "ThinwireError", "load", "report", "resume", "run", "sweep"]
-_MODULES = ("thinwire.training", "thinwire_link.common.errors", "thinwire.results")
+_MODULES = {
+    "thinwire.loading": ("load",),
+    "thinwire.results": ("Run", "report"),
+    "thinwire.training": ("resume", "run", "sweep"),
+    "thinwire_link.common.errors": ("InputError", "ThinwireError"),
+}
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("fl_app.federation.installation").release()
-    for module in map(import_module, _MODULES if name in __all__ else ()):
-        if hasattr(module, name):
-            return getattr(module, name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(module), name)
     raise AttributeError(f"module 'thinwire' has no attribute {name!r}")
 
 

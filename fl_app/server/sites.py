@@ -164,7 +164,7 @@ class Devices(Site):
             if reply.has_error():
                 cause = one_line(reply.error.reason or "it did not take the model's program")
                 self._sit_out(registry.node_ids.pop(shard), cause)
-                if not registry.node_ids:
+                if len(registry.node_ids) < self._config.quorum:
                     raise FederationError(f"node {shard} could not start: {cause}")
 
     def _sit_out(self, node: int, cause: str) -> None:

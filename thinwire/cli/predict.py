@@ -9,7 +9,8 @@ import numpy as np
 
 from fl_app import atomic
 from fl_app.run_folder import cell
-from thinwire.results import Run, load
+from thinwire.deployed import Model
+from thinwire.loading import load
 from thinwire_link.common.errors import InputError, describe
 
 
@@ -29,10 +30,10 @@ def write(
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always", UserWarning)
         samples = _arrays(data) if data.suffix.lower() in (".npy", ".npz") else data
-        if isinstance(model, Run):
-            answers = model.predictor(node).newest(samples, last, node)
-        else:
+        if isinstance(model, Model):
             answers = model.predict(samples, last=last, node=node)
+        else:
+            answers = model.predictor(node).newest(samples, last, node)
     for note in notes:
         if note.category is UserWarning:
             print(f"thinwire: {note.message}", file=sys.stderr)
