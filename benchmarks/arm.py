@@ -79,7 +79,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     args = parser.parse_args()
     install(args.root.absolute())
-    fleet = MixedFleet(args.weather, args.out.absolute(), seed=0)
+    fleet = MixedFleet(args.weather, args.out.absolute(), seed=0, runtime="auto")
     fleet.python = args.root.absolute() / "python"
     machine = [fleet.python, "-c", "import platform; print(platform.machine())"]
     print("device 0 is", subprocess.check_output(machine, text=True).strip())
@@ -92,7 +92,8 @@ def main() -> None:
     assert not nodes.resent.any()
     fleet.command("predict", str(fleet.device(0)), str(fleet.log(0)), "--out", "answers.csv")
     answers = pd.read_csv(fleet.out / "answers.csv").temp
-    distance = np.abs(answers - thinwire.load(run.path).predict(fleet.log(0)).temp).max()
+    expected = thinwire.load(run.path).predict(fleet.log(0)).temp.dropna()
+    distance = np.abs(answers.to_numpy() - expected.to_numpy()).max()
     print(f"its {len(answers)} forecasts are within {distance:.1e} °F of Keras' on this machine")
     assert distance < 1e-3
 

@@ -49,7 +49,7 @@ def _options(pairs: list[str]) -> list[str]:
 class Fleet:
     """A federation whose devices' logs grow month by month. Its example is EWR's January."""
 
-    def __init__(self, weather: Path, out: Path, seed: int) -> None:
+    def __init__(self, weather: Path, out: Path, seed: int, runtime: str) -> None:
         self.out = out
         self.folder = out / "field"
         self.years = [pd.read_csv(path) for path in sorted(weather.glob("*.csv"))]
@@ -60,7 +60,8 @@ class Fleet:
         self.month(0, 1).to_csv(out / "example.csv", index=False)
         task = ["dataset=example.csv", "target=temp", f"horizon={HORIZON}", "compression=auto"]
         places = ["--server", f"127.0.0.1:{free_ports(1)[0]}", "--nodes", "3", "--out", "field"]
-        self.command("federate", "--own-data", *places, *_options([*task, f"seed={seed}"]))
+        task += [f"seed={seed}", f"runtime={runtime}"]
+        self.command("federate", "--own-data", *places, *_options(task))
         self.grow(1)
 
     def month(self, shard: int, month: int) -> pd.DataFrame:
@@ -336,9 +337,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--names", nargs="+", choices=FIRST_RUNS, default=list(FIRST_RUNS))
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--runtime", default="litert")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    fleet = Fleet(args.weather, args.out.absolute(), args.seed)
+    fleet = Fleet(args.weather, args.out.absolute(), args.seed, args.runtime)
     with fleet.running():
         year(fleet, args.names) if args.benchmark == "year" else faults(fleet)
 
