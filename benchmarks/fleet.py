@@ -279,9 +279,10 @@ def faults(fleet: Fleet) -> None:
         with _predicting(fleet, models) as misses:
             fault()
         for shard in fleet.shards:
-            files = Shelf(fleet.device(shard)).folder_in_use() or Path()
-            top = fleet.device(shard) / "model.keras"
-            assert top.read_bytes() == (files / "model.keras").read_bytes()
+            folders = (fleet.device(shard), Shelf(fleet.device(shard)).folder_in_use())
+            paths = (folder / "model.keras" for folder in folders)
+            top, own = (path.exists() and path.read_bytes() for path in paths)
+            assert top == own  # A device that answers with the baseline has neither.
         used = [row["models"]["default"]["version"] for row in status.devices(fleet.folder)[0]]
         rows.append(
             {
