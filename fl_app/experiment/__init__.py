@@ -5,8 +5,7 @@ import copy
 import hashlib
 import json
 import os
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +20,6 @@ from clients.data.windows import values_of
 from clients.learner import Learner
 from clients.lite.program import Program
 from clients.models import choice, saved
-from clients.models.from_python import PythonModel
 from clients.training import optimizers
 from clients.training.config import TrainConfig
 from fl_app.config import Config, conditions, peers, privacy
@@ -39,7 +37,6 @@ from thinwire_link.secure import least_nodes
 
 if TYPE_CHECKING:
     from clients.keras_learner import KerasLearner
-    from clients.models.building import ModelSpec
 
 _HIGHEST_ADAPTIVE_RATE = 0.01
 """A learning rate above this is meant for SGD: Adam would diverge with it."""
@@ -319,51 +316,15 @@ class Experiment:
     def _keras_learner(self) -> "KerasLearner":
         from clients.backend import limit_threads
         from clients.keras_learner import KerasLearner
+        from fl_app.experiment.model_spec import model_spec
 
         if self.threads is not None:
             limit_threads(self.threads)
         # A user's function may open files, such as trained weights, by relative paths.
         base = self.config.base_dir
         with contextlib.chdir(base if os.path.isdir(base) else os.curdir):
-            return KerasLearner(self._model_spec(), self.train_config)
-
-    def _model_spec(self) -> "ModelSpec":
-        from clients.models.building import ModelSpec, better_fitting
-        from clients.models.configuration import Configuration
-
-        config = self.config
-        dataset = self.data
-        name = self.model_name
-        spec = ModelSpec(
-            name=name,
-            sample_shape=dataset.sample_shape,
-            task=dataset.task,
-            scaling=self.scaling,
-            seed=config.seed,
-            scales_itself=config.input_scaling == "auto",
-            is_table=dataset.columns is not None,
-            input_shapes=dataset.input_shapes,
-            loss=config.loss,
-            detected=dataset.detected,
-        )
-        if self._received.network:
-            sent = Configuration(self._received.network, self._received.weights)
-            spec = replace(spec, load=sent.load)
-        elif name.startswith(choice.PYTHON_PREFIX):
-            spec = replace(spec, load=PythonModel.read(config.launcher_dir).build)
-        elif notation.is_path(name):
-            with_loss = config.loss == "auto" and "loss" in dataset.detected
-            load = partial(saved.load, config.path(name), config.is_remote, with_loss=with_loss)
-            spec = replace(spec, load=lambda *_: load())
-        if not choice.is_saved(name):
-            return spec
-        # A saved model takes and gives raw values. A model object may be new, and need scaling.
-        scaling = spec.scaling.unscaled() if spec.scales_itself else spec.scaling
-        raw = replace(spec, scaling=scaling, raw_targets=True)
-        if notation.is_path(name) or not (spec.is_table or dataset.task.lower_is_better):
-            return raw
-        scaled = spec if spec.is_table else replace(raw, raw_targets=False)
-        return better_fitting([raw, scaled], *dataset.measurable)
+            spec = model_spec(self.config, self.model_name, self.data, self.scaling, self._received)
+            return KerasLearner(spec, self.train_config)
 
     def check_model(self) -> None:
         """Raise `InputError` if the model could not be trained or saved."""

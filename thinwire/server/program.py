@@ -60,7 +60,10 @@ async def run_hub(hub: Hub, stop: asyncio.Event) -> None:
             await first_to_end(hub.keep_time(), stop.wait())
     finally:
         hub.save()
-        await server.stop(grace=None)
+        for member in hub.members.values():
+            if member.connection:  # gRPC prints a traceback for each stream that it has to end.
+                member.connection.cancel()
+        await server.stop(grace=1)
 
 
 def _listening(hub: Hub) -> Any:
