@@ -45,6 +45,7 @@ def main() -> None:
     parser.add_argument("--tune", default="all", choices=["all", "lora", "head"])
     parser.add_argument("--strategy", default="fedavg", help="for older-api")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--rounds", type=int, help="by default, the task's own")
     args = parser.parse_args()
     name, run, nodes, rounds = TASKS[args.task]
     sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / name))
@@ -53,7 +54,8 @@ def main() -> None:
     print("| task | tune, strategy | codec | seed | accuracy % | MB | s |")
     for seed in args.seeds:
         for codec in args.codecs:
-            config = vars(args) | {"codec": codec, "seed": seed, "pretrained": "", "rounds": rounds}
+            config = vars(args) | {"codec": codec, "seed": seed, "pretrained": ""}
+            config["rounds"] = args.rounds or rounds
             grid, start = CountingGrid(app.client, nodes, config), time.perf_counter()
             figures = f"{100 * run(app, grid):.2f} | {grid.bytes / 1e6:.4f}"
             row = f"{args.task} | {args.tune}, {args.strategy} | {codec} | {seed} | {figures}"

@@ -17,6 +17,7 @@ _WEATHER = {"nodes": 3, "partition": "files", "num-server-rounds": 10, "evaluate
 _WATCH = {"target": "exercise", "ignore": "seconds", "sequence": "set", "window": 100, "stride": 25}
 _ASYNCHRONOUS = {"strategy": "parameter-server", "asynchronous": True, "num-server-rounds": 600}
 _ADAM = {"optimizer": "adam", "num-server-rounds": 20}
+_CIFAR_CNN = _ADAM | {"model": "cifar-cnn", "batch-size": 50}
 TASKS: dict[str, tuple[str, str | None, dict[str, Any]]] = {
     "mnist": ("mnist.npz", "reference-mnist", {}),
     "raddar": ("raddar.npz", "reference-raddar", {}),
@@ -29,7 +30,8 @@ TASKS: dict[str, tuple[str, str | None, dict[str, Any]]] = {
         | {"node-speeds": "1,1,1,1,1,1,1,1,0.1,0.1", "evaluate-every": 10, "evaluate-last": 1},
     ),
     "ring": ("mnist.npz", "reference-mnist", {"strategy": "consensus"}),
-    "cifar-cnn": ("cifar10.npz", None, _ADAM | {"model": "cifar-cnn", "batch-size": 50}),
+    "cifar-cnn": ("cifar10.npz", None, _CIFAR_CNN),
+    "cifar-cnn-longer": ("cifar10.npz", None, _CIFAR_CNN | {"num-server-rounds": 40}),
     "weather": ("weather", None, _WEATHER | {"target": "temp", "window": 24, "horizon": 6}),
     "autoencoder": (
         "weather",
