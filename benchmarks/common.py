@@ -1,10 +1,12 @@
 """What the benchmarks share."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import psutil
 
 import simulations
 from fl_app.run_folder import RunFolder
@@ -32,3 +34,10 @@ def print_table(rows: list[dict[str, Any]]) -> None:
     """Print rows as a Markdown table."""
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
     print("\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines), flush=True)
+
+
+def peak_megabytes(process: psutil.Process) -> float:
+    """Return the most that a process has had resident. `ru_maxrss` would include its parent's."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    found = re.search(r"VmHWM:\s*(\d+)", status)
+    return int(found[1]) * 1024 / 1e6 if found else 0.0

@@ -9,7 +9,6 @@ The server and the devices are processes on this machine, with mutual TLS over l
 import argparse
 import contextlib
 import gzip
-import os
 import sys
 import threading
 import time
@@ -23,7 +22,7 @@ import pandas as pd
 import psutil
 
 import thinwire
-from benchmarks.common import print_table
+from benchmarks.common import peak_megabytes, print_table
 from fl_app.federation.trail import Trail
 from fl_app.run_folder import RunFolder
 from fl_app.shelf import Shelf
@@ -210,9 +209,12 @@ def _predict_costs(fleet: Fleet) -> None:
             costs = []
             for log in (str(fleet.log(0)), "decade.csv"):
                 process = fleet.launch("predict", source, log, "--out", "answers.csv", *options)
-                _, code, usage = os.wait4(process.pid, 0)
-                assert not code
-                costs.append(np.array([usage.ru_utime + usage.ru_stime, usage.ru_maxrss]))
+                peak = 0.0
+                while process.status() != psutil.STATUS_ZOMBIE:
+                    peak = max(peak, peak_megabytes(process))
+                    time.sleep(0.005)
+                costs.append(np.array([sum(process.cpu_times()[:2]), peak]))
+                assert not process.wait()
             seconds, memory = costs[1] / costs[0]
             case = " ".join(["predict", Path(source).name, *options])
             print(f"{case}: ten years over one: processor time {seconds:.2f}, memory {memory:.2f}")

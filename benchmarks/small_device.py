@@ -10,7 +10,6 @@ With `--cgroup DIR`, the light device runs in that control group, which may limi
 
 import argparse
 import contextlib
-import re
 import sys
 import time
 from pathlib import Path
@@ -21,20 +20,13 @@ import numpy as np
 import psutil
 
 from benchmarks import auto
-from benchmarks.common import print_table
+from benchmarks.common import peak_megabytes, print_table
 from benchmarks.deployment import task
 from benchmarks.testbed import SERVER, THINWIRE, Testbed, until
 
 RUNS = 3
 STEPS = {"sequence-cnn": (100, 6), "mlp": (28, 28), "cnn-small": (32, 32, 3)}
 Rows = list[dict[str, Any]]
-
-
-def _peak_megabytes(process: psutil.Process) -> float:
-    """Return the most that a process has had resident, by the kernel's own count."""
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    found = re.search(r"VmHWM:\s*(\d+)", status)
-    return int(found[1]) * 1024 / 1e6 if found else 0.0
 
 
 def _watched(bed: Testbed, device: psutil.Process, name: str) -> tuple[float, float]:
@@ -46,7 +38,7 @@ def _watched(bed: Testbed, device: psutil.Process, name: str) -> tuple[float, fl
         time.sleep(0.05)
         with contextlib.suppress(psutil.Error, OSError):
             children = device.children(recursive=True)
-            most = max(most, sum(map(_peak_megabytes, [device, *children])))
+            most = max(most, sum(map(peak_megabytes, [device, *children])))
             started = started or (time.monotonic() if children else 0.0)
         updated = updated or (time.monotonic() if bed.rounds_done(name) > 0 else 0.0)
     if launcher.returncode:
