@@ -88,6 +88,11 @@ class Experiment:
         return not self.data.is_private
 
     @property
+    def scores_own_samples(self) -> bool:
+        """Whether the run's scores are of the nodes' own samples, and not of the test set."""
+        return False
+
+    @property
     def holds_out(self) -> bool:
         """Whether some training samples are kept for validation, and from every node.
 

@@ -298,12 +298,17 @@ class ServerExperiment(DealtExperiment):
             notes.append(
                 f"privacy: epsilon leaves out earlier runs, which spent up to ε={earlier:.3g}"
             )
-        if self.config.own_models and not self._prepared.own_models:
+        if self.scores_own_samples:
             notes.append(
                 "each device scores its model on its own test samples; to give all of them the "
                 f"whole test set, run thinwire federate with strategy={self.config.strategy}"
             )
         return notes
+
+    @property
+    def scores_own_samples(self) -> bool:
+        """Whether each device has a model of its own, and lacks the test set to score it on."""
+        return self.config.own_models and not self._prepared.own_models
 
     @contextmanager
     def federation_held(self) -> Iterator[None]:

@@ -58,6 +58,7 @@ class Recorder(Saved):
                 "train": self.experiment.training_samples(nodes),
                 "validation": len(plan.validation),
                 "test": len(data.y_test),
+                **({"scored_on": "own"} if self.experiment.scores_own_samples else {}),
             },
             notes=notes,
             active_nodes=config.active(nodes),

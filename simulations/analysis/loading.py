@@ -268,7 +268,7 @@ def _row(name: str, folder: Path, info: dict[str, Any], last_round: int) -> dict
         "error": info.get("error", ""),
         "num_nodes": info.get("nodes"),
         "parameters": info.get("parameters"),
-        "data_hash": info.get("data", {}).get("hash", ""),
+        "data_hash": "-".join(filter(None, map(info.get("data", {}).get, ("scored_on", "hash")))),
         **{key.replace("-", "_"): settings[key] for key in KEYS},
         "task": task_of(info).name,
         "label": str(settings["label"]),

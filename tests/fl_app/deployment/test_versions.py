@@ -14,6 +14,7 @@ from fl_app.federation.device_report import DeviceReport
 from fl_app.federation.trail import Trail
 from fl_app.run_folder import RunFolder
 from fl_app.shelf import SHARED, Shelf
+from simulations import analysis
 from tests.linear import LINEAR
 from thinwire.cli import main
 from thinwire.server import models
@@ -292,3 +293,11 @@ def test_a_devices_trouble_is_its_own(boxes):
     assert "data.csv has no rows of data" in info(boxes, "2")["troubles"]["device 1"]
     health = DeviceReport.of(boxes.folder / "device0").health
     assert (health.rows_left_out, health.bad_cells) == (1, 1)
+
+
+def test_scores_on_the_devices_own_rows_are_not_ranked_with_those_on_the_example(boxes):
+    boxes.run("1")
+    boxes.run("2")
+    boxes.run("3", strategy="local")
+    first, second, local = analysis.load(*(boxes.parent / out for out in "123")).runs.group
+    assert first == second != local
