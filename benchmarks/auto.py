@@ -31,7 +31,7 @@ TASKS: dict[str, tuple[str, str | None, dict[str, Any]]] = {
     ),
     "ring": ("mnist.npz", "reference-mnist", {"strategy": "consensus"}),
     "cifar-cnn": ("cifar10.npz", None, _CIFAR_CNN),
-    "cifar-cnn-longer": ("cifar10.npz", None, _CIFAR_CNN | {"num-server-rounds": 40}),
+    "cifar-cnn-longer": ("cifar10.npz", None, _CIFAR_CNN | {"num-server-rounds": 30}),
     "weather": ("weather", None, _WEATHER | {"target": "temp", "window": 24, "horizon": 6}),
     "autoencoder": (
         "weather",

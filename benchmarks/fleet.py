@@ -285,7 +285,8 @@ def faults(fleet: Fleet) -> None:
             paths = (folder / "model.keras" for folder in folders)
             top, own = (path.exists() and path.read_bytes() for path in paths)
             assert top == own  # A device that answers with the baseline has neither.
-        used = [row["models"]["default"]["version"] for row in status.devices(fleet.folder)[0]]
+        versions = [Shelf(fleet.device(shard)).in_use() for shard in fleet.shards]
+        used = ["baseline" if v.verdict.uses == "baseline" else v.number for v in versions]
         rows.append(
             {
                 "fault": name,
