@@ -62,9 +62,10 @@ def costs(data: Path, out: Path, light: Path, cgroup: Path | None) -> Rows:
                 for shard in "12":
                     removal = ["federate", "--remove", shard, "--out", str(bed.federation)]
                     bed.spawn(SERVER, [*THINWIRE, *removal]).wait()
+                cache = str(bed.folder / "cache")  # So the first run compiles the codecs.
                 bed.start(SERVER)
                 command = [*python, "-m", "thinwire", "device", str(bed.federation / "device0")]
-                device = psutil.Process(bed.spawn("device0", command).pid)
+                device = psutil.Process(bed.spawn("device0", command, NUMBA_CACHE_DIR=cache).pid)
                 until(lambda bed=bed: "Waiting for runs" in bed.log("device0"))
                 found = [_watched(bed, device, f"run{n}") for n in range(RUNS)]
             peaks, seconds = (", ".join(f"{n:.1f}" for n in each) for each in np.transpose(found))
