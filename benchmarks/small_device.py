@@ -52,8 +52,7 @@ def costs(data: Path, out: Path, light: Path, cgroup: Path | None) -> Rows:
         "weather": auto.TASKS["weather"][2] | {"dataset": data / "weather"},
         "mnist": task(str(data / "mnist.npz"), 20),
     }
-    joining = ["sh", "-c", 'echo $$ > "$0"/cgroup.procs && exec "$@"', str(cgroup)]
-    pythons = {"litert": [*joining * bool(cgroup), str(light)], "tensorflow": [sys.executable]}
+    pythons = {"litert": str(light), "tensorflow": sys.executable}
     rows = []
     for name, settings in tasks.items():
         for runtime, python in pythons.items():
@@ -64,9 +63,11 @@ def costs(data: Path, out: Path, light: Path, cgroup: Path | None) -> Rows:
                     bed.spawn(SERVER, [*THINWIRE, *removal]).wait()
                 cache = str(bed.folder / "cache")  # So the first run compiles the codecs.
                 bed.start(SERVER)
-                command = [*python, "-m", "thinwire", "device", str(bed.federation / "device0")]
+                command = [python, "-m", "thinwire", "device", str(bed.federation / "device0")]
                 device = psutil.Process(bed.spawn("device0", command, NUMBA_CACHE_DIR=cache).pid)
-                until(lambda bed=bed: "Waiting for runs" in bed.log("device0"))
+                if cgroup and runtime == "litert":
+                    (cgroup / "cgroup.procs").write_text(str(device.pid))
+                until(lambda bed=bed: "Waiting for runs" in bed.log("device0"), 60)
                 found = [_watched(bed, device, f"run{n}") for n in range(RUNS)]
             peaks, seconds = (", ".join(f"{n:.1f}" for n in each) for each in np.transpose(found))
             rows.append({"task": name, "runtime": runtime, "peak MB": peaks, "seconds": seconds})
