@@ -15,7 +15,8 @@ from thinwire_link.common.reports import round_budget
 from thinwire_link.protocol import steering
 from thinwire_link.protocol.steering import Steering
 
-ZERO = {"w": np.zeros((80, 60), np.float32)}
+LARGE = {"w": np.full((80, 60), 1000, np.float32)}
+"""Beside this model every residual is small, so only the lag steers."""
 
 
 def wandering(rank):
@@ -62,7 +63,7 @@ def test_the_lag_of_nothing_is_none_and_that_of_an_empty_message_is_large():
 
 def test_richer_changes_and_shorter_runs_get_more_bytes():
     def last(rank, rounds):
-        federation = Federation(ZERO, wandering(rank), 2, link_of("auto", "auto", rounds=rounds))
+        federation = Federation(LARGE, wandering(rank), 2, link_of("auto", "auto", rounds=rounds))
         found = budgets(federation, 6)
         assert not any(needed for _, needed in found)
         return found[-1][0]
@@ -72,7 +73,7 @@ def test_richer_changes_and_shorter_runs_get_more_bytes():
 
 
 def test_the_residual_settles_at_the_lag():
-    federation = Federation(ZERO, wandering(20), 1, link_of(downlink="auto", rounds=26))
+    federation = Federation(LARGE, wandering(20), 1, link_of(downlink="auto", rounds=26))
     budgets(federation, 11)
     before = federation.weights["w"]
     federation.round()
@@ -88,7 +89,7 @@ def test_the_residual_settles_at_the_lag():
 def test_a_limit_holds_for_each_frame_and_is_reported(text, allowance, asynchronous):
     link = link_of(text, text, rounds=10, allowance=allowance)
     kind, nodes = (Asynchronous, [1]) if asynchronous else (Federation, 2)
-    federation = kind(ZERO, wandering(20), nodes, link)
+    federation = kind(LARGE, wandering(20), nodes, link)
     for _ in range(4):
         traffic = federation.round().traffic.values()
         assert all(node.bytes_up <= 150 and node.bytes_down <= 150 for node in traffic)
@@ -100,7 +101,7 @@ def test_a_limit_holds_for_each_frame_and_is_reported(text, allowance, asynchron
 def test_replicas_on_disk_keep_their_steering(tmp_path):
     link = link_of("auto", "auto", rounds=20)
     stores = {}, {"max_bytes": 0, "folder": tmp_path}
-    runs = [Asynchronous(ZERO, wandering(5), [2, 3], link, store=store) for store in stores]
+    runs = [Asynchronous(LARGE, wandering(5), [2, 3], link, store=store) for store in stores]
     assert budgets(runs[0], 8) == budgets(runs[1], 8)
 
 
@@ -108,7 +109,7 @@ def test_a_node_that_changes_nothing_keeps_its_budget():
     def train(shard, number, weights):
         return weights if number < 3 else wandering(20)(shard, number, weights)
 
-    found = budgets(Federation(ZERO, train, 1, link_of("auto", "auto", rounds=10)), 3)
+    found = budgets(Federation(LARGE, train, 1, link_of("auto", "auto", rounds=10)), 3)
     assert found[1][0] < 30
     assert found[2][0] > 500
 
@@ -122,7 +123,7 @@ def test_a_node_that_changes_nothing_keeps_its_budget():
 )
 def test_what_cannot_work_is_refused(link, message):
     with pytest.raises(InputError, match=message):
-        link.check_fits(ZERO)
+        link.check_fits(LARGE)
 
 
 @pytest.mark.parametrize(("codec", "is_held_back"), [((), False), (("auto(max_bytes=50)",), True)])
@@ -133,3 +134,22 @@ def test_two_lines_need_no_number_and_say_if_a_cap_holds_them_back(codec, is_hel
     assert ("holds learning back" in caplog.text) == is_held_back
     assert is_held_back or distance(model["kernel"]) < 0.01
     assert strategy.bytes_up < 3 * 12 * GOAL.nbytes / 20
+
+
+def test_what_is_unsent_stays_small_beside_the_model():
+    model = {"w": np.full((80, 60), 10, np.float32)}
+    federation = Federation(model, wandering(20), 1, link_of(downlink="auto", rounds=60))
+    budgets(federation, 20)
+    exact = model
+    for number in range(1, 21):
+        exact = wandering(20)(0, number, exact)
+    unsent = np.linalg.norm(exact["w"] - federation.weights["w"]) / np.linalg.norm(exact["w"])
+    assert unsent == pytest.approx(steering.DOWNLINK_RADIUS, rel=0.3)
+
+
+@pytest.mark.parametrize(("residual", "lookahead"), [(5, 0.6 * 5), (50, 0.6 * 8)])
+def test_a_lookahead_counts_a_residual_up_to_the_radius(residual, lookahead):
+    start = link_of("budget(bytes=50)").start_of_training(
+        {"w": np.float32([100, 0])}, [np.float32([0, residual])]
+    )
+    assert start["w"].tolist() == pytest.approx([100, lookahead])

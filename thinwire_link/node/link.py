@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 from flwr.app import ArrayRecord, Context, RecordDict
+from numpy.typing import NDArray
 
 from thinwire_link.common import records
 from thinwire_link.common.errors import PayloadError
@@ -16,6 +17,7 @@ from thinwire_link.protocol.feedback import ErrorFeedback, send_steered
 from thinwire_link.protocol.frames import DownFrame, UpFrame
 from thinwire_link.protocol.link import Link
 from thinwire_link.protocol.replica import Replica
+from thinwire_link.protocol.steering import UPLINK_RADIUS
 from thinwire_link.protocol.store import NodeStore
 
 PREFIX = "link."
@@ -125,15 +127,16 @@ class NodeLink:
         feedback = self.store.feedback()
         up = up.given(budget=feedback.steering.budget)
         outgoing = up.outgoing(model if lossless else model | statistics, base)
-        is_blind = base is self.replica.model and link.error_feedback == "auto"  # No lookahead.
-        if is_blind and feedback.steering.is_swamped and outgoing.differences:
+        is_swamped = feedback.steering.is_swamped and link.error_feedback == "auto"
+        if is_swamped and outgoing.differences and not self._has_seen(base, feedback.residual):
             new = without_repeat(outgoing.differences, feedback.residual)
             outgoing = replace(outgoing, differences=new)
+        most = link.most_unsent(link.uplink, model, UPLINK_RADIUS)
         del model, base  # Coding needs their memory.
         seed = link.up_seed(frame.server_round, self.shard)
         mode = link.error_feedback
         sent = send_steered(
-            up, outgoing, seed, feedback, mode, measure=link.record_rates, bound=bound
+            up, outgoing, seed, feedback, mode, most, measure=link.record_rates, bound=bound
         )
         del outgoing, feedback
         self.store.put_feedback(sent.feedback)
@@ -148,6 +151,11 @@ class NodeLink:
         frames.add_note(packed, frames.REPLY_KEY, None if key == self.key else key)
         frames.add_note(packed, frames.UNLIKE, unlike or None)
         return packed
+
+    def _has_seen(self, base: Weights, residual: list[NDArray]) -> bool:
+        """Whether training from `base` had a lookahead on all of the residual."""
+        shared = self.replica.model
+        return base is not shared and self.link.counted_share(shared, residual) == 1
 
     def _is_nearer_zero(self, model: Weights, base: Weights) -> bool:
         """Whether a reply is closer to zero than to the model that it was trained from."""

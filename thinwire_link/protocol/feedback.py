@@ -153,11 +153,13 @@ def send_steered(
     seed: int,
     feedback: ErrorFeedback,
     mode: FeedbackMode,
+    most_unsent: float,
     **options: Any,
 ) -> Sent:
     """Do as `send` with the budget of the feedback's `Steering`, which learns from the result.
 
     Only `auto` follows that budget. Its first message is made again if the guess was far off.
+    `most_unsent` is the norm that a message should at most leave unsent, whatever its lag.
     """
     if not channel.has_budget:  # A resumed run may have had one.
         unsteered = replace(feedback, steering=Steering())
@@ -168,7 +170,8 @@ def send_steered(
         sent = send(steered, outgoing, seed, feedback, mode, **options)
         if sent.lag is None:
             return sent
-        excess = known.excess(sent.lag, channel.context)
+        unsent = sent.lag * math.sqrt(dot(sent.differences, sent.differences))
+        excess = max(known.excess(sent.lag, channel.context), unsent / most_unsent)
         is_limited = steered.is_limited(outgoing)
         used = len(sent.payload) - len(outgoing.head)
         known = known.after_sending(used, excess)

@@ -1,5 +1,6 @@
 """The settings that both ends of a link share."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,9 +19,11 @@ from thinwire_link.common.randomness import derive_seed
 from thinwire_link.common.records import Weights
 from thinwire_link.entropy.wire import Reader, sized
 from thinwire_link.protocol.channel import Channel
+from thinwire_link.protocol.damping import dot
 from thinwire_link.protocol.feedback import FeedbackMode
 from thinwire_link.protocol.frames import MAX_HEADER
 from thinwire_link.protocol.layout import ModelLayout, Pairs
+from thinwire_link.protocol.steering import UPLINK_RADIUS
 
 ReplyKind = Literal["models", "changes", "gradients"]
 
@@ -173,7 +176,26 @@ class Link:
             return shared
         if gathered or self.private or self.replies == "gradients":
             return shared
+        share *= self.counted_share(shared, residual)
         return layout.moved(shared, (share * array for array in residual))
+
+    def counted_share(self, shared: Weights, residual: list[NDArray]) -> float:
+        """Return the share of a residual that a lookahead counts.
+
+        Far from the shared model, training would feed the node's own drift. So under a budget, a
+        residual counts only up to `UPLINK_RADIUS` times the model's norm.
+        """
+        reach = self._reach(shared, UPLINK_RADIUS) if self.up.has_budget else 0
+        return reach / max(math.sqrt(dot(residual, residual)), reach) if reach else 1.0
+
+    def most_unsent(self, codec: Codec, model: Weights, radius: float) -> float:
+        """Return the norm that a sender should at most leave unsent. Only `auto` has a limit."""
+        return (self._reach(model, radius) if isinstance(codec, Auto) else 0) or math.inf
+
+    def _reach(self, model: Weights, radius: float) -> float:
+        """Return `radius` times a model's norm, or 0 if batch norm makes that norm meaningless."""
+        weights = [] if self.statistics else list(self.layout.coded(model).values())
+        return radius * math.sqrt(dot(weights, weights))
 
     def check_fits(self, model: Weights, header: int = MAX_HEADER) -> None:
         """Raise `InputError` if either direction cannot carry changes of this model."""

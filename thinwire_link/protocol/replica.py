@@ -17,7 +17,7 @@ from thinwire_link.protocol.damping import dot
 from thinwire_link.protocol.feedback import ErrorFeedback, FeedbackMode, Sent, send_steered
 from thinwire_link.protocol.frames import DownFrame
 from thinwire_link.protocol.link import Link
-from thinwire_link.protocol.steering import Steering
+from thinwire_link.protocol.steering import DOWNLINK_RADIUS, Steering
 from thinwire_link.protocol.whole import checksum, decode_whole, encode_whole, whole_size
 
 ANY_VERSION = -1
@@ -85,7 +85,7 @@ class Replica:
             return self.approach(link, target, server_round), feedback
         seed = link.down_seed(self.version + 1)
         channel = self._channel(link, server_round, sent_in=server_round + 1)
-        sent = self._encode(channel, target, seed, feedback, link.error_feedback)
+        sent = self._encode(link, channel, target, seed, feedback, link.error_feedback)
         return self._after(link, sent, seed), sent.feedback
 
     def approach(
@@ -111,14 +111,14 @@ class Replica:
         seed = link.down_seed(self.version + 1, shard)
         sent_in = server_round + 1 if shard is None else server_round
         channel = self._channel(link, server_round, sent_in, header).given(curvature=curvature)
-        sent = self._encode(channel, target, seed, ErrorFeedback(), "off")
+        sent = self._encode(link, channel, target, seed, ErrorFeedback(), "off")
         energy = dot(sent.differences, sent.differences)
         if link.error_feedback == "auto" and energy:
             wanted = link.layout.differences(target, self.model)
             fit = max(dot(wanted, sent.differences) / energy, 0)
             if fit < _WELL_FITTED:
                 target = link.layout.moved(target, [(fit - 1) * array for array in wanted])
-                sent = self._encode(channel, target, seed, ErrorFeedback(), "off")
+                sent = self._encode(link, channel, target, seed, ErrorFeedback(), "off")
         after = self._after(link, sent, seed)
         return after if shard is None else replace(after, steps=(sent.payload,))
 
@@ -130,6 +130,7 @@ class Replica:
 
     def _encode(
         self,
+        link: Link,
         channel: Channel,
         target: Weights,
         seed: int,
@@ -138,7 +139,8 @@ class Replica:
     ) -> Sent:
         outgoing = channel.given(budget=self.steering.budget).outgoing(target, self.model)
         feedback = replace(feedback, steering=self.steering)
-        sent = send_steered(channel, outgoing, seed, feedback, mode, remember=True)
+        most = link.most_unsent(link.downlink, target, DOWNLINK_RADIUS)
+        sent = send_steered(channel, outgoing, seed, feedback, mode, most, remember=True)
         check_size(sent.payload, self.model.values())
         return sent
 

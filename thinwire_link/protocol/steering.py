@@ -4,6 +4,9 @@ Error feedback loses nothing: it makes changes late. A message ẑ that leaves z
 *lag* ‖z − ẑ‖/‖ẑ‖, which is about the number of such messages that are still owed. A run that lags
 by a few percent of its rounds scores as one that is so much shorter, whatever its model and loss.
 So each sender holds its lag at that share, and needs no samples and no word from the others.
+
+That holds while the loss is about linear in what is unsent. So a sender also keeps that within a
+share of the model's norm. Beyond it, a node's lookahead feeds its own drift.
 """
 
 import math
@@ -15,6 +18,9 @@ from thinwire_link.codecs.context import CodecContext
 from thinwire_link.common.saving import savable
 from thinwire_link.protocol.damping import dot
 
+UPLINK_RADIUS = 0.08
+DOWNLINK_RADIUS = 0.035
+"""Those shares. The nodes' residuals partly cancel, but the shared model lacks all of its own."""
 _SHARE_OF_RUN = 0.055
 _START = 6
 """A sender aims for a lag of that share of the messages that it will send after its sixth."""
