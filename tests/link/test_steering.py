@@ -40,7 +40,7 @@ def budgets(federation, rounds):
         (CodecContext(rounds=26, server_round=9), 1, 1.1),
         (CodecContext(rounds=52, server_round=30), 2, 1.1),
         (CodecContext(rounds=3, server_round=1), 1, 0.25),
-        (CodecContext(rounds=1000, server_round=500), 1, 4),
+        (CodecContext(rounds=1000, server_round=500), 1, 3),
         (CodecContext(rounds=1000, server_round=500, patience=4), 1, 0.495),
         (CodecContext(server_round=26), 1, 1.1),
     ],

@@ -25,7 +25,7 @@ _SHARE_OF_RUN = 0.055
 _START = 6
 """A sender aims for a lag of that share of the messages that it will send after its sixth."""
 _LEAST_LAG = 0.25
-_MOST_LAG = 4.0
+_MOST_LAG = 3.0
 _MOST_LAG_AMONG_PEERS = 0.9
 """A consensus forgets part of its residual in each round, so more rounds do not make up for it."""
 _EARLY_LENGTH = 20
