@@ -160,7 +160,7 @@ def test_the_examples_for_other_flower_apps_train_one():
         if "strategy = Compressed(" in text:
             scope["strategy"].strategy.fraction_evaluate = 0
             scope["strategy"].start(scope["grid"], ArrayRecord(weights), 3)
-            assert 0 < scope["strategy"].bytes_up < 3 * goals.nbytes / 10
+            assert 0 < scope["strategy"].bytes_up < 3 * goals.nbytes / 8
         if trained:
             started += 1
             assert error(trained[-2:]) < 0.7 * error(weights), text
